@@ -1,0 +1,1 @@
+"""The read path, flights, background refresh and the life of a filter."""

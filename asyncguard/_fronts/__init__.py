@@ -1,0 +1,1 @@
+"""What users call: the cache, the decorators, the middleware and the tools."""

@@ -1,0 +1,1 @@
+"""Rules with no I/O: keys, the codec, lifetimes, HTTP caching and Bloom arithmetic."""

@@ -1,0 +1,1 @@
+"""The Redis tier. No other package knows a Redis command."""
