@@ -1,0 +1,149 @@
+"""One real Redis server, and the ways to break it."""
+
+import os
+import shutil
+import signal
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from .ports import HOST, reserved_port
+from .programs import Program
+from .service import Service
+
+
+class RedisServer(Service):
+    """`extra_config` is lines of redis.conf, such as `"maxmemory-policy allkeys-lru"`."""
+
+    host = HOST
+    _arguments = ()
+    _second_port_offset = None
+
+    def __init__(self, *extra_config):
+        super().__init__()
+        self._binary = _find_binary()
+        self._extra_config = extra_config
+        self._program = None
+        self._own_commands = Counter()
+        self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="redis-")))
+        self.port = self._cleanup.enter_context(reserved_port(also_at_offset=self._second_port_offset))
+        self.client = redis.Redis(
+            **self._client_options(), protocol=2, socket_timeout=10, retry=Retry(NoBackoff(), 0)
+        )
+        self._cleanup.callback(self.kill)
+
+    @property
+    def address(self):
+        return f"{self.host}:{self.port}"
+
+    @property
+    def url(self):
+        return f"redis://{self.address}/0"
+
+    @property
+    def running(self):
+        return self._program is not None and self._program.running
+
+    def start(self):
+        """Start it unless it is running, on the same port as before, with the snapshot if there is one."""
+        if self.running:
+            return
+        self.kill()  # One that exited by itself has left its watchdog.
+        config, log = self.directory / "redis.conf", self.directory / "redis.log"
+        if not config.exists():  # Sentinels keep their state, and their servers' roles, in this file.
+            config.write_text("\n".join([*self._config(), *self._extra_config, ""]))
+        with log.open("w") as output:
+            command = [self._binary, config, *self._arguments]
+            self._program = Program(command, cwd=self.directory, stdout=output, stderr=output)
+        try:
+            self._program.wait_until(self._answers)
+        except Exception as error:
+            error.add_note(log.read_text())
+            raise
+        self._own_commands.clear()
+
+    def kill(self):
+        if self._program is not None:
+            self._program.kill()
+        self.client.connection_pool.disconnect()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def save(self):
+        """Take the snapshot that later starts will load."""
+        self.client.save()
+
+    def freeze(self):
+        """Keep connections open, and accept new ones, but answer nothing."""
+        self._program.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._program.send_signal(signal.SIGCONT)
+
+    def fill(self):
+        """Refuse every write that needs memory, and keep the data."""
+        self.client.config_set("maxmemory-policy", "noeviction")
+        self.client.config_set("maxmemory", 1)
+
+    def unfill(self):
+        self.client.config_set("maxmemory", 0)
+
+    def make_read_only(self):
+        """Become the replica of a primary that never answers, and so keep the data."""
+        self.client.replicaof(self.host, self._cleanup.enter_context(reserved_port()))
+
+    def make_writable(self):
+        self.client.replicaof("NO", "ONE")
+
+    def cut_connections(self):
+        """Close every connection but the one that `client` uses, subscribers included."""
+        for kind in ("normal", "pubsub"):
+            self.client.client_kill_filter(_type=kind, skipme=True)
+
+    def commands(self):
+        """Count calls by lower-case name, those made inside scripts included. Looking is not counted."""
+        counts = Counter()
+        for name, stats in self.client.info("commandstats").items():
+            # Only Redis 7 and later tell subcommands apart, as in "config|set".
+            counts[name.removeprefix("cmdstat_").partition("|")[0]] += stats["calls"]
+        counts -= self._own_commands
+        self._own_commands["info"] += 1
+        return counts
+
+    def reset_commands(self):
+        self.client.config_resetstat()
+        self._own_commands = Counter(config=1)
+
+    def flush(self):
+        """Forget all keys, scripts and command counts."""
+        self.client.flushall()
+        self.client.script_flush()
+        self.reset_commands()
+
+    def _config(self):
+        return [f"bind {self.host}", f"port {self.port}", 'save ""', "repl-diskless-sync-delay 0"]
+
+    def _client_options(self):
+        return {"host": self.host, "port": self.port}
+
+    def _answers(self):
+        with suppress(redis.ConnectionError):
+            return self.client.ping()
+        return False
+
+
+def _find_binary():
+    name = os.environ.get("REDIS_SERVER") or "redis-server"
+    if path := shutil.which(name):
+        return os.path.abspath(path)
+    raise RuntimeError(
+        f"{name} was not found. Run scripts/test, which installs Redis, "
+        "or set REDIS_SERVER to a Redis or Valkey server binary."
+    )
