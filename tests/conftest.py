@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import RedisServer
+from tests.support import RedisCluster, RedisServer, SentinelSet
 
 settings.register_profile(
     "quick",
@@ -32,3 +32,23 @@ def own_redis():
     """A fresh server that the test may break."""
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def _shared_cluster():
+    with RedisCluster() as servers:
+        yield servers
+
+
+@pytest.fixture
+def cluster(_shared_cluster):
+    """An empty cluster that other tests use too. Its slots may be moved, but its nodes not broken."""
+    _shared_cluster.flush()
+    return _shared_cluster
+
+
+@pytest.fixture
+def sentinel():
+    """A fresh Sentinel set that the test may break."""
+    with SentinelSet() as servers:
+        yield servers

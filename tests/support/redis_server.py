@@ -102,6 +102,12 @@ class RedisServer(Service):
     def make_writable(self):
         self.client.replicaof("NO", "ONE")
 
+    def is_primary(self):
+        return self._info("replication")["role"] == "master"
+
+    def is_replicating(self):
+        return self._info("replication").get("master_link_status") == "up"
+
     def cut_connections(self):
         """Close every connection but the one that `client` uses, subscribers included."""
         for kind in ("normal", "pubsub"):
@@ -109,13 +115,11 @@ class RedisServer(Service):
 
     def commands(self):
         """Count calls by lower-case name, those made inside scripts included. Looking is not counted."""
-        counts = Counter()
-        for name, stats in self.client.info("commandstats").items():
+        counts, own = Counter(), self._own_commands.copy()
+        for name, stats in self._info("commandstats").items():
             # Only Redis 7 and later tell subcommands apart, as in "config|set".
             counts[name.removeprefix("cmdstat_").partition("|")[0]] += stats["calls"]
-        counts -= self._own_commands
-        self._own_commands["info"] += 1
-        return counts
+        return counts - own
 
     def reset_commands(self):
         self.client.config_resetstat()
@@ -126,6 +130,11 @@ class RedisServer(Service):
         self.client.flushall()
         self.client.script_flush()
         self.reset_commands()
+
+    def _info(self, section):
+        info = self.client.info(section)
+        self._own_commands["info"] += 1
+        return info
 
     def _config(self):
         return [f"bind {self.host}", f"port {self.port}", 'save ""', "repl-diskless-sync-delay 0"]
