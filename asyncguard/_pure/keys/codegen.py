@@ -1,0 +1,55 @@
+"""Functions written at run time with another function's signature, as dataclasses writes `__init__`.
+
+Python then binds arguments, applies defaults and words the TypeError for a bad call, at a
+twentieth of the cost of `Signature.bind`. Only identifiers and the `repr` of text enter the source.
+"""
+
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
+from typing import Any
+
+VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _Source(str):
+    """A default that a signature prints as the name it is held under."""
+
+    __repr__ = str.__str__
+
+
+class FunctionBuilder:
+    def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
+        self.name = name
+        self.parameters = {parameter.name: parameter for parameter in parameters}
+        self.lines: list[str] = []
+        self._globals: dict[str, Any] = {}
+
+    def constant(self, value: object) -> str:
+        """A name for `value` in the source. Builtins need one too: a parameter may be called `type`."""
+        name = f"_asyncguard_constant{len(self._globals)}"
+        self._globals[name] = value
+        return name
+
+    def assign(self, expression: str) -> str:
+        name = f"_asyncguard_local{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def returning(self, expression: str) -> Callable[..., Any]:
+        signature = Signature([self._printable(parameter) for parameter in self.parameters.values()])
+        source = "\n    ".join([f"def generated{signature}:", *self.lines, f"return {expression}"])
+        exec(compile(source, f"<asyncguard: arguments of {self.name}>", "exec"), self._globals)
+        function: Callable[..., Any] = self._globals.pop("generated")
+        function.__qualname__ = self.name
+        return function
+
+    def _printable(self, parameter: Parameter) -> Parameter:
+        if parameter.default is not Parameter.empty:
+            parameter = parameter.replace(default=_Source(self.constant(parameter.default)))
+        return parameter.replace(annotation=Parameter.empty)
+
+
+def interleave(literals: Sequence[str], names: Sequence[str]) -> str:
+    """The source of one f-string with these variables between these literals."""
+    pieces = [f"f'{{{name}}}' {literal!r}" for name, literal in zip(names, literals[1:], strict=True)]
+    return " ".join([repr(literals[0]), *pieces])
