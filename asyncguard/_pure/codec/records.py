@@ -1,0 +1,89 @@
+"""Which classes are records or enums, their shapes, and the fingerprints that name them in a payload."""
+
+import dataclasses
+from enum import Enum, Flag
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+from msgspec import Struct
+
+from . import libraries
+from .annotations import describe, own_annotations
+from .contract import Unencodable, name_of
+from .instances import instance_shape, slots_of
+from .shape import Shape
+
+
+def field_names(cls: Any) -> list[str] | None:
+    """The fields of a record or the members of an enum; `None` for any other class."""
+    if issubclass(cls, Enum):
+        return list(cls.__members__)
+    if issubclass(cls, tuple):
+        return list(cls._fields) if hasattr(cls, "_fields") else None
+    if issubclass(cls, Struct):
+        return list(cls.__struct_fields__)
+    if libraries.is_pydantic_model(cls):
+        return list(cls.model_fields)
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    if hasattr(cls, "__attrs_attrs__"):
+        return [field.name for field in cls.__attrs_attrs__]
+    return [] if libraries.is_wrapper(cls) else None
+
+
+def fingerprint(cls: type) -> bytes:
+    """A digest of the class's name and fields, the same in every process until one of them changes."""
+    names = field_names(cls) or []
+    if issubclass(cls, Enum):
+        lines = [f"{name}={describe(cls[name].value, literal=True)}" for name in names]
+    else:
+        declared = {name: hint for base in cls.__mro__[::-1] for name, hint in own_annotations(base).items()}
+        private = sorted(getattr(cls, "__private_attributes__", ()))
+        lines = [f"{name}:{describe(declared.get(name, Any))}" for name in [*names, *private]]
+        lines += [name for name in slots_of(cls) if name not in names]
+        lines += [describe(argument, qualified=True) for argument in libraries.generic_arguments(cls)]
+    return blake2b("\n".join([name_of(cls), *lines]).encode(errors="replace"), digest_size=8).digest()
+
+
+def record_shape(cls: type) -> Shape:
+    if libraries.is_orm_mapped(cls):
+        raise Unencodable(name_of(cls), "it is mapped by an ORM; copy its columns to a plain record")
+    names = field_names(cls)
+    if names is None:
+        raise Unencodable(name_of(cls))
+    if issubclass(cls, Flag):
+        return Shape(lambda flags: (flags._value_,), cls, (int,), frozen=True)
+    if issubclass(cls, Enum):
+        return Shape(lambda member: (member._name_,), dict(cls.__members__).__getitem__, frozen=True)
+    if issubclass(cls, tuple):
+        return _named_tuple_shape(cls, len(names))
+    if any(_keeps_hidden_state(base) for base in cls.__mro__):
+        raise Unencodable(name_of(cls), "it inherits from a built-in type that has state of its own")
+    new = cls.__new__ if issubclass(cls, Struct) else object.__new__
+    return instance_shape(cls, names, new, frozen=_is_frozen(cls))
+
+
+def _keeps_hidden_state(base: type) -> bool:
+    return base is not object and type(vars(base).get("__new__")) is type(object.__new__)
+
+
+def _is_frozen(cls: Any) -> bool:
+    options = getattr(cls, "__struct_config__", None) or vars(cls).get("__dataclass_params__")
+    # A cached property would hand the same, perhaps mutable, result to every caller.
+    caches = any(isinstance(item, cached_property) for base in cls.__mro__ for item in vars(base).values())
+    return options is not None and options.frozen and not caches
+
+
+def _named_tuple_shape(cls: Any, length: int) -> Shape:
+    def split(record: Any) -> list[Any]:
+        if getattr(record, "__dict__", None):
+            raise Unencodable(name_of(cls), "it has attributes besides its fields")
+        return list(tuple.__iter__(record))
+
+    def build(*parts: Any) -> Any:
+        if len(parts) != length:
+            raise ValueError("wrong number of fields")
+        return tuple.__new__(cls, parts)
+
+    return Shape(split, build, frozen=not cls.__dictoffset__)
