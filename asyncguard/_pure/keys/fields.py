@@ -39,7 +39,7 @@ def tag_text(value: object) -> str:
 
 
 def _own_text(value: Any) -> str | None:
-    cls = type(value)
+    cls: type = type(value)
     if cls is int or cls is bool:
         return str(value)
     if isinstance(value, (str, int, float)):

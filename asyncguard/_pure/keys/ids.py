@@ -1,7 +1,7 @@
 """An id, converted to the type that its parameter is annotated with."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 from uuid import UUID
 
@@ -31,8 +31,8 @@ def _as_str(value: Any) -> Any:
 
 
 def _whole_number(value: Any) -> Any:
-    """An `IntEnum` or a numpy integer as an int. A bool is not an id."""
-    if isinstance(value, bool) or hasattr(value, "__len__") or not hasattr(value, "__index__"):
+    """An `IntEnum` or a numpy integer as an int. A bool or an array is not an id."""
+    if isinstance(value, bool | Sized) or not hasattr(type(value), "__index__"):
         return value
     return value.__index__()
 

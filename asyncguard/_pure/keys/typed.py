@@ -20,7 +20,7 @@ MAX_VALUES = 100_000
 
 _BUILTINS = (str, int, float, bytes, bytearray, tuple, list, dict, set, frozenset, deque, MappingProxyType)
 # Their modules are left out, as the standard library moves classes between versions.
-_STANDARD_NAMES = {cls: cls.__name__ for cls in (*_BUILTINS, OrderedDict)}
+_STANDARD_NAMES: dict[type, str] = {cls: cls.__name__ for cls in (*_BUILTINS, OrderedDict)}
 
 
 class UnstableValueError(TypeError):
@@ -55,7 +55,7 @@ class _Walk:
 
     def text(self, value: Any, depth: int) -> str:
         self._count(value, depth)
-        cls = type(value)
+        cls: type = type(value)
         if value is None or cls in (str, bool, int, float):
             return typed_text(value)
         if cls in (list, tuple, bytes):
