@@ -18,12 +18,13 @@ from .shape import Shape
 _FIELDS_SET = "__pydantic_fields_set__"
 # A hash that is kept on the instance would be wrong under another process's hash seed.
 _CACHED_HASH = "_attrs_cached_hash"
+_STRUCT_CACHED_HASH = "__msgspec_cached_hash__"
 # What Box[int](...) leaves on a Box: a note for introspection, and not data.
 _GENERIC_ALIAS = "__orig_class__"
 
 
 def slots_of(cls: type) -> dict[str, Any]:
-    names = {name for base in cls.__mro__ for name in vars(base)}
+    names = {name for base in cls.__mro__ for name in vars(base)} - {_STRUCT_CACHED_HASH}
     found = {name: getattr_static(cls, name) for name in sorted(names)}
     return {
         name: slot
@@ -57,7 +58,7 @@ class _Layout:
         if tuple(attributes) != self.in_dict or self.has_cached_hash:
             return self._split_irregular(record, attributes)
         try:
-            parts = [*attributes.values(), *[read(record) for read in self.readers], None]
+            parts: list[Any] = [*attributes.values(), *[read(record) for read in self.readers], None]
             if self.fields_set_at is not None:
                 parts[self.fields_set_at] = self.bit_mask(frozenset(parts[self.fields_set_at]))
         except (AttributeError, KeyError):  # an empty slot, or an extra among the fields that are set

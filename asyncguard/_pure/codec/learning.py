@@ -19,7 +19,7 @@ from .annotations import (
     type_arguments,
 )
 from .contract import Undecodable, name_of
-from .records import field_names
+from .records import field_names, is_discarded_draft
 from .shape import Shape
 from .table import TABLE, Tag
 
@@ -142,7 +142,7 @@ class _Walk:
         for record in self.records:  # grows as subclasses are found
             subclasses: list[type] = type.__subclasses__(record)
             for subclass in subclasses:
-                if self._is_new(subclass) and not _is_discarded_draft(subclass, subclasses):
+                if self._is_new(subclass) and not is_discarded_draft(subclass, subclasses):
                     self._visit_class(subclass)
 
     def _is_new(self, item: Any) -> bool:
@@ -184,10 +184,3 @@ class _Walk:
             hints += libraries.generic_arguments(base)
             if hints:
                 self.visit(hints, Scope.of(base))
-
-
-def _is_discarded_draft(cls: type, siblings: list[type]) -> bool:
-    """slots=True replaces a class, and the first draft lingers until it is collected."""
-    return "__slots__" not in vars(cls) and any(
-        other.__qualname__ == cls.__qualname__ and "__slots__" in vars(other) for other in siblings
-    )

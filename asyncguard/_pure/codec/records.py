@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from . import libraries
 from .annotations import describe, own_annotations
@@ -58,10 +59,29 @@ def record_shape(cls: type) -> Shape:
         return Shape(lambda member: (member._name_,), dict(cls.__members__).__getitem__, frozen=True)
     if issubclass(cls, tuple):
         return _named_tuple_shape(cls, len(names))
+    if issubclass(cls, Struct):
+        return _struct_shape(cls, names)
     if any(_keeps_hidden_state(base) for base in cls.__mro__):
         raise Unencodable(name_of(cls), "it inherits from a built-in type that has state of its own")
-    new = cls.__new__ if issubclass(cls, Struct) else object.__new__
-    return instance_shape(cls, names, new, frozen=_is_frozen(cls))
+    return instance_shape(cls, names, object.__new__, frozen=_is_frozen(cls))
+
+
+def is_discarded_draft(cls: type, siblings: list[type]) -> bool:
+    """slots=True replaces a class, and the first draft lingers until it is collected."""
+    return "__slots__" not in vars(cls) and any(
+        other.__qualname__ == cls.__qualname__ and "__slots__" in vars(other) for other in siblings
+    )
+
+
+def _struct_shape(cls: type[Struct], names: list[str]) -> Shape:
+    is_positional = cls.__match_args__ == cls.__struct_fields__
+    if is_positional and not hasattr(cls, "__post_init__") and not cls.__struct_config__.dict:
+        return Shape(astuple, cls, frozen=_is_frozen(cls))
+    # object.__new__ refuses a Struct, and each of msgspec's own ways to make one runs __post_init__.
+    from ctypes import PYFUNCTYPE, c_ssize_t, py_object, pythonapi
+
+    allocate = PYFUNCTYPE(py_object, py_object, c_ssize_t)(("PyType_GenericAlloc", pythonapi))
+    return instance_shape(cls, names, lambda struct: allocate(struct, 0), frozen=_is_frozen(cls))
 
 
 def _keeps_hidden_state(base: type) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import libraries
 from .contract import name_of
-from .records import fingerprint, record_shape
+from .records import fingerprint, is_discarded_draft, record_shape
 from .shape import Shape
 from .standard import STANDARD
 
@@ -81,14 +81,8 @@ def _is_module_level(cls: type) -> bool:
 def _has_twin(cls: type, tag: bytes) -> bool:
     """Whether a class like this one exists outside the table, where another process may have entered it."""
     siblings: list[type] = type.__subclasses__(cls.__bases__[0])
-    return any(
-        other is not cls
-        and other.__qualname__ == cls.__qualname__
-        and fingerprint(other) == tag
-        # slots=True replaces a class, and the first draft lingers until it is collected.
-        and ("__slots__" in vars(other)) == ("__slots__" in vars(cls))
-        for other in siblings
-    )
+    namesakes = [other for other in siblings if other is not cls and other.__qualname__ == cls.__qualname__]
+    return any(fingerprint(other) == tag and not is_discarded_draft(other, siblings) for other in namesakes)
 
 
 TABLE = Table()
