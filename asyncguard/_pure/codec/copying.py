@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
-from types import NoneType
 from typing import Any
 
+from .payload import NATIVE
 from .standard import STANDARD
 from .table import TABLE
 
 Copy = Callable[[], Any]
 
-_ATOMS = {NoneType, bool, float, bytes} | {cls for cls, (_, shape) in STANDARD.items() if shape.frozen}
+_ATOMS = NATIVE | {cls for cls, (_, shape) in STANDARD.items() if shape.frozen}
+_PLAIN = NATIVE | {list, dict}
+_ITEMS_DECODED_PER_STEP = 2
 
 
 def copier(value: Any) -> Copy | None:
@@ -18,10 +20,12 @@ def copier(value: Any) -> Copy | None:
 
     Nobody else may hold `value`: the function keeps it, or its parts.
     """
+    planner = _Planner()
     try:
-        return _Planner().one(value) or repeat(value).__next__
+        copy = planner.one(value) or repeat(value).__next__
     except Exception:  # only a pickle holds unknown types, cycles or one object in two places
         return None
+    return None if planner.is_slower_than_decoding() else copy
 
 
 def _all_immutable(values: Iterable[Any]) -> bool:
@@ -41,26 +45,25 @@ def _all_immutable(values: Iterable[Any]) -> bool:
     return True
 
 
-def _patched(original: Any, copies: Iterable[tuple[Any, Copy | None]]) -> Copy:
-    """Copy a list or dict, then replace its mutable items."""
-    shallow: Copy = original.copy
-    patches = [(place, copy_item) for place, copy_item in copies if copy_item]
-
-    def copy() -> Any:
-        result = shallow()
-        for place, copy_item in patches:
-            result[place] = copy_item()
-        return result
-
-    return copy if patches else shallow
-
-
 class _Planner:
     """`one` and `many` return `None` for what is immutable, and so needs no copy."""
 
     def __init__(self) -> None:
         # Holding the objects keeps their ids from being used again.
         self._claimed: dict[int, Any] = {}
+        self._python_steps = 0
+
+    def is_slower_than_decoding(self) -> bool:
+        """True of plain data in many small, unlike containers, which msgspec builds without leaving C."""
+        items = 0
+        for container in self._claimed.values():
+            if type(container) not in (list, dict):
+                return False
+            contents = container.values() if type(container) is dict else container
+            if not _PLAIN.issuperset(map(type, contents)):
+                return False
+            items += len(container)
+        return self._python_steps * _ITEMS_DECODED_PER_STEP > items
 
     def one(self, value: Any) -> Copy | None:
         if _all_immutable((value,)):
@@ -69,7 +72,7 @@ class _Planner:
         if type(value) is list:
             return self.many(value) or value.copy
         if type(value) is dict and _all_immutable(value):
-            return _patched(value, [(key, self.one(item)) for key, item in value.items()])
+            return self._patched(value, [(key, self.one(item)) for key, item in value.items()])
         _, shape = TABLE.add(type(value))
         build, parts = shape.build, list(shape.split(value))
         copy_parts = self.many(parts)
@@ -80,7 +83,21 @@ class _Planner:
             return None
         if len(items) > 2 and len(set(map(type, items))) == 1 and (copy := self._alike(items)):
             return copy
-        return _patched(items, enumerate(map(self.one, items)))
+        return self._patched(items, enumerate(map(self.one, items)))
+
+    def _patched(self, original: Any, copies: Iterable[tuple[Any, Copy | None]]) -> Copy:
+        """Copy a list or dict, then replace its mutable items."""
+        shallow: Copy = original.copy
+        patches = [(place, copy_item) for place, copy_item in copies if copy_item]
+        self._python_steps += len(patches) + bool(patches)
+
+        def copy() -> Any:
+            result = shallow()
+            for place, copy_item in patches:
+                result[place] = copy_item()
+            return result
+
+        return copy if patches else shallow
 
     def _alike(self, items: list[Any]) -> Copy | None:
         """Copy items of one type in C loops, or return `None` if they differ too much for that."""

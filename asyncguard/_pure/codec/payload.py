@@ -18,7 +18,7 @@ ONE = 1
 MANY = 2
 MAX_DEPTH = 100
 
-_NATIVE = frozenset({NoneType, bool, int, float, str, bytes})
+NATIVE = frozenset({NoneType, bool, int, float, str, bytes})
 _pack = Encoder().encode
 
 
@@ -56,7 +56,7 @@ class _Lowering:
         cls = classes.pop()
         if cls is datetime and not classes and all(map(_is_timestamp, items)):
             return items
-        if not classes and len(items) > 1 and cls not in _NATIVE and cls is not list and cls is not dict:
+        if not classes and len(items) > 1 and cls not in NATIVE and cls is not list and cls is not dict:
             tag, shape = TABLE.add(cls)
             if columns := shape.columns(items):
                 return Ext(MANY, _pack([tag, *[self.lower(column, depth) for column in columns]]))
@@ -71,7 +71,7 @@ def _is_native(value: Any) -> bool:
             value.encode()
         except UnicodeEncodeError:
             return False
-    return type(value) in _NATIVE
+    return type(value) in NATIVE
 
 
 def _is_timestamp(value: datetime) -> bool:
@@ -79,8 +79,8 @@ def _is_timestamp(value: datetime) -> bool:
     return value.tzinfo is UTC and not value.fold and 1970 <= value.year < 2100
 
 
-_lower = _Lowering(_NATIVE).lower
-_lower_checking_scalars = _Lowering(_NATIVE - {int, str}).lower
+_lower = _Lowering(NATIVE).lower
+_lower_checking_scalars = _Lowering(NATIVE - {int, str}).lower
 
 
 def _decode_extension(code: int, data: memoryview) -> Any:
