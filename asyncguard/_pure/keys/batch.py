@@ -44,6 +44,9 @@ class BatchKeyPlan:
         parameters[self._position] = holder.replace(
             name=free.name, annotation=item_annotation(holder.annotation, func)
         )
+        # A tuple may be one composite id, unless the annotation rules that out.
+        is_simple = id_type(parameters[self._position].annotation)
+        self._lists = (list, set, frozenset, range, tuple) if is_simple else (list, set, frozenset, range)
         if guarded and member is None:
             member = f"{{{free}}}"
         imagined = _imagine(self._function, parameters)
@@ -69,6 +72,14 @@ class BatchKeyPlan:
     def with_id(self, args: tuple[Any, ...], kwargs: dict[str, Any], id: Any) -> Arguments:
         """The arguments that `single` takes for one id of this call."""
         return self._replace(args, kwargs, self._id_name, id)
+
+    def spread(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+        """Arguments for `single`, once for each id if they hold a list where the id belongs."""
+        is_positional = self._is_positional and self._position < len(args)
+        given = args[self._position] if is_positional else kwargs[self._id_name]
+        if not isinstance(given, self._lists):
+            return [(args, kwargs)]
+        return [self.with_id(args, kwargs, id) for id in given]
 
     def keys(self, args: tuple[Any, ...], kwargs: dict[str, Any], ids: Iterable[Any]) -> list[str]:
         args, kwargs = self.with_id(args, kwargs, ids)

@@ -38,8 +38,8 @@ class KeyPlan:
         self._names = [parameter.name for parameter in self._parameters]
         self.ignored = ignored_names(self._name, ignore, self._names)
         self._in_key = [name for name in self._names if name not in self.ignored]
-        self._is_method = self._names[:1] in (["self"], ["cls"])
-        self.binds_self = self._is_method and self._names[0] in self._in_key
+        self.is_method = self._names[:1] in (["self"], ["cls"])
+        self.binds_self = self.is_method and self._names[0] in self._in_key
 
         self.is_default = key is None
         if key is None:
@@ -51,6 +51,11 @@ class KeyPlan:
         for parameter in self._parameters:
             if Field(parameter.name) in self._format.fields:
                 refuse_unstable_annotation(self._name, parameter)
+
+        # An ignored argument, or an object of which the key reads a part, may belong to a request.
+        self.takes_only_values = not self.ignored and all(
+            field == Field(field.name) for field in self._format.fields
+        )
 
         self.key: Callable[..., str] = self._compiler().key(self._format)
         self.tags, self.result_tags = self._compile_tags(_strings("tags", tags))
@@ -64,7 +69,7 @@ class KeyPlan:
     def from_text(self, fields: Mapping[str, str]) -> Arguments:
         """Turn a message's fields into a call's arguments, apart from a method's `self` or `cls`."""
         wanted = {name: fields[name] for name in self._in_key if name in fields}
-        return arguments_from_text(self._name, self._parameters[self._is_method :], wanted)
+        return arguments_from_text(self._name, self._parameters[self.is_method :], wanted)
 
     def keys_over(self, name: str) -> Callable[..., list[str]]:
         """Compile a `key` that takes many values for the parameter `name`, and gives a key for each."""

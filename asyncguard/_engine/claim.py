@@ -1,0 +1,318 @@
+"""The right to load one key, from the lock to the fenced store."""
+
+import asyncio
+import contextlib
+import logging
+from time import monotonic
+from typing import Any
+
+from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.flight import Failed, Flight, Landed, Order, Outcome
+from asyncguard._engine.slots import Slots
+from asyncguard._pure.codec import Unencodable
+from asyncguard._pure.entry import Entry
+from asyncguard._pure.lifetimes import REST, Lifetime, deadlines, is_client_error
+from asyncguard._pure.tokens import new_token, tick
+from asyncguard._tiers.redis.lease import Answer, Held, Lease, Mode
+
+logger = logging.getLogger("asyncguard")
+
+
+class Claim:
+    """End it with `commit`, `fail`, `disband` or `abandon`, in the event loop that gave it.
+
+    `abandon` does nothing once it has ended, so it belongs in a `finally`.
+    """
+
+    is_loading = False
+    _has_ended = False
+    _lease: Lease | None = None  # granted, and neither stored nor released
+    _slots: Slots | None = None  # while it holds one
+    _timer: asyncio.TimerHandle | None = None
+    _began = 0
+    _started = 0.0
+    _load_time = 0.0
+    _is_void = False
+    _is_overdue = False
+
+    def __init__(self, call: Call, flight: Flight, has_slot: bool, is_refresh: bool = False) -> None:
+        self.call = call
+        self.loop = asyncio.get_running_loop()
+        self.parent = LOADING.get()
+        self._flights = call.engine.flights
+        self._flight = flight
+        self._is_refresh = is_refresh
+        # A load inside another takes no slot: its parents may hold them all.
+        self._needs_slot = not has_slot and not (self.parent is not None and self.parent.is_loading)
+        flight.leader = self
+
+    @property
+    def former(self) -> Any:
+        """The value that this load replaces, expired or about to be; None if there is none."""
+        return self.call.value
+
+    async def commit(
+        self, value: Any, lifetime: Lifetime, late_tags: tuple[str, ...] = (), *, is_absent: bool = False
+    ) -> None:
+        """Store the value unless it was invalidated meanwhile, and give it to the waiters.
+
+        `is_absent` says that a value other than None stands for a missing row.
+        """
+        call, policy = self.call, self.call.policy
+        self._stop_loading()
+        try:
+            if value is None or is_absent:
+                policy.absent += 1
+            elif call.is_rejected and policy.filter and call.member:
+                await policy.filter.on_false_rejection(call.member)
+            try:
+                payload = None if value is None else policy.codec.encode(value, call.key)
+            except Unencodable as error:
+                if not policy.unstored["unencodable"] % 1000:
+                    logger.error("%s is not cached: %s", policy.name, error)
+                policy.unstored["unencodable"] += 1
+                if self._is_refresh:
+                    await self._drop_former(gone_from_redis=False)
+                self.disband()
+                return
+            late_tags = (
+                tuple(tag for tag in dict.fromkeys(late_tags) if tag not in call.tags) if late_tags else ()
+            )
+            await self._store(value, payload, lifetime, late_tags)
+        finally:
+            self.abandon()
+
+    async def fail(self, error: Exception, *, log: bool = True) -> bool:
+        """Give the waiters the error, or the former value if it may hide the error.
+
+        True means the latter: then the caller too serves `former`.
+        """
+        call = self.call
+        self._stop_loading()
+        call.policy.errors += 1
+        try:
+            hides = call.can_hide_an_error() and not is_client_error(error)
+            if hides:
+                await call.look()  # it may have been invalidated during the load
+            if not (hides and call.can_hide_an_error()):
+                self._end(Failed(error, error.__traceback__))
+                return False
+            call.policy.hidden_errors += 1
+            if log:
+                logger.error("%s failed, so an older value is served", call.policy.name, exc_info=error)
+            self._release(rest=True)
+            self.serve(rest=REST, after_error=True)
+            return True
+        finally:
+            self.abandon()
+
+    def disband(self) -> None:
+        """The result cannot be shared: every waiter loads for itself, at once."""
+        self._end(Order.LOAD_ALONE)
+
+    def abandon(self) -> None:
+        """Let the newest waiter go on under the same lock, or release it if nobody waits."""
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self._stop_loading()
+        if self._flight.leader is self and not self._flights.hand_over(self._flight):
+            self._release()
+
+    def free_slot(self) -> None:
+        if self._slots is not None:
+            self._slots.give_back()
+            self._slots = None
+
+    # What follows is for the read path.
+
+    def try_slot(self) -> bool:
+        if self._needs_slot and self._slots is None:
+            slots = self.call.policy.slots
+            if not slots.try_take():
+                return False
+            self._slots = slots
+        return True
+
+    async def take_slot(self) -> None:
+        if not self.try_slot():
+            slots = self.call.policy.slots
+            await slots.take()
+            self._slots = slots
+
+    async def ask(self, mode: Mode) -> Answer | Held:
+        call, policy, redis = self.call, self.call.policy, self.call.engine.redis
+        if redis is None:
+            return Answer.AWAY
+        lease = Lease(redis.link(), call.key, self._flight.token)
+        held_before = self._flight.may_hold_lock
+        self._flight.may_hold_lock = True  # a cancelled command may still run
+        lock_ttl = min(policy.lock_ttl, policy.takeover)
+        answer = await lease.take(mode, call.mark, lock_ttl, call.tags, expects_more_tags=policy.late_tags)
+        if answer is Answer.GRANTED:
+            self._lease = lease
+        elif answer is Answer.AWAY:
+            redis.check_credentials()
+            await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
+        else:
+            self._flight.may_hold_lock = held_before
+        return answer
+
+    def begin(self) -> "Claim":
+        policy = self.call.policy
+        policy.loads += 1
+        self.is_loading = True
+        self._began, self._started = tick(), monotonic()
+        self._timer = self.loop.call_later(min(policy.lock_ttl / 3, policy.takeover), self._keep_alive)
+        return self
+
+    def serve(self, *, rest: float = 0, after_error: bool = False, has_waited: bool = False) -> Any:
+        """End with the entry that the call has found. For `rest` seconds nobody here tries to reload it."""
+        call, entry = self.call, self.call.entry
+        assert entry is not None
+        if rest:
+            limit = entry.error_until if after_error else entry.stale_until
+            call.engine.memory.rest(call.key, entry, min(call.engine.clock.now() + rest, limit))
+        self._end(Landed(entry, call.value, call.policy, call.since, call.is_stale()))
+        if not has_waited:
+            return call.serve()
+        call.policy.merged += 1
+        return call.value
+
+    def retire_if_outdated(self) -> bool:
+        """Keep a new caller from waiting for a load whose value it could not take. From any thread."""
+        call = self.call
+        if self.loop.is_running() and not (
+            self.is_loading and call.engine.memory.history.changed(call.key, call.tags, self._began)
+        ):
+            return False
+        self._flights.retire(self._flight)
+        with contextlib.suppress(RuntimeError):  # its loop is closed
+            self.loop.call_soon_threadsafe(self._renew)
+        return True
+
+    async def _store(
+        self, value: Any, payload: bytes | None, lifetime: Lifetime, late: tuple[str, ...]
+    ) -> None:
+        call, policy, engine, lease = self.call, self.call.policy, self.call.engine, self._lease
+        answer = Answer.REFUSED if self._is_void else Answer.GRANTED if lease else Answer.AWAY
+        if lease and late:
+            answer = await lease.add_tags(late)
+        entry = self._entry(payload, lifetime, call.tags + late if late else call.tags)
+        unstored = None
+        if payload is not None and len(payload) > engine.settings.max_size:
+            unstored = "too large"
+        elif entry.kept_until <= entry.stored_at:
+            unstored = "invalidated" if lifetime.fresh else "no lifetime"
+
+        confirmed, reached_redis = tick(), False
+        if lease:
+            is_wanted = answer is Answer.GRANTED and not unstored
+            stored = await lease.store(entry if is_wanted else None, announce=call.is_reload)
+            answer = stored if answer is Answer.GRANTED else answer
+            self._lease, reached_redis = None, stored is not Answer.AWAY
+            if reached_redis and not self._is_overdue:
+                self._flight.may_hold_lock = False
+        if answer is Answer.AWAY and engine.memory.history.changed(call.key, entry.tags, self._began):
+            answer = Answer.REFUSED
+        # Unconfirmed by Redis, the value is as good as a memory copy: no good if the user wants none.
+        if answer is Answer.REFUSED or (answer is Answer.AWAY and not engine.trusts_itself):
+            confirmed = self._began
+        if answer is Answer.REFUSED:
+            unstored = unstored or "invalidated"
+
+        if self._is_refresh and (unstored or (engine.redis and answer is Answer.AWAY)):
+            await self._drop_former(reached_redis)
+        elif not unstored:
+            engine.remember(call.key, entry, policy, value, self._began, is_refresh=self._is_refresh)
+        if unstored or (answer is Answer.AWAY and engine.redis):
+            policy.unstored[unstored or "Redis away or full"] += 1
+        self._end(Landed(entry, value, policy, confirmed), even_if_overdue=answer is not Answer.REFUSED)
+
+    async def _drop_former(self, gone_from_redis: bool) -> None:
+        """A refresh gives its caller a new value, so the former must go even if the new is not stored."""
+        engine = self.call.engine
+        if engine.redis is None:
+            engine.memory.drop(self.call.key)
+        elif gone_from_redis:
+            engine.memory.invalidate(self.call.key, 0, is_tag=False)
+        else:
+            await engine.invalidate_key(self.call.key, self.call.policy)
+
+    def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: tuple[str, ...]) -> Entry:
+        call, engine, lease = self.call, self.call.engine, self._lease
+        now = engine.clock.now()
+        settles_at = engine.memory.history.settles_at(call.key, tags, self._started + engine.clock.offset)
+        if lease and lease.settles_at < settles_at:
+            settles_at = lease.settles_at
+        is_warm = call.key in engine.warm_keys and lifetime.fresh > 0 and settles_at == float("inf")
+        if is_warm:
+            lifetime = lifetime._replace(renew_early=False)
+        times = deadlines(lifetime, now, call.policy.jitter, self._load_time, settles_at)
+        return Entry(
+            new_token(),
+            call.policy.version,
+            is_warm,
+            now,
+            *times,
+            tags,
+            lease.tokens if lease else b"",
+            payload,
+        )
+
+    def _end(self, outcome: Outcome, *, even_if_overdue: bool = False) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self._stop_loading()
+        if self._flight.leader is self:
+            self._release()
+            self._flight.leader = None
+        elif not even_if_overdue:
+            return
+        self._flights.end(self._flight, outcome)
+
+    def _release(self, *, rest: bool = False) -> None:
+        redis, flight = self.call.engine.redis, self._flight
+        if flight.leader in (self, None) and flight.may_hold_lock and not self._is_overdue:
+            flight.may_hold_lock, self._lease = False, None
+            # A link that has closed must not be opened again for this: the lock will expire.
+            if redis is not None and (link := redis.links.get(self.loop)) is not None:
+                Lease(link, self.call.key, flight.token).release(rest=rest)
+
+    def _stop_loading(self) -> None:
+        self.free_slot()
+        if self.is_loading:
+            self.is_loading = False
+            self._load_time = monotonic() - self._started
+            self.call.policy.time_load(self._load_time)
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def _keep_alive(self) -> None:
+        policy = self.call.policy
+        left = self._started + policy.takeover - monotonic()
+        if left < 0.002 and not self._is_overdue:
+            # Its lock expires about now, and its successor competes for it like any other process.
+            self._is_overdue = True
+            self.free_slot()
+            self._flight.token, self._flight.may_hold_lock = new_token(), False
+            if self._flight.leader is self:
+                self._flights.hand_over(self._flight)
+        self._renew()
+        pause = min(policy.lock_ttl / 3, 60 if self._is_overdue else min(60, left))
+        self._timer = self.loop.call_later(pause, self._keep_alive)
+
+    def _renew(self) -> None:
+        if self.is_loading and self._lease is not None:
+            policy = self.call.policy
+            left = self._started + policy.takeover - monotonic()
+            self._lease.renew(max(0, min(policy.lock_ttl, left)), if_refused=self._give_way)
+
+    def _give_way(self) -> None:
+        """The value will not be stored, so nobody else should wait for it."""
+        if self.is_loading:
+            self._is_void = True
+            self._flights.retire(self._flight)
+            self._release()
+            self._lease = None

@@ -1,0 +1,64 @@
+"""How the engine treats the entries of one function or rule."""
+
+from typing import TYPE_CHECKING, Any
+
+from asyncguard._engine.counters import Counters
+from asyncguard._engine.slots import Slots
+from asyncguard._pure.codec import BUILT_IN, Codec
+from asyncguard._pure.entry import Entry
+from asyncguard._pure.options import Duration, seconds, share, switch, whole_number
+from asyncguard._pure.tags import EVERYTHING, scope_tag
+
+if TYPE_CHECKING:
+    from asyncguard._engine.filter import Filter
+
+
+class Policy(Counters):
+    """`name` labels its statistics. `scope` names the family of entries that `clear` drops together.
+
+    With `late_tags`, a commit may bring tags that were unknown before the load.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        scope: str | None = None,
+        filter: "Filter | None" = None,
+        late_tags: bool = False,
+        jitter: float = 0.1,
+        lock_ttl: Duration = 5,
+        takeover: Duration = 30,
+        max_loads: int = 100,
+        version: str | int | None = None,
+        copy: bool = True,
+        codec: Codec | None = None,
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.tags: tuple[str, ...] = (EVERYTHING,) if scope is None else (EVERYTHING, scope_tag(scope))
+        self.filter = filter
+        self.late_tags = late_tags
+        self.jitter = share("jitter", jitter)
+        self.lock_ttl = seconds("lock_ttl", lock_ttl, allow_zero=False)
+        self.takeover = seconds("takeover", takeover, allow_zero=False)
+        self.slots = Slots(whole_number("max_loads", max_loads, least=1))
+        if version is not None and type(version) not in (str, int):
+            raise TypeError(f"version must be a str or an int, not {version!r}")
+        self.version = "" if version is None else ascii(str(version))[1:-1]
+        self.copy = switch("copy", copy)
+        if codec is not None and not (hasattr(codec, "decode") and not isinstance(codec, type | bytes)):
+            raise TypeError(f"codec must be a codec such as SignedPickle(secret), not {type(codec).__name__}")
+        self.codec = codec or BUILT_IN
+
+    def decode(self, entry: Entry, key: str) -> Any:
+        payload = entry.payload
+        return None if payload is None else self.codec.decode(payload, key)
+
+    def accepts(self, entry: Entry, tags: tuple[str, ...]) -> bool:
+        """An entry that lacks one of the reader's tags would outlive that tag's invalidation."""
+        return entry.version == self.version and (entry.tags == tags or set(entry.tags).issuperset(tags))
+
+    def reset(self) -> None:
+        Counters.__init__(self)
+        self.slots = Slots(self.slots.size)

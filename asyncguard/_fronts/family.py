@@ -1,0 +1,122 @@
+"""What every decorated function has: its keys, and the methods that act on its entries."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from asyncguard._engine import inspection
+from asyncguard._engine.call import Call
+from asyncguard._engine.engine import Engine
+from asyncguard._engine.inspection import EntryInfo
+from asyncguard._engine.policy import Policy
+from asyncguard._fronts.blocking import Blocking
+from asyncguard._fronts.loader import Args, Kwargs, Loader
+from asyncguard._pure.keys import KeyPlan
+from asyncguard._tiers.redis.ledger import Change
+
+
+class Family:
+    """The entries of one function."""
+
+    # name -> whether it takes the function's own arguments, and not just those in the key
+    METHODS: ClassVar[dict[str, bool]] = {"key": False, "invalidate": False, "inspect": False}
+
+    def __init__(self, func: Callable[..., Any], plan: KeyPlan, policy: Policy, loader: Loader) -> None:
+        self.func = func
+        self.plan = plan
+        self.policy = policy
+        self.loader = loader
+        self.engine: Engine = loader.engine
+        self.is_async = is_async(func)
+
+    def key(self, /, *args: Any, **kwargs: Any) -> str:
+        """The key of an entry, without the namespace and the partition."""
+        args, kwargs = self.plan.key_arguments(args, kwargs)
+        return self.plan.key(*args, **kwargs)
+
+    async def invalidate(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Drop an entry everywhere and add its id to the filter. False if that is queued for Redis."""
+        return await self.engine.change(self._changes(*self.plan.key_arguments(args, kwargs)))
+
+    async def inspect(self, /, *args: Any, **kwargs: Any) -> EntryInfo:
+        """Describe an entry without loading it."""
+        return await inspection.inspect(
+            self.engine, self.policy, self.engine.prefix() + self.key(*args, **kwargs)
+        )
+
+    async def clear(self) -> bool:
+        """Drop all the function's entries, in every partition."""
+        return await self.engine.invalidate_tags(self.policy.tags[-1:])
+
+    def call(self, key: str, args: Args, kwargs: Kwargs) -> Call:
+        plan, policy = self.plan, self.policy
+        tags = policy.tags if plan.tags is None else self.tags(args, kwargs)
+        return Call(
+            self.engine, policy, key, tags, None if plan.member is None else self.member(args, kwargs)
+        )
+
+    def tags(self, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
+        assert self.plan.tags is not None
+        return self.policy.tags + self.engine.tags(self.plan.tags(*args, **kwargs))
+
+    def member(self, args: Args, kwargs: Kwargs) -> bytes | None:
+        filter, member = self.policy.filter, self.plan.member
+        return filter.member(member(*args, **kwargs)) if filter and member else None
+
+    def additions(self, args: Args, kwargs: Kwargs) -> list[Change]:
+        member = self.member(args, kwargs)
+        return self.policy.filter.additions(member) if self.policy.filter and member else []
+
+    def _changes(self, args: Args, kwargs: Kwargs) -> list[Change]:
+        key = self.engine.prefix() + self.plan.key(*args, **kwargs)
+        return [*self.additions(args, kwargs), Change("key", key, self.policy.tags[-1])]
+
+    def equip(self, wrapper: Any, *, is_classmethod: bool) -> Any:
+        """Give the wrapper the function's looks and the family's methods."""
+        functools.update_wrapper(wrapper, self.func)
+        blocking = Blocking(self, self.engine, wrapper)
+        for name in (*self.METHODS, "clear"):
+            setattr(wrapper, name, getattr(self if self.is_async else blocking, name))
+        wrapper.sync = blocking
+        if not self.plan.is_method:
+            return wrapper
+        bound = {name for name, takes_all in self.METHODS.items() if takes_all or self.plan.binds_self}
+        return Method.around(wrapper, frozenset(bound), is_classmethod)
+
+
+class Method(functools.partial[Any]):
+    """Binds `self` for `obj.get.refresh(42)` too, which a plain function cannot.
+
+    It is a partial so that `inspect` sees the signature, and a coroutine function where there is one.
+    """
+
+    @classmethod
+    def around(cls, wrapper: Any, bound_methods: frozenset[str], is_classmethod: bool) -> "Method":
+        wrapper._bound_methods, wrapper._is_classmethod = bound_methods, is_classmethod
+        method = cls(wrapper)
+        method.__doc__ = wrapper.__doc__
+        return method
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        wrapper: Any = self.func
+        if self.args:
+            return self
+        if wrapper._is_classmethod:
+            return Method(wrapper, owner)
+        return wrapper if instance is None else Method(wrapper, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # whose signature still has `self`
+            raise AttributeError(name)
+        wrapper: Any = self.func
+        if name == "sync" and self.args:
+            return wrapper.sync.bound(self.args, wrapper._bound_methods)
+        found = getattr(wrapper, name)
+        return functools.partial(found, *self.args) if name in wrapper._bound_methods else found
+
+
+def is_async(func: Callable[..., Any]) -> bool:
+    """Also true of an object with an async `__call__`, and through a plain decorator's wrapper."""
+    candidates = (func, inspect.unwrap(func), type(func).__call__)
+    return any(map(inspect.iscoroutinefunction, candidates))

@@ -1,0 +1,145 @@
+"""Runs the user's loader under a claim, in the caller's own task or thread, and ends the claim."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.claim import Claim
+from asyncguard._engine.engine import Engine
+from asyncguard._engine.portal import PORTAL
+from asyncguard._engine.read import read
+from asyncguard._pure.lifetimes import LifetimeRule
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+ResultTags: TypeAlias = Callable[[Any, Args, Kwargs], tuple[str, ...]]
+
+
+class NotFound:
+    """The exception that stands for None."""
+
+    def __init__(self, example: Exception | type[Exception]) -> None:
+        if isinstance(example, type) and issubclass(example, Exception):
+            with contextlib.suppress(TypeError):
+                example = example()
+        if not isinstance(example, Exception):
+            raise TypeError(f"not_found must be an exception, such as HTTPException(404), not {example!r}")
+        self._example = example
+
+    def matches(self, error: Exception) -> bool:
+        status = getattr(self._example, "status_code", None)
+        return isinstance(error, type(self._example)) and getattr(error, "status_code", None) == status
+
+    def throw(self) -> NoReturn:
+        # A new object each time, as a shared one gathers tracebacks. Its __init__ may take anything.
+        cls = type(self._example)
+        error = cls.__new__(cls)
+        error.args = self._example.args
+        vars(error).update(vars(self._example))
+        raise error
+
+
+class Loader:
+    def __init__(
+        self,
+        engine: Engine,
+        lifetimes: LifetimeRule,
+        not_found: NotFound | None = None,
+        result_tags: ResultTags | None = None,
+    ) -> None:
+        self.engine = engine
+        self.lifetimes = lifetimes
+        self.not_found = not_found
+        self._result_tags = result_tags
+
+    def answer(self, value: Any) -> Any:
+        if value is None and self.not_found is not None:
+            self.not_found.throw()
+        return value
+
+    async def load(self, claim: Claim, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        try:
+            loading = LOADING.set(claim)
+            try:
+                value = func(*args, **kwargs)
+                if inspect.isawaitable(value):
+                    value = await value
+            finally:
+                _reset(loading)
+        except Exception as error:
+            return await self.fail(claim, error)
+        except BaseException:
+            claim.abandon()
+            raise
+        return await self.commit(claim, value, args, kwargs)
+
+    def load_blocking(self, claim: Claim, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        try:
+            loading = LOADING.set(claim)
+            try:
+                value = refuse_awaitable(func(*args, **kwargs))
+            finally:
+                _reset(loading)
+        except Exception as error:
+            return PORTAL.run(self.fail(claim, error))
+        except BaseException:
+            claim.loop.call_soon_threadsafe(claim.abandon)
+            raise
+        return PORTAL.run(self.commit(claim, value, args, kwargs))
+
+    def read_blocking(self, call: Call, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        start_jobs_in_apps_loop(self.engine)
+        found = PORTAL.run(read(call, patience=_patience(call)))
+        return self.load_blocking(found, func, args, kwargs) if type(found) is Claim else found
+
+    async def commit(self, claim: Claim, value: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            lifetime = self.lifetimes.of(value)
+            tags = self.engine.tags(self._result_tags(value, args, kwargs)) if self._result_tags else ()
+        except Exception as error:
+            return await self.fail(claim, error)
+        await claim.commit(value, lifetime, tags)
+        return value
+
+    async def fail(self, claim: Claim, error: Exception, *, log: bool = True) -> Any:
+        if self.not_found is not None and self.not_found.matches(error):
+            return await self.commit(claim, None, (), {})
+        if await claim.fail(error, log=log):
+            return claim.former
+        raise error
+
+
+def refuse_awaitable(value: Any) -> Any:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError("a plain function returned a coroutine, which cannot be cached: make it an async def")
+    return value
+
+
+def start_jobs_in_apps_loop(engine: Engine) -> None:
+    """An async source or loader must not run on the portal if its pool belongs to the app's loop."""
+    if engine.background.is_waiting:
+        from anyio import from_thread
+
+        with contextlib.suppress(RuntimeError):  # this is not one of the app's worker threads
+            from_thread.run_sync(engine.background.start)
+
+
+def _patience(call: Call) -> float | None:
+    """A blocking call made in an event loop must not wait for a load that needs that loop."""
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        return None
+    flight = call.engine.flights.get(call.key)
+    is_ours = flight is not None and (flight.leader is None or flight.leader.loop is loop)
+    return 0 if is_ours else call.policy.takeover
+
+
+def _reset(token: Any) -> None:
+    try:  # noqa: SIM105 (the miss path)
+        LOADING.reset(token)
+    except ValueError:
+        pass  # the coroutine is being closed by the garbage collector, in some other context

@@ -1,0 +1,21 @@
+"""Random tokens for locks, fences and tags, and a counter that orders events in a process."""
+
+import itertools
+import os
+import random
+
+TOKEN_LENGTH = 16
+
+# Our own generator: an application's random.seed() must not give two processes the same tokens.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+random_share = _random.random
+
+# Unlike a clock, this never gives two events the same reading.
+tick = itertools.count(1).__next__
+
+
+def new_token() -> str:
+    return _random.randbytes(TOKEN_LENGTH // 2).hex()

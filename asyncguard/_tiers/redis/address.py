@@ -1,0 +1,153 @@
+"""Where Redis is and how to connect, from a URL or from the settings of the user's own client."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
+from redis.asyncio.sentinel import SentinelConnectionPool
+
+Node: TypeAlias = tuple[str, int]
+Client: TypeAlias = Redis | RedisCluster
+
+# Everything else (decoding, retries, timeouts, the protocol) is ours to choose.
+_KEPT = re.compile(r"db|username|password|credential_provider|client_name|path|socket_keepalive.*|ssl_.*")
+_SCHEME = re.compile(r"(rediss?)(?:\+(cluster|sentinel))?|unix")
+_FORMS = (
+    "redis://host:6379/0, rediss://host:6379/0, unix:///path/to/socket, redis+cluster://host:6379"
+    " or redis+sentinel://host1:26379,host2:26379/master/0"
+)
+
+
+@dataclass(frozen=True)
+class Dialer:
+    connection_class: type[AbstractConnection]
+    settings: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def like(cls, connection_class: type[AbstractConnection], settings: dict[str, Any]) -> "Dialer":
+        return cls(
+            connection_class, {name: value for name, value in settings.items() if _KEPT.fullmatch(name)}
+        )
+
+    def connection(self, node: Node, **extra: Any) -> AbstractConnection:
+        where: dict[str, Any] = {} if "path" in self.settings else {"host": node[0], "port": node[1]}
+        return self.connection_class(**self.settings, **where, **extra, protocol=2, socket_timeout=None)
+
+
+@dataclass(frozen=True)
+class Address:
+    kind: Literal["single", "cluster", "sentinel"]
+    dialer: Dialer
+    seeds: deque[Node]
+    sentinel_dialer: Dialer | None = None
+    service: str = ""
+    remap: Callable[[Node], Node] | None = None
+
+    @property
+    def db(self) -> int:
+        return int(self.dialer.settings.get("db") or 0)
+
+    def __str__(self) -> str:
+        """Safe to log: no credentials."""
+        return self.dialer.settings.get("path") or ",".join(f"{h}:{p}" for h, p in sorted(self.seeds))
+
+
+def address_of(redis: object) -> Address:
+    if isinstance(redis, str) and redis.strip():
+        try:
+            return _from_url(redis.strip())
+        except ValueError as error:
+            raise ValueError(f"the Redis URL is wrong: {error}. Write it as {_FORMS}") from None
+    if isinstance(redis, RedisCluster):
+        settings = redis.connection_kwargs
+        dialer = Dialer.like(settings["connection_class"], settings)
+        seeds = deque((node.host, int(node.port)) for node in redis.nodes_manager.startup_nodes.values())
+        return Address("cluster", dialer, seeds, remap=redis.nodes_manager.address_remap)
+    if isinstance(redis, Redis):
+        return _from_client(redis)
+    if redis is None or isinstance(redis, str):
+        raise ValueError(
+            f"redis is {redis!r}: is its environment variable unset? Give a URL such as"
+            " redis://localhost:6379/0, or write Cache() for a cache in this process alone"
+        )
+    kind = f"{type(redis).__module__}.{type(redis).__qualname__}"
+    raise TypeError(f"redis must be a URL as a str, or a redis.asyncio client, not {kind}")
+
+
+def _from_client(client: Redis) -> Address:
+    pool = client.connection_pool
+    if not isinstance(pool, SentinelConnectionPool):
+        settings = pool.connection_kwargs
+        node = (settings.get("host", "localhost"), int(settings.get("port", 6379)))
+        return Address("single", Dialer.like(pool.connection_class, settings), deque([node]))
+    if not pool.is_master:
+        raise ValueError("the client reads from replicas, but a cache writes: use sentinel.master_for(...)")
+    sentinels = [_from_client(sentinel) for sentinel in pool.sentinel_manager.sentinels]
+    plain = SSLConnection if issubclass(pool.connection_class, SSLConnection) else Connection
+    seeds = deque(sentinel.seeds[0] for sentinel in sentinels)
+    dialer = Dialer.like(plain, pool.connection_kwargs)
+    return Address("sentinel", dialer, seeds, sentinels[0].dialer, pool.service_name)
+
+
+def _from_url(url: str) -> Address:
+    """Errors quote no part of the URL: in a malformed one, any part may be the password."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ValueError("it cannot be parsed (percent-encode special characters in a password)") from None
+    scheme = _SCHEME.fullmatch(parts.scheme)
+    if scheme is None:
+        raise ValueError("its scheme is missing or unknown")
+    if parts.scheme == "unix":
+        settings: dict[str, Any] = dict(parse_url("unix" + url[4:]))
+        if "path" not in settings:
+            raise ValueError("it has no socket path")
+        return Address("single", Dialer.like(settings["connection_class"], settings), deque([("", 0)]))
+
+    transport, kind = scheme.groups()
+    credentials, at, hosts = parts.netloc.rpartition("@")
+    seeds = deque(_node(host, 26379 if kind == "sentinel" else 6379) for host in hosts.split(","))
+    db, service = parts.path.strip("/"), ""
+    if kind == "sentinel":
+        service, _, db = db.partition("/")
+        if not service:
+            raise ValueError("it does not name the master")
+    if db and not db.isdecimal():
+        raise ValueError("the database is not a number")
+    settings = dict(parse_url(f"{transport}://{credentials}{at}host/{db}?{parts.query}"))
+    connection_class = settings.get("connection_class", Connection)
+    dialer = Dialer.like(connection_class, settings)
+    try:
+        dialer.connection(seeds[0])
+    except Exception as error:
+        raise ValueError(f"an option in its query does not fit ({error})") from None
+    if kind == "sentinel":
+        own = {name: settings.get(f"sentinel_{name}") for name in ("username", "password")}
+        return Address(
+            "sentinel", dialer, seeds, Dialer.like(connection_class, settings | own | {"db": 0}), service
+        )
+    if kind == "cluster":
+        if settings.get("db"):
+            raise ValueError("a cluster has only database 0")
+        return Address("cluster", dialer, seeds)
+    if len(seeds) > 1:
+        raise ValueError("it has several hosts, but no +cluster or +sentinel in its scheme")
+    return Address("single", dialer, seeds)
+
+
+def _node(host: str, default_port: int) -> Node:
+    try:
+        parts = urlsplit("//" + host.strip())
+        port = parts.port
+    except ValueError:
+        raise ValueError(
+            "a port is not a number from 0 to 65535 (percent-encode special characters in a password)"
+        ) from None
+    if not parts.hostname:
+        raise ValueError("it has no host")
+    return parts.hostname, port or default_port

@@ -1,0 +1,190 @@
+"""The commands of one turn of the event loop, which travel together and succeed or fail together."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from redis.crc import key_slot
+
+from asyncguard._pure.tokens import new_token
+from asyncguard._tiers.redis.script import Script
+from asyncguard._tiers.redis.wire import Command
+
+_MOST_KEYS = 1000
+_MOST_BYTES = 1 << 20
+_FIRST, _MAIN, _LAST = range(3)
+
+
+class Call:
+    """One item of a script, or one plain command. `reply` stays None if Redis is away or refuses."""
+
+    __slots__ = ("args", "keys", "reply", "size")
+
+    def __init__(self, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> None:
+        self.keys = keys
+        self.args = args
+        self.size = size
+        self.reply: Any = None
+
+
+class Batch:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_sealed = False
+        self.succeeded: bool | None = None
+        self.refusal: Exception | None = None
+        self.reads: dict[str, bytes | None] = {}
+        self.gathered: dict[object, Any] = {}  # by whom; see `before_start`
+        self._loop = loop
+        self._calls: dict[Script, dict[object, Call]] = {}
+        self._plain: list[tuple[int, Call]] = []
+        self._preparations: list[Callable[[Batch], None]] = []
+        self._callbacks: list[Callable[[Batch], None]] = []
+        self._waiters: list[asyncio.Future[bool]] = []
+        self._stages: list[list[Command]] = []
+        self._unanswered = 0
+        self._submit: Callable[[list[Command]], None]
+
+    def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Call:
+        call = Call(keys, args, size)
+        self._calls.setdefault(script, {})[call] = call
+        return call
+
+    def run_once(self, script: Script, key: str, *args: Any) -> Call:
+        """Share one item among all who ask for the same."""
+        calls = self._calls.setdefault(script, {})
+        call = calls.get((key, args))
+        if call is None:
+            call = calls[key, args] = Call((key,), args)
+        return call
+
+    def send(self, key: str, *args: Any, last: bool = False) -> Call:
+        """Send a plain command to the owner of `key`; if `last`, after all others have run."""
+        call = Call((key,), args)
+        self._plain.append((_LAST if last else _MAIN, call))
+        return call
+
+    def before_start(self, prepare: Callable[["Batch"], None]) -> None:
+        """Let `prepare` add commands for all that the turn has gathered."""
+        self._preparations.append(prepare)
+
+    def then(self, callback: Callable[["Batch"], None]) -> None:
+        if self.succeeded is None:
+            self._callbacks.append(callback)
+        else:
+            callback(self)
+
+    def wait(self) -> "asyncio.Future[bool]":
+        """Each waiter has a future of its own, so that its cancellation touches nothing else."""
+        future: asyncio.Future[bool] = self._loop.create_future()
+        if self.succeeded is None:
+            self._waiters.append(future)
+        else:
+            future.set_result(self.succeeded)
+        return future
+
+    def start(self, submit: Callable[[list[Command]], None], is_cluster: bool) -> None:
+        self.is_sealed = True
+        self._submit = submit
+        while self._preparations:
+            self._preparations.pop()(self)
+        # One connection keeps the order by itself. Across nodes, a stage waits for the one before.
+        stages: list[list[Command]] = [[], [], []] if is_cluster else [[]] * 3
+        for script in sorted(self._calls, key=_rank) if self._calls else ():
+            stage = stages[_FIRST if script.goes_first else _MAIN]
+            calls = list(self._calls[script].values())
+            for slot, group in _by_slot(calls, _first_key) if is_cluster else [(0, calls)]:
+                stage += (self._eval(script, part, slot) for part in _bounded(group, script.most_items))
+        if self.reads:
+            keys = list(self.reads)
+            for slot, names in _by_slot(keys, str) if is_cluster else [(0, keys)]:
+                for start in range(0, len(names), _MOST_KEYS):
+                    some = names[start : start + _MOST_KEYS]
+                    stages[_MAIN].append(Command([b"MGET", *some], partial(self._on_values, some), slot))
+        for when, call in self._plain:
+            slot = slot_of(call.keys[0]) if is_cluster else 0
+            stages[when].append(Command(list(call.args), partial(self._on_reply, call), slot))
+        self._stages = [stage for stage in (stages if is_cluster else stages[:1]) if stage]
+        self._next_stage()
+
+    def finish(self, succeeded: bool) -> None:
+        if self.succeeded is not None:
+            return
+        self.is_sealed, self.succeeded = True, succeeded
+        callbacks, self._callbacks, self._stages = self._callbacks, [], []
+        for callback in callbacks:
+            callback(self)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(succeeded)
+
+    def _eval(self, script: Script, calls: list[Call], slot: int) -> Command:
+        keys = [key for call in calls for key in call.keys]
+        args = [b"EVAL", script.source, len(keys), *keys]
+        for call in calls:
+            args += call.args
+        if script.wants_token:
+            args.append(new_token())
+        return Command(args, partial(self._on_items, calls), slot, script.wants_run_id)
+
+    def _next_stage(self) -> None:
+        if not self._stages:
+            self.finish(True)
+            return
+        stage = self._stages.pop(0)
+        self._unanswered = len(stage)
+        self._submit(stage)
+
+    def _on_values(self, keys: list[str], reply: Any) -> None:
+        if type(reply) is list:
+            self.reads.update(zip(keys, reply, strict=True))
+        self._answered(reply)
+
+    def _on_items(self, calls: list[Call], reply: Any) -> None:
+        if type(reply) is list:
+            for call, item in zip(calls, reply, strict=True):
+                if isinstance(item, Exception):
+                    self.refusal = item
+                else:
+                    call.reply = item
+        self._answered(reply)
+
+    def _on_reply(self, call: Call, reply: Any) -> None:
+        if not isinstance(reply, Exception):
+            call.reply = reply
+        self._answered(reply)
+
+    def _answered(self, reply: Any) -> None:
+        if isinstance(reply, Exception):
+            self.refusal = reply
+        self._unanswered -= 1
+        if not self._unanswered:
+            self._next_stage()
+
+
+def slot_of(key: str) -> int:
+    return key_slot(key.encode())
+
+
+def _rank(script: Script) -> int:
+    return script.rank
+
+
+def _first_key(call: Call) -> str:
+    return call.keys[0]
+
+
+def _by_slot(items: list[Any], key_of: Callable[[Any], str]) -> list[tuple[int, list[Any]]]:
+    groups: dict[int, list[Any]] = {}
+    for item in items:
+        groups.setdefault(slot_of(key_of(item)), []).append(item)
+    return list(groups.items())
+
+
+def _bounded(calls: list[Call], most_items: int) -> Iterator[list[Call]]:
+    start = size = 0
+    for end, call in enumerate(calls, 1):
+        size += call.size
+        if end - start == most_items or size >= _MOST_BYTES or end == len(calls):
+            yield calls[start:end]
+            start, size = end, 0

@@ -1,0 +1,185 @@
+"""What a load holds in Redis: the lock, its fence, and the tokens of its tags."""
+
+import enum
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
+
+from asyncguard._pure.entry import Entry, pack_entry
+from asyncguard._pure.lifetimes import REST, milliseconds
+from asyncguard._pure.tokens import new_token
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.link import Link
+
+# Fences and tags outlive the lock, so that a loader that blocks its event loop is still stored.
+_LOAD_ALLOWANCE = 256
+_WARM_TAG_SECONDS = 30 * 86400
+
+# lock: take the lock if it is free.  spare: the same, unless a reload has just failed.
+# unlocked: only read the fence.      force: take the lock from anyone, and void earlier loads.
+Mode: TypeAlias = Literal["lock", "spare", "unlocked", "force"]
+
+
+class Answer(enum.Enum):
+    GRANTED = enum.auto()
+    REFUSED = enum.auto()  # by the fence or by a tag: the value may be outdated
+    CHANGED = enum.auto()  # somebody has stored an entry since ours was read
+    RESTING = enum.auto()
+    AWAY = enum.auto()  # or full
+
+
+class Held(NamedTuple):
+    holder: bytes
+    seconds_left: float
+
+
+class Lease:
+    def __init__(self, link: Link, key: str, token: str) -> None:
+        self.link = link
+        self.tags: tuple[str, ...] = ()
+        self.tokens = b""
+        self.settles_at = math.inf
+        self._key = key
+        self._token = token + link.tier.signature
+        self._names = link.tier.names
+        self._keys = self._names.entry_lock_fence(key)
+        self._shard = self._names.shard(key) if self._names.shards > 1 else 0
+        self._fence: str | bytes = ""
+        self._former = b""
+        self._log_position = b""
+        self._asked_at = 0.0
+
+    async def take(
+        self,
+        mode: Mode,
+        seen: bytes | str,
+        lock_ttl: float,
+        tags: tuple[str, ...],
+        *,
+        expects_more_tags: bool,
+    ) -> Answer | Held:
+        """`seen` is the mark of the entry that the caller found wanting, if any."""
+        batch = self.link.batch()
+        # Always a new token: with an old one, a fence that an invalidation removed could come back.
+        self._fence = new_token()
+        args = (self._token, self._fence, seen, milliseconds(lock_ttl), _LOAD_ALLOWANCE * 1000, mode)
+        claim = batch.run(script.CLAIM, self._keys, args)
+        held = self._hold(batch, tags, _LOAD_ALLOWANCE)
+        log = batch.run_once(script.LOG_TAG, self._names.tag_log, "") if expects_more_tags else None
+        self.tags, self.tokens, self.settles_at = (), b"", math.inf
+        self._asked_at = self.link.tier.clock.now()
+        await batch.wait()
+        match claim.reply:
+            case 1:
+                pass
+            case None:
+                return Answer.AWAY
+            case [b"changed"]:
+                return Answer.CHANGED
+            case [b"resting"]:
+                return Answer.RESTING
+            case [b"held", holder, left]:
+                return Held(holder, left / 1000)
+            case [_, fence, settle_ms, mark]:
+                self._fence, self._former = fence, mark if mode == "force" else b""
+                self._settle(self._asked_at, settle_ms)
+        if not self._adopt(tags, held, self._asked_at) or (log is not None and log.reply is None):
+            self.release()
+            return Answer.AWAY
+        self._log_position = b"" if log is None else log.reply
+        return Answer.GRANTED
+
+    def renew(self, lock_ttl: float, if_refused: Callable[[], None]) -> None:
+        batch = self.link.batch()
+        args = (self._token, self._fence, milliseconds(lock_ttl), _LOAD_ALLOWANCE * 1000)
+        renewal = batch.run(script.RENEW, self._keys[1:], args)
+        expected, held = self.tokens, self._hold(batch, self.tags, _LOAD_ALLOWANCE)
+        batch.then(
+            lambda _: if_refused() if _answer(renewal.reply, held, expected) is Answer.REFUSED else None
+        )
+
+    async def add_tags(self, tags: tuple[str, ...]) -> Answer:
+        """Take on tags that were unknown before the load. The log tells if one was invalidated since."""
+        batch = self.link.batch()
+        asked_at = self.link.tier.clock.now()
+        held = self._hold(batch, tags, _LOAD_ALLOWANCE)
+        await batch.wait()
+        if not self._adopt(tags, held, asked_at):
+            return Answer.AWAY
+        # After the tokens, as an invalidation writes the log before them: a new token is thus noticed.
+        batch = self.link.batch()
+        logged = [
+            batch.run_once(script.READ_TAG_LOG, self._names.tag_log, self._log_position, tag) for tag in tags
+        ]
+        await batch.wait()
+        for call in logged:
+            if call.reply is None or call.reply < 0:
+                return Answer.AWAY if call.reply is None else Answer.REFUSED
+            settles_at = call.reply / 1e6 + self.link.tier.settle
+            if settles_at > self._asked_at:
+                self.settles_at = min(self.settles_at, settles_at)
+        return Answer.GRANTED
+
+    async def store(self, entry: Entry | None, *, announce: bool) -> Answer:
+        """Store the entry if the fence stands, and release the lock. With None, only ask.
+
+        With `announce` every process drops its copy; otherwise a message goes out only for waiters.
+        """
+        batch = self.link.batch()
+        stored, life, tag_life = b"", 0.0, 0.0
+        if entry is not None:
+            stored, life = pack_entry(entry), entry.kept_until - entry.stored_at
+            tag_life = _WARM_TAG_SECONDS if entry.warm else life
+        expiry = "" if entry is not None and entry.warm else milliseconds(life)
+        args = (self._token, self._fence, stored, expiry, self._former)
+        commit = batch.run(script.COMMIT, self._keys, args, len(stored))
+        held = self._hold(batch, self.tags, tag_life)
+        if announce:
+            self.link.tier.announce(batch, keys=[self._key])
+        else:
+            batch.then(partial(self._wake_waiters, commit))
+        await batch.wait()
+        return _answer(commit.reply, held, self.tokens)
+
+    def release(self, *, rest: bool = False) -> None:
+        """Queue the release and return, as a cancelled task cannot count on awaiting it."""
+        batch = self.link.batch()
+        call = batch.run(script.RELEASE, self._keys[1:], (self._token, milliseconds(REST) if rest else 0))
+        batch.then(partial(self._wake_waiters, call))
+
+    def _wake_waiters(self, call: Call, batch: Batch) -> None:
+        if call.reply is not None and call.reply & 2:
+            self.link.tier.announce(self.link.batch(), released=[self._key])
+
+    def _hold(self, batch: Batch, tags: tuple[str, ...], life: float) -> list[Call]:
+        # Rounded up to a power of two, so that the loads of a batch share one call.
+        life_ms = 1000 << int(max(life, _LOAD_ALLOWANCE - 1)).bit_length()
+        return [batch.run_once(script.HOLD_TAG, self._names.tag(tag, self._shard), life_ms) for tag in tags]
+
+    def _adopt(self, tags: tuple[str, ...], held: list[Call], asked_at: float) -> bool:
+        for call in held:
+            if call.reply is None:
+                return False
+            token, settle_ms = call.reply
+            self.tokens += token
+            self._settle(asked_at, settle_ms)
+        self.tags = self.tags + tags if self.tags else tags
+        return True
+
+    def _settle(self, asked_at: float, settle_ms: int) -> None:
+        if settle_ms >= 0:
+            self.settles_at = min(self.settles_at, asked_at + settle_ms / 1000)
+
+
+def _answer(reply: int | None, held: list[Call], expected: bytes) -> Answer:
+    """Bit 0 of a script's reply says that the fence stood."""
+    tokens = b""
+    for call in held:
+        if call.reply is None:
+            return Answer.AWAY
+        tokens += call.reply[0]
+    if reply is None:
+        return Answer.AWAY
+    return Answer.GRANTED if reply & 1 and tokens == expected else Answer.REFUSED

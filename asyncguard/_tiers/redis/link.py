@@ -1,0 +1,221 @@
+"""One event loop's link to Redis, and its breaker.
+
+A link is up, connecting (batches wait) or away (batches fail at once, and it probes in the
+background). It is up only once it is subscribed and the ledger has been replayed.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from redis.exceptions import ClusterDownError, RedisError, ResponseError
+
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.batch import Batch
+from asyncguard._tiers.redis.circuit import Circuit
+from asyncguard._tiers.redis.discovery import discover, master_of
+from asyncguard._tiers.redis.lookups import Lookups
+from asyncguard._tiers.redis.wire import Wire
+
+if TYPE_CHECKING:
+    from asyncguard._tiers.redis.tier import RedisTier
+
+logger = logging.getLogger("asyncguard")
+
+_PROBE_EVERY = 0.25
+_HEARTBEAT = 1.0
+_BEATS_PER_CLOCK_READING = 30
+
+
+class Link:
+    def __init__(self, tier: "RedisTier", loop: asyncio.AbstractEventLoop) -> None:
+        self.tier = tier
+        self.loop = loop
+        self.is_away = False
+        self.is_subscribed = False
+        self._circuit: Circuit | None = None  # while up
+        self._batch = Batch(loop)
+        self._batch.is_sealed = True
+        self._lookups: Lookups | None = None
+        self._sleepers: dict[str, set[asyncio.Future[None]]] = {}
+        self._task = loop.create_task(self._run(), name="asyncguard link", context=contextvars.Context())
+        self._task.add_done_callback(self._on_closed)
+
+    def batch(self) -> Batch:
+        """The batch that leaves next. If Redis is away, it has failed already."""
+        if not self._batch.is_sealed:
+            return self._batch
+        batch = self._batch = Batch(self.loop)
+        circuit = self._circuit
+        if circuit is not None and circuit.failure is None and self.tier.ledger.queued:
+            circuit.fail(ConnectionError("an invalidation has not reached Redis"))
+        if self.is_away or (circuit is not None and isinstance(circuit.failure, TimeoutError)):
+            batch.finish(False)
+        else:
+            batch.then(self._check_refusal)
+            if circuit is not None and circuit.failure is None:
+                circuit.submit(batch)
+        return batch
+
+    def lookups(self) -> Lookups:
+        lookups = self._lookups
+        if lookups is None or lookups.batch.is_sealed:
+            lookups = self._lookups = Lookups(self)
+        return lookups
+
+    def listen(self, key: str) -> "asyncio.Future[None]":
+        """A future that is done when the lock of `key` may have been released. Pair with `unlisten`."""
+        future: asyncio.Future[None] = self.loop.create_future()
+        self._sleepers.setdefault(key, set()).add(future)
+        return future
+
+    def unlisten(self, key: str, future: "asyncio.Future[None]") -> None:
+        sleepers = self._sleepers[key]
+        sleepers.discard(future)
+        if not sleepers:
+            del self._sleepers[key]
+
+    def wake(self, key: str) -> None:
+        for future in self._sleepers.get(key, ()):
+            if not future.done():
+                future.set_result(None)
+
+    def reconnect(self, reason: str) -> None:
+        if self._circuit is not None:
+            self._circuit.fail(ConnectionError(reason))
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    def close_soon(self) -> None:
+        """From any thread."""
+        with contextlib.suppress(RuntimeError):  # its loop is closed
+            self.loop.call_soon_threadsafe(self._task.cancel)
+
+    async def _run(self) -> None:
+        while True:
+            circuit = Circuit(self.tier.address, self.tier.timeout)
+            try:
+                await self._serve(circuit)
+            except asyncio.CancelledError:
+                await self._say_last_words(circuit)
+                raise
+            except Exception as error:
+                # A connection that was only cut gets one try before Redis counts as away.
+                if self._circuit is None or isinstance(error, TimeoutError):
+                    self._go_away()
+                    self.tier.on_away(error)
+            finally:
+                self._circuit = None
+                self._wake_all()
+                await circuit.close()
+            if self.is_away:
+                try:
+                    await asyncio.sleep(_PROBE_EVERY)
+                except asyncio.CancelledError:
+                    await self._say_last_words(None)
+                    raise
+
+    async def _serve(self, circuit: Circuit) -> None:
+        sentinel = await discover(circuit)
+        self.tier.on_servers([circuit.wires[node].info for node in set(circuit.owners)])
+        subscription = await self._subscribe(circuit)
+        # A replica, or a user who may not run scripts, cannot invalidate and so must not read.
+        batch = Batch(self.loop)
+        batch.run_once(script.DELETE, self.tier.names.write_test)
+        await circuit.execute(batch)
+        await self._read_clock(circuit)
+        await self._replay(circuit)
+
+        self._circuit, self.is_away = circuit, False
+        self.tier.on_up()
+        if not self._batch.is_sealed:
+            circuit.submit(self._batch)
+        beats = 0
+        while True:
+            await circuit.pause(_HEARTBEAT)
+            # redis-py's own health check does not wait for the answer.
+            await circuit.ask(subscription, "PING")
+            self.tier.last_heard = monotonic()
+            if sentinel is not None and await master_of(circuit, sentinel) != circuit.owners[0]:
+                raise ConnectionError("Sentinel has chosen another master")
+            if (beats := beats + 1) % _BEATS_PER_CLOCK_READING == 0:
+                await self._read_clock(circuit)
+            await self._replay(circuit)
+
+    async def _subscribe(self, circuit: Circuit) -> Wire:
+        wire = await circuit.dial(self.tier.any_of(circuit.owners))
+        wire.on_message = self._on_message
+        try:
+            await circuit.ask(wire, "SUBSCRIBE", self.tier.names.channel)
+            self.is_subscribed = True
+        except ResponseError as error:
+            self.is_subscribed = False
+            self.tier.warn_once(
+                "subscribe",
+                f"Redis refuses the channel {self.tier.names.channel} ({error}). Until its user may use it,"
+                " waiters poll, and other processes see an invalidation only after memory_ttl",
+            )
+        return wire
+
+    async def _read_clock(self, circuit: Circuit) -> None:
+        asked = monotonic()
+        batch = Batch(self.loop)
+        reading = batch.send(self.tier.names.tag_log, "TIME")
+        await circuit.execute(batch)
+        whole, micros = map(int, reading.reply)
+        self.tier.clock.observe(whole + micros / 1e6, asked, monotonic())
+
+    async def _replay(self, circuit: Circuit) -> None:
+        while queued := self.tier.ledger.snapshot():
+            batch = Batch(self.loop)
+            calls = self.tier.write_changes(batch, list(queued))
+            circuit.submit(batch)
+            if not await batch.wait() or any(call.reply is None for call in calls):
+                raise circuit.failure or batch.refusal or ConnectionError("an invalidation was refused")
+            self.tier.on_delivered(list(queued))
+            self.tier.ledger.unqueue(queued)
+
+    async def _say_last_words(self, circuit: Circuit | None) -> None:
+        """Send the releases and invalidations of the tasks that ended along with this one."""
+        await asyncio.sleep(0)
+        while circuit is not None and circuit is self._circuit and not circuit.is_idle:
+            await circuit.drain()
+        self._go_away()
+        if self.tier.ledger.queued:
+            last = Circuit(self.tier.address, self.tier.timeout)
+            try:
+                with contextlib.suppress(RedisError, OSError):
+                    await discover(last)
+                    await self._replay(last)
+            finally:
+                await last.close()
+
+    def _go_away(self) -> None:
+        self.is_away = True
+        if not self._batch.is_sealed:
+            self._batch.finish(False)
+
+    def _wake_all(self) -> None:
+        for key in self._sleepers:
+            self.wake(key)
+
+    def _check_refusal(self, batch: Batch) -> None:
+        if batch.refusal is None:
+            return
+        if isinstance(batch.refusal, ClusterDownError) or "read only replica" in str(batch.refusal):
+            self.reconnect(str(batch.refusal))
+        else:
+            self.tier.on_refusal(batch.refusal)
+
+    def _on_message(self, message: bytes) -> None:
+        for key in self.tier.on_message(message):
+            self.wake(key)
+
+    def _on_closed(self, task: "asyncio.Task[None]") -> None:
+        self._go_away()
+        self.tier.on_closed(self)

@@ -1,0 +1,17 @@
+-- Stores the entry if the fence stands, and releases the lock if it is ours.
+-- `former` is the mark of the entry that a refresh replaces.
+-- Returns 1 if the fence stood, plus 2 if somebody waits.
+-- KEYS: entry, lock, fence
+-- ARGV: token, expected, stored, life_ms, former
+local held = redis.call('MGET', lock, fence)
+local stands = held[2] == expected
+if held[1] and held[1]:sub(1, #token) == token then redis.call('DEL', lock) end
+-- Without the fence, a slower load that shared it cannot overwrite this one.
+if stands and expected:sub(1, 1) ~= 's' then redis.call('DEL', fence) end
+if stands and stored ~= '' then
+  if life_ms == '' then redis.call('SET', entry, stored) else redis.call('SET', entry, stored, 'PX', life_ms) end
+elseif stands or (former ~= '' and redis.pcall('GETRANGE', entry, '3', '18') == former) then
+  -- A refresh has told its caller of a newer value, so the former one must go either way.
+  redis.call('DEL', entry)
+end
+return (stands and 1 or 0) + (held[1] and held[1]:sub(-1) == '+' and 2 or 0)

@@ -1,0 +1,2 @@
+-- KEYS: key
+return redis.call('UNLINK', key)

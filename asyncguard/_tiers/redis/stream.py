@@ -1,0 +1,83 @@
+"""One consumer of a Redis Stream. Its reads block, so it has connections of its own."""
+
+from collections.abc import Iterable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from asyncguard._pure.lifetimes import milliseconds
+from asyncguard._pure.tokens import new_token
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.batch import Batch
+from asyncguard._tiers.redis.circuit import Circuit
+from asyncguard._tiers.redis.discovery import discover
+from asyncguard._tiers.redis.tier import RedisTier
+
+_BLOCK = 0.5
+# A new group also takes the messages of the last minute, such as those sent during start-up.
+_LOOK_BACK = 60
+
+
+class Message(NamedTuple):
+    id: str
+    fields: dict[bytes, bytes]
+
+
+class Consumer:
+    def __init__(self, tier: RedisTier, stream: str, name: str, claim_after: float) -> None:
+        self.tier = tier
+        self._stream = stream
+        self._group = tier.names.prefix + name
+        self._name = new_token() + tier.signature
+        self._claim_after = max(claim_after, 4 * _BLOCK)
+        self._circuit: Circuit | None = None
+        self._heard_at = tier.clock.now()
+        self._tended_at = 0.0
+
+    async def receive(self, most: int, unfinished: Iterable[str]) -> list[Message]:
+        """Wait briefly for messages, new or a dead consumer's. Raises if Redis is away or refuses."""
+        try:
+            if self._circuit is None:
+                self._circuit, self._tended_at = (
+                    Circuit(self.tier.address, self.tier.timeout + 2 * _BLOCK),
+                    0.0,
+                )
+                await discover(self._circuit)
+            return await self._tend(self._circuit, unfinished) or await self._read(self._circuit, most)
+        except BaseException:
+            await self.close()
+            raise
+
+    def acknowledge(self, ids: list[str]) -> None:
+        """If this is lost, the message is only handled again."""
+        self.tier.link().batch().send(self._stream, "XACK", self._stream, self._group, *ids)
+
+    async def close(self) -> None:
+        circuit, self._circuit = self._circuit, None
+        if circuit is not None:
+            await circuit.close()
+
+    async def _tend(self, circuit: Circuit, unfinished: Iterable[str]) -> list[Message]:
+        if monotonic() < self._tended_at + _BLOCK:
+            return []
+        self._tended_at = monotonic()
+        batch = Batch(circuit.loop)
+        start = milliseconds(self._heard_at - _LOOK_BACK)
+        args = (self._group, self._name, start, milliseconds(self._claim_after), " ".join(unfinished))
+        call = batch.run(script.TEND_STREAM, (self._stream,), args)
+        await circuit.execute(batch)
+        self._heard_at = self.tier.clock.now()
+        return _messages(call.reply)
+
+    async def _read(self, circuit: Circuit, most: int) -> list[Message]:
+        if most <= 0:
+            await circuit.pause(_BLOCK / 10)
+            return []
+        batch = Batch(circuit.loop)
+        options = ("COUNT", most, "BLOCK", milliseconds(_BLOCK), "STREAMS", self._stream, ">")
+        call = batch.send(self._stream, "XREADGROUP", "GROUP", self._group, self._name, *options)
+        await circuit.execute(batch)
+        return _messages(call.reply[0][1]) if call.reply else []
+
+
+def _messages(reply: list[Any]) -> list[Message]:
+    return [Message(id.decode(), dict(zip(pairs[::2], pairs[1::2], strict=True))) for id, pairs in reply]

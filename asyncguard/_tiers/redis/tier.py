@@ -1,0 +1,238 @@
+"""The Redis tier of one cache in one process: what its links share, and how changes are delivered."""
+
+import asyncio
+import logging
+import math
+import os
+import re
+import socket
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+
+import msgspec
+from redis.exceptions import AuthenticationError, TryAgainError
+
+from asyncguard._pure.lifetimes import milliseconds
+from asyncguard._pure.tags import is_users
+from asyncguard._pure.tokens import new_token, random_share
+from asyncguard._tiers.clock import Clock
+from asyncguard._tiers.memory import Memory
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.address import Address, Node
+from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.ledger import Change, Ledger
+from asyncguard._tiers.redis.link import Link
+from asyncguard._tiers.redis.names import Names
+
+logger = logging.getLogger("asyncguard")
+
+# After an outage, other processes need this long to replay the additions that they queued.
+_FILTER_GRACE = 2.0
+_WARN_EVERY = 300.0
+_NAMES_PER_MESSAGE = 500
+
+
+class Message(msgspec.Struct, array_like=True):
+    sender: str
+    keys: Sequence[str] = ()  # invalidated or refreshed
+    tags: Sequence[str] = ()
+    released: Sequence[str] = ()  # keys whose lock had waiters
+
+
+_unpack_message = msgspec.msgpack.Decoder(Message).decode
+
+
+class RedisTier:
+    def __init__(
+        self, address: Address, namespace: str, timeout: float, settle: float, memory: Memory, clock: Clock
+    ) -> None:
+        self.address = address
+        self.names = Names(namespace, address.db, address.kind == "cluster")
+        self.timeout = timeout
+        self.settle = settle
+        self.clock = clock
+        self.ledger = Ledger()
+        self.links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self.filters: set[str] = set()
+        self.has_answered = False
+        self.is_away = False
+        self.outages = 0
+        self.last_heard = 0.0
+        self.filters_trusted_from = 0.0
+        self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
+        self._memory = memory
+        self._sender = new_token()
+        self._run_ids: set[str] = set()
+        self._refused_credentials: str | None = None
+        self._warned: dict[str, float] = {}
+
+    def link(self) -> Link:
+        loop = asyncio.get_running_loop()
+        link = self.links.get(loop)
+        if link is None:
+            link = self.links[loop] = Link(self, loop)
+        return link
+
+    def hand_over_to(self, successor: "RedisTier | None") -> None:
+        if successor and (successor.address.dialer, successor.names.channel, str(successor.address)) == (
+            self.address.dialer,
+            self.names.channel,
+            str(self.address),
+        ):
+            successor.ledger, self.ledger = self.ledger, Ledger()
+        for link in list(self.links.values()):
+            link.close_soon()
+
+    async def deliver(self, changes: Sequence[Change]) -> bool:
+        link = self.link()
+        batch = link.batch()
+        calls = self.write_changes(batch, changes) if batch.succeeded is None else []
+        # A callback, so that the outcome is recorded even if the caller is cancelled.
+        batch.then(partial(self._on_written, link, changes, calls))
+        if await batch.wait() and all(call.reply is not None for call in calls):
+            return True
+        self.check_credentials()
+        return False
+
+    def write_changes(self, batch: Batch, changes: Sequence[Change]) -> list[Call]:
+        names, settle_ms = self.names, milliseconds(self.settle)
+        calls, keys, tags = [], [], []
+        for kind, name, _, digests in changes:
+            if kind == "key":
+                keys.append(name)
+                calls.append(batch.run(script.INVALIDATE_KEY, names.entry_lock_fence(name), (settle_ms,)))
+            elif kind == "tag":
+                tags.append(name)
+                if is_users(name):
+                    calls.append(batch.run_once(script.LOG_TAG, names.tag_log, name))
+                for shard in names.all_shards(name):
+                    calls.append(batch.run_once(script.INVALIDATE_TAG, shard, settle_ms))
+            elif kind == "members":
+                calls.append(batch.run(script.ADD_MEMBERS, names.filter(name)[:3], (digests,)))
+            else:
+                # Without its builder's lock, a build that lacks the lost additions cannot finish.
+                calls += [batch.run_once(script.DELETE, key) for key in names.filter(name)[::2]]
+        self.announce(batch, keys=keys, tags=tags)
+        return calls
+
+    def announce(
+        self,
+        batch: Batch,
+        *,
+        keys: Sequence[str] = (),
+        tags: Sequence[str] = (),
+        released: Sequence[str] = (),
+    ) -> None:
+        if self not in batch.gathered:
+            batch.gathered[self] = ([], [], [])
+            batch.before_start(self._publish)
+        for gathered, names in zip(batch.gathered[self], (keys, tags, released), strict=True):
+            gathered += names
+
+    def _publish(self, batch: Batch) -> None:
+        channel = self.names.channel
+        keys, tags, released = batch.gathered[self]
+        for start in range(0, max(len(keys), len(tags), len(released)), _NAMES_PER_MESSAGE):
+            part = slice(start, start + _NAMES_PER_MESSAGE)
+            message = msgspec.msgpack.encode(Message(self._sender, keys[part], tags[part], released[part]))
+            # Last, or a listener could drop its copy and read the old value again.
+            batch.send(channel, b"PUBLISH", channel, message, last=True)
+
+    def check_credentials(self) -> None:
+        if self._refused_credentials is not None:
+            raise AuthenticationError(
+                f"Redis at {self.address} refuses the user name or password that the cache was given:"
+                f" {self._refused_credentials}"
+            )
+
+    def any_of(self, nodes: list[Node]) -> Node:
+        return nodes[int(random_share() * len(nodes))]
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if monotonic() > self._warned.get(topic, -math.inf) + _WARN_EVERY:
+            self._warned[topic] = monotonic()
+            logger.warning("%s", message)
+
+    def on_message(self, data: bytes) -> Sequence[str]:
+        """Drop the copies that a message outdates, and give the keys whose waiters it wakes."""
+        try:
+            message = _unpack_message(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return ()
+        if message.sender != self._sender:
+            for key in message.keys:
+                self._memory.invalidate(key, 0, is_tag=False)
+            for tag in message.tags:
+                self._memory.invalidate(tag, 0, is_tag=True)
+            for key in message.released:
+                self._memory.drop(key)
+        return [*message.keys, *message.released]
+
+    def on_delivered(self, changes: Sequence[Change]) -> None:
+        self.ledger.confirm(changes)
+        # The copy was dropped before the change left, but a read may have overtaken it since.
+        for change in changes:
+            if change.kind in ("key", "tag"):
+                self._memory.invalidate(change.name, 0, is_tag=change.kind == "tag")
+
+    def on_servers(self, infos: list[dict[str, str]]) -> None:
+        """Replay what servers other than those that confirmed it may lack."""
+        self._refused_credentials = None
+        strangers = [info for info in infos if info.get("run_id") not in self._run_ids]
+        if strangers and self.has_answered:
+            silence = monotonic() - self.last_heard + 1
+            restored = any(float(info.get("uptime_in_seconds", "inf")) <= silence for info in strangers)
+            self.ledger.queue_again(last_heard=self.last_heard, restored=restored)
+            if any("run_id" not in info for info in strangers):
+                self.ledger.queue(Change("filter", name) for name in self.filters)
+        self._run_ids = {info["run_id"] for info in infos if "run_id" in info}
+
+    def on_up(self) -> None:
+        self._memory.clear()  # it has missed the messages until now
+        self.has_answered, self.last_heard = True, monotonic()
+        if self.is_away:
+            self.is_away = False
+            self.filters_trusted_from = monotonic() + _FILTER_GRACE
+            logger.warning("Redis at %s is back", self.address)
+
+    def on_away(self, error: Exception) -> None:
+        if isinstance(error, AuthenticationError) and not self.has_answered:
+            self._refused_credentials = self._without_password(error)
+        if not self.is_away:
+            self.is_away = True
+            self.outages += 1
+            logger.warning(
+                "Redis at %s is away (%s). Calls go to their loaders, and invalidations are queued",
+                self.address,
+                self._without_password(error),
+            )
+
+    def on_refusal(self, error: Exception) -> None:
+        if not isinstance(error, TryAgainError):
+            reason = self._without_password(error)
+            self.warn_once(
+                reason[:20], f"Redis at {self.address} refuses a command ({reason}), which costs loads"
+            )
+
+    def on_closed(self, link: Link) -> None:
+        del self.links[link.loop]
+        self._memory.clear()  # no message will reach it
+        if not self.links and (lost := self.ledger.snapshot()):
+            named = ", ".join(map(str, list(lost)[:20])) + (", ..." if len(lost) > 20 else "")
+            logger.error(
+                "Redis at %s has not received %d invalidation(s): %s", self.address, len(lost), named
+            )
+
+    def _on_written(self, link: Link, changes: Sequence[Change], calls: list[Call], batch: Batch) -> None:
+        if batch.succeeded and all(call.reply is not None for call in calls):
+            self.on_delivered(changes)
+        else:
+            self.ledger.queue(changes)
+            link.reconnect(f"an invalidation failed: {batch.refusal}")
+
+    def _without_password(self, error: Exception) -> str:
+        # A server that does not know AUTH quotes its arguments.
+        text = re.sub(r"\s+", " ", str(error)) or type(error).__name__
+        password = self.address.dialer.settings.get("password")
+        return text.replace(password, "***") if isinstance(password, str) and password else text
