@@ -83,7 +83,8 @@ class Filter:
             )
         if source is not None and not callable(source):
             raise TypeError(
-                f"a filter's name takes letters, digits and _.:- only, as in 'users', not {name!r}"
+                f"source must be a function that gives the ids, not a {type(source).__name__}:"
+                " pass it without calling it"
             )
         self.engine = engine
         self.name = name
