@@ -53,8 +53,8 @@ class Claim:
 
     async def commit(
         self, value: Any, lifetime: Lifetime, late_tags: tuple[str, ...] = (), *, is_absent: bool = False
-    ) -> None:
-        """Store the value unless it was invalidated meanwhile, and give it to the waiters.
+    ) -> bool:
+        """Store the value unless it was invalidated meanwhile, and give it to the waiters. True if stored.
 
         `is_absent` says that a value other than None stands for a missing row.
         """
@@ -74,11 +74,11 @@ class Claim:
                 if self._is_refresh:
                     await self._drop_former(gone_from_redis=False)
                 self.disband()
-                return
+                return False
             late_tags = (
                 tuple(tag for tag in dict.fromkeys(late_tags) if tag not in call.tags) if late_tags else ()
             )
-            await self._store(value, payload, lifetime, late_tags)
+            return await self._store(value, payload, lifetime, late_tags)
         finally:
             self.abandon()
 
@@ -193,7 +193,7 @@ class Claim:
 
     async def _store(
         self, value: Any, payload: bytes | None, lifetime: Lifetime, late: tuple[str, ...]
-    ) -> None:
+    ) -> bool:
         call, policy, engine, lease = self.call, self.call.policy, self.call.engine, self._lease
         answer = Answer.REFUSED if self._is_void else Answer.GRANTED if lease else Answer.AWAY
         if lease and late:
@@ -228,6 +228,7 @@ class Claim:
         if unstored or (answer is Answer.AWAY and engine.redis):
             policy.unstored[unstored or "Redis away or full"] += 1
         self._end(Landed(entry, value, policy, confirmed), even_if_overdue=answer is not Answer.REFUSED)
+        return not unstored
 
     async def _drop_former(self, gone_from_redis: bool) -> None:
         """A refresh gives its caller a new value, so the former must go even if the new is not stored."""
