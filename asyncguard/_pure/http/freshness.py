@@ -13,6 +13,7 @@ from asyncguard._pure.http.variants import varies_on
 FOUND = frozenset({200, 203, 204, 301, 308})
 MISSING = frozenset({404, 410})
 FAILED = frozenset({500, 502, 503, 504})
+"""What `stale-if-error` may hide."""
 
 # Parts of a response, and verdicts on one client or one request. A blanket `max-age` on a 429 would
 # otherwise lock out everybody.
@@ -39,6 +40,11 @@ class Freshness:
     fresh: float
     stale_while_revalidate: float
     stale_if_error: float
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it can answer any request without asking the app first."""
+        return self.fresh > 0 or self.stale_while_revalidate > 0
 
 
 def assess(
@@ -72,6 +78,11 @@ def assess(
         window(b"stale-while-revalidate", defaults.stale_while_revalidate),
         window(b"stale-if-error", defaults.stale_if_error),
     )
+
+
+def is_passing(status: int) -> bool:
+    """Whether a status tells of this moment, and nothing of the page's next response."""
+    return status >= 500 or status in (408, 429)
 
 
 def _refusal(status: int, headers: Headers, control: dict[bytes, bytes]) -> str | None:

@@ -50,7 +50,7 @@ _FORWARDED_NODE = re.compile(rb'(?<![^;, ])(?:for|by)=(?:"[\w.:\[\]-]*+"|[\w.-]*
 _REMEMBERED_NAMES = 512
 
 
-def _matching(patterns: Iterable[str]) -> re.Pattern[bytes]:
+def matching(patterns: Iterable[str]) -> re.Pattern[bytes]:
     return re.compile("|".join(map(fnmatch.translate, patterns)).encode() or b"(?!)")
 
 
@@ -83,12 +83,8 @@ class Screen:
     ) -> None:
         self._anyone = anyone
         self._in_the_key = IN_THE_KEY.union(vary, NEGOTIATED if negotiated else ())
-        self._ignored = _Names(_matching(map(str.lower, ignore_headers)), set(HARMLESS - self._in_the_key))
-        self._cookies = _Names(_matching([*ANALYTICS_COOKIES, *ignore_cookies]))
-
-    def ignores(self, name: bytes) -> bool:
-        """Whether `ignore_headers` covers this name."""
-        return self._ignored.pattern.fullmatch(name) is not None
+        self._ignored = _Names(matching(map(str.lower, ignore_headers)), set(HARMLESS - self._in_the_key))
+        self._cookies = _Names(matching([*ANALYTICS_COOKIES, *ignore_cookies]))
 
     def sort(self, headers: Headers) -> tuple[list[Header], list[Header]] | bytes:
         """The headers for the key and the conditions, or the name of one that rules out sharing."""

@@ -1,0 +1,6 @@
+"""The HTTP front: the only code that knows ASGI."""
+
+from .middleware import CacheMiddleware
+from .rule import Rule
+
+__all__ = ["CacheMiddleware", "Rule"]

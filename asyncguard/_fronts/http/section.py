@@ -1,0 +1,129 @@
+"""A rule bound to a cache: the keys, tags and members of its requests."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from starlette.types import Scope
+
+from asyncguard._engine.engine import Engine
+from asyncguard._fronts.http.hints import Hints
+from asyncguard._fronts.http.identity import user_id
+from asyncguard._fronts.http.rule import Rule
+from asyncguard._pure.http.fields import Header
+from asyncguard._pure.http.sharing import Screen, matching
+from asyncguard._pure.http.stored import PageCodec
+from asyncguard._pure.http.variants import digest
+
+_CODEC = PageCodec()
+_NAME = itemgetter(0)
+
+
+def route_path(scope: Scope, root: str = "root_path") -> str:
+    """The path below the root, as Starlette's routes see it. Only some servers put the root into `path`."""
+    path: str = scope["path"]
+    prefix = scope.get(root)
+    if prefix and path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/"):
+        return path[len(prefix) :]
+    return path
+
+
+class Section:
+    """The part of a site that one rule covers."""
+
+    def __init__(
+        self, rule: Rule, engine: Engine, ignore_headers: Sequence[str], ignore_cookies: Sequence[str]
+    ) -> None:
+        self.filter = None if rule._bloom is None else rule._bloom._filter
+        if self.filter is not None and self.filter.engine is not engine:
+            raise ValueError(
+                f"the filter of {rule!r} belongs to another cache: make it with this one's bloom()"
+            )
+        self._rule = rule
+        self.engine = engine
+        self.policy = engine.policy(
+            rule.path, filter=self.filter, late_tags=True, copy=False, codec=_CODEC, **rule._options
+        )
+        self.defaults = rule._defaults
+        self.is_excluded = self.defaults.ttl == 0
+        self.anyone = rule._anyone
+        self.caps_loads = rule._caps_loads
+        self.not_found = rule._not_found
+        self.hints = Hints()
+        has_ttl = self.defaults.ttl is not None
+        self.screen = Screen(
+            vary=rule._vary,
+            negotiated=has_ttl,
+            anyone=rule._anyone,
+            ignore_headers=ignore_headers,
+            ignore_cookies=ignore_cookies,
+        )
+        self._ignored_query = matching(rule._ignore_query) if rule._ignore_query else None
+        # A deploy that narrows who may share must not serve what was stored under the wider terms.
+        self._terms = digest(
+            [has_ttl, rule._anyone, sorted(rule._vary), sorted(ignore_headers), sorted(ignore_cookies)]
+        )
+
+    def key(self, scope: Scope, keyed: list[Header]) -> str:
+        keyed.sort(key=_NAME)
+        parts = (
+            self._terms,
+            scope.get("scheme"),
+            scope.get("root_path"),
+            # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
+            scope["path"].encode("utf-8", "surrogatepass"),
+            scope.get("raw_path"),
+            self.query(scope),
+            keyed,
+            user_id(scope) if "user" in scope and not self.anyone else "",
+        )
+        return f"{self.engine.prefix()}http:{digest(parts)}"
+
+    def query(self, scope: Scope) -> bytes:
+        query: bytes = scope.get("query_string", b"")
+        if not query or (ignored := self._ignored_query) is None:
+            return query
+        return b"&".join(pair for pair in query.split(b"&") if not ignored.fullmatch(pair.partition(b"=")[0]))
+
+    def parameters(self, scope: Scope) -> dict[str, Any] | None:
+        """None if a converter refuses its text, as `int` does with thousands of digits."""
+        found = self._rule._regex.match(route_path(scope))
+        assert found is not None
+        try:
+            return {
+                name: converter.convert(found[name]) for name, converter in self._rule._converters.items()
+            }
+        except ValueError:
+            return None
+
+    def tags(self, scope: Scope, parameters: dict[str, Any]) -> tuple[str, ...]:
+        """`invalidate_path` finds a page by its whole path, its path in the app, or that in its mount."""
+        whole, local = scope.get("root_path", ""), route_path(scope)
+        roots = (whole, whole.removeprefix(scope.get("app_root_path", whole)), "")
+        paths = [root + path for root in roots for path in (local, self._usual_path(parameters, local))]
+        named = self.engine.tags(template.render(parameters) for template in self._rule._tags)
+        return tuple(
+            dict.fromkeys([*self.policy.tags, *map(self.engine.path_tag, dict.fromkeys(paths)), *named])
+        )
+
+    def member(self, parameters: dict[str, Any]) -> bytes | None:
+        template = self._rule._member
+        return (
+            None
+            if self.filter is None or template is None
+            else self.filter.member(template.value(parameters))
+        )
+
+    async def invalidate(self, scope: Scope) -> None:
+        root, local, parameters = scope.get("root_path", ""), route_path(scope), self.parameters(scope)
+        paths = {local} if parameters is None else {local, self._usual_path(parameters, local)}
+        await self.engine.invalidate_tags(self.engine.path_tag(root + path) for path in paths)
+
+    def _usual_path(self, parameters: dict[str, Any], otherwise: str) -> str:
+        """Product 7 is also at /products/007, which must go when /products/7 is invalidated."""
+        converters = self._rule._converters
+        try:
+            texts = {name: converters[name].to_string(value) for name, value in parameters.items()}
+        except (AssertionError, NotImplementedError, ValueError):
+            return otherwise
+        return self._rule._format.format_map(texts)
