@@ -13,7 +13,6 @@ from asyncguard._tiers.redis.wire import Command
 
 _MOST_KEYS = 1000
 _MOST_BYTES = 1 << 20
-_FIRST, _MAIN, _LAST = range(3)
 
 
 class Call:
@@ -37,7 +36,7 @@ class Batch:
         self.gathered: dict[object, Any] = {}  # by whom; see `before_start`
         self._loop = loop
         self._calls: dict[Script, dict[object, Call]] = {}
-        self._plain: list[tuple[int, Call]] = []
+        self._plain: list[tuple[bool, Call]] = []
         self._preparations: list[Callable[[Batch], None]] = []
         self._callbacks: list[Callable[[Batch], None]] = []
         self._waiters: list[asyncio.Future[bool]] = []
@@ -61,7 +60,7 @@ class Batch:
     def send(self, key: str, *args: Any, last: bool = False) -> Call:
         """Send a plain command to the owner of `key`; if `last`, after all others have run."""
         call = Call((key,), args)
-        self._plain.append((_LAST if last else _MAIN, call))
+        self._plain.append((last, call))
         return call
 
     def before_start(self, prepare: Callable[["Batch"], None]) -> None:
@@ -83,35 +82,42 @@ class Batch:
             future.set_result(self.succeeded)
         return future
 
-    def start(self, submit: Callable[[list[Command]], None], is_cluster: bool) -> None:
+    def start(self, submit: Callable[[list[Command]], None], is_cluster: bool) -> list[Command]:
+        """Seal the batch and give its first commands. Later ones go to `submit`."""
         self.is_sealed = True
-        self._submit = submit
         while self._preparations:
             self._preparations.pop()(self)
         # One connection keeps the order by itself. Across nodes, a stage waits for the one before.
-        stages: list[list[Command]] = [[], [], []] if is_cluster else [[]] * 3
-        for script in sorted(self._calls, key=_rank) if self._calls else ():
-            stage = stages[_FIRST if script.goes_first else _MAIN]
-            calls = list(self._calls[script].values())
-            for slot, group in _by_slot(calls, _first_key) if is_cluster else [(0, calls)]:
-                stage += (self._eval(script, part, slot) for part in _bounded(group, script.most_items))
+        main: list[Command] = []
+        first, last = ([], []) if is_cluster else (main, main)
+        if self._calls:
+            for script in sorted(self._calls, key=_rank):
+                stage, calls = first if script.goes_first else main, list(self._calls[script].values())
+                for slot, group in _by_slot(calls, _first_key) if is_cluster else [(0, calls)]:
+                    for part in _bounded(group, script.most_items):
+                        stage.append(self._eval(script, part, slot))
         if self.reads:
             keys = list(self.reads)
             for slot, names in _by_slot(keys, str) if is_cluster else [(0, keys)]:
                 for start in range(0, len(names), _MOST_KEYS):
                     some = names[start : start + _MOST_KEYS]
-                    stages[_MAIN].append(Command([b"MGET", *some], partial(self._on_values, some), slot))
-        for when, call in self._plain:
+                    main.append(Command((b"MGET", *some), partial(self._on_values, some), slot))
+        for is_last, call in self._plain:
             slot = slot_of(call.keys[0]) if is_cluster else 0
-            stages[when].append(Command(list(call.args), partial(self._on_reply, call), slot))
-        self._stages = [stage for stage in (stages if is_cluster else stages[:1]) if stage]
-        self._next_stage()
+            (last if is_last else main).append(Command(tuple(call.args), partial(self._on_reply, call), slot))
+        if is_cluster:
+            self._submit, self._stages = submit, list(filter(None, (first, main, last)))
+            main = self._stages.pop(0) if self._stages else main
+        self._unanswered = len(main)
+        if not main:
+            self.finish(True)
+        return main
 
     def finish(self, succeeded: bool) -> None:
         if self.succeeded is not None:
             return
         self.is_sealed, self.succeeded = True, succeeded
-        callbacks, self._callbacks, self._stages = self._callbacks, [], []
+        callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
             callback(self)
         for waiter in self._waiters:
@@ -125,15 +131,7 @@ class Batch:
             args += call.args
         if script.wants_token:
             args.append(new_token())
-        return Command(args, partial(self._on_items, calls), slot, script.wants_run_id)
-
-    def _next_stage(self) -> None:
-        if not self._stages:
-            self.finish(True)
-            return
-        stage = self._stages.pop(0)
-        self._unanswered = len(stage)
-        self._submit(stage)
+        return Command(tuple(args), partial(self._on_items, calls), slot, script.wants_run_id)
 
     def _on_values(self, keys: list[str], reply: Any) -> None:
         if type(reply) is list:
@@ -158,8 +156,14 @@ class Batch:
         if isinstance(reply, Exception):
             self.refusal = reply
         self._unanswered -= 1
-        if not self._unanswered:
-            self._next_stage()
+        if self._unanswered:
+            return
+        if self._stages:
+            stage = self._stages.pop(0)
+            self._unanswered = len(stage)
+            self._submit(stage)
+        else:
+            self.finish(True)
 
 
 def slot_of(key: str) -> int:

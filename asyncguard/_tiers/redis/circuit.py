@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from asyncguard._tiers.redis.wire import Command, Wire
 
 SLOTS = 16384
 _MOST_REDIRECTS = 8
+_REDIRECTS = (AskError, TryAgainError)  # MovedError is an AskError
 _TICKS = 5
 # A server is silent while a large command is still on its way to it.
 _SLOWEST_UPLOAD = 4e6
@@ -89,7 +90,7 @@ class Circuit:
     async def ask(self, wire: Wire, *args: Any) -> Any:
         answered: asyncio.Future[Any] = self.loop.create_future()
         self._watch()
-        await self._unless_failed(self._spawn(wire.send([Command(list(args), answered.set_result)]), True))
+        await self._unless_failed(self._spawn(wire.send([Command(args, answered.set_result)]), True))
         await self._unless_failed(answered)
         if isinstance(reply := answered.result(), Exception):
             raise reply
@@ -166,21 +167,25 @@ class Circuit:
                 continue
             batches, self._unstarted = self._unstarted, []
             for batch in batches:
-                batch.start(self._enqueue, self._is_cluster)
+                self._outbox += batch.start(self._enqueue, self._is_cluster)
             commands, self._outbox = self._outbox, []
-            by_node: dict[Node, list[Command]] = {}
-            for command in commands:
-                queue = by_node.setdefault(command.node or self.owners[command.slot], [])
-                if command.node is not None:
-                    queue.append(Command([b"ASKING"], _ignore))
-                queue.append(command)
-            for node, queue in by_node.items():
+            for node, queue in self._by_node(commands) if self._is_cluster else [(self.owners[0], commands)]:
                 wire = self.wires.get(node) or await self.wire_to(node)
-                self._watch()
+                if self._watchdog is None:
+                    self._watch()
                 await wire.send(queue)
 
+    def _by_node(self, commands: list[Command]) -> Iterable[tuple[Node, list[Command]]]:
+        queues: dict[Node, list[Command]] = {}
+        for command in commands:
+            queue = queues.setdefault(command.node or self.owners[command.slot], [])
+            if command.node is not None:
+                queue.append(Command((b"ASKING",), _ignore))
+            queue.append(command)
+        return queues.items()
+
     def _answer(self, command: Command, reply: Any) -> None:
-        if not isinstance(reply, AskError | TryAgainError) or command.redirects == _MOST_REDIRECTS:
+        if not isinstance(reply, _REDIRECTS) or command.redirects == _MOST_REDIRECTS:
             command.on_reply(reply)
             return
         command.redirects += 1

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from hiredis import pack_command  # redis-py's own packer, without its loop over the arguments
 from redis.asyncio.connection import DefaultParser
 from redis.exceptions import ResponseError
 
@@ -15,7 +16,11 @@ class Command:
     __slots__ = ("args", "node", "on_reply", "redirects", "size", "slot", "wants_run_id")
 
     def __init__(
-        self, args: list[Any], on_reply: Callable[[Any], None], slot: int = 0, wants_run_id: bool = False
+        self,
+        args: tuple[Any, ...],
+        on_reply: Callable[[Any], None],
+        slot: int = 0,
+        wants_run_id: bool = False,
     ) -> None:
         self.args = args
         self.on_reply = on_reply  # an error reply arrives as its exception
@@ -64,11 +69,11 @@ class Wire:
         pieces = []
         for command in commands:
             args = (*command.args, self.run_id) if command.wants_run_id else command.args
-            packed = b"".join(connection.pack_command(*args))
+            packed = pack_command(args)
             command.size = len(packed)
             pieces.append(packed)
         self.unanswered += commands
-        await connection.send_packed_command(b"".join(pieces), check_health=False)
+        await connection.send_packed_command((b"".join(pieces),), False)
 
     async def receive(self, answer: Callable[[Command, Any], None]) -> None:
         read = self._connection.read_response
