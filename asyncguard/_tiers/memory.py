@@ -61,7 +61,7 @@ class _Queue(OrderedDict[str, Copy]):
 
 
 class Memory:
-    """A new copy is on probation, and is protected once it has been hit.
+    """A new copy is on probation, and is protected once it is hit or comes back (as in S3-FIFO).
 
     Probation is emptied first, and absent rows before that, so neither a scan nor a flood of
     missing ids pushes out what is hot.
@@ -73,6 +73,8 @@ class Memory:
         self._trust = trust
         self._copies: dict[str, Copy] = {}
         self._absent, self._probation, self._protected = _Queue(), _Queue(), _Queue()
+        self._dismissed: set[int] = set()  # from probation, lately
+        self._dismissed_earlier: set[int] = set()
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
         self._lock = threading.RLock()
@@ -127,7 +129,7 @@ class Memory:
                 return
             if entry.payload is None:
                 queue = self._absent
-            elif former is not None and (former.hits or former.queue is self._protected):
+            elif self._has_returned(key, former):
                 queue = self._protected
             else:
                 queue = self._probation
@@ -207,6 +209,16 @@ class Memory:
                 self._evict()
         return make
 
+    def _has_returned(self, key: str, former: Copy | None) -> bool:
+        if former is not None:
+            return bool(former.hits) or former.queue is self._protected
+        return hash(key) in self._dismissed or hash(key) in self._dismissed_earlier
+
+    def _dismiss(self, key: str) -> None:
+        if len(self._dismissed) > len(self._copies) // 2:
+            self._dismissed, self._dismissed_earlier = set(), self._dismissed
+        self._dismissed.add(hash(key))
+
     def _enqueue(self, key: str, copy: Copy, queue: _Queue) -> None:
         copy.queue = queue
         queue[key] = copy
@@ -234,3 +246,5 @@ class Memory:
                 self._enqueue(key, copy, queue if queue is self._absent else self._protected)
             else:
                 del self._copies[key]
+                if queue is self._probation:
+                    self._dismiss(key)

@@ -1,0 +1,92 @@
+"""The memory tier, as callers see it."""
+
+import asyncio
+
+from asyncguard import Cache
+from tests.support import eventually
+
+
+def rows(cache, **options):
+    loads = []
+
+    @cache.cached(ttl=600, key="row:{id}", **options)
+    async def get(id: int):
+        loads.append(id)
+        return {"id": id} if id >= 0 else None
+
+    return get, loads
+
+
+async def test_a_hit_sends_nothing_and_awaits_nothing(redis):
+    async with Cache(redis.url) as cache:
+        get, _ = rows(cache)
+        await get(1)
+        try:
+            get(1).send(None)
+        except StopIteration as done:
+            assert done.value == {"id": 1}
+        else:
+            raise AssertionError("the hit was suspended")
+
+
+async def test_a_key_deleted_by_hand_is_served_for_at_most_memory_ttl(redis):
+    async with Cache(redis.url, memory_ttl=0.5) as cache:
+        get, loads = rows(cache)
+        await get(1)
+        redis.client.delete("asyncguard:row:1")
+        await get(1)
+        assert loads == [1]
+        await asyncio.sleep(0.5)
+        await get(1)
+        assert loads == [1, 1]
+
+
+async def test_floods_stay_within_the_budget_and_spare_the_hot_keys():
+    cache = Cache(memory_bytes=500_000)
+    get, loads = rows(cache)
+    for id in [*range(100)] * 2:
+        await get(id)
+    for id in range(1000, 6000):
+        await get(id)
+        await get(-id)
+        await get(-id)
+    assert 400_000 < cache.stats().memory_bytes <= 500_000
+    loads.clear()
+    for id in range(100):
+        await get(id)
+    assert loads == []
+
+
+async def test_new_hot_keys_replace_old_ones():
+    get, loads = rows(Cache(memory_bytes=200_000))
+    for generation in range(10):
+        for _ in range(5):
+            loads.clear()
+            for id in range(100):
+                await get(generation * 100 + id)
+        assert loads == []
+
+
+async def test_a_long_run_of_invalidations_forgets_none_and_spares_hot_keys():
+    cache = Cache(settle=0)
+    get, loads = rows(cache, tags="tag:{id}")
+    await get(1)
+    await get(2)
+    await cache.invalidate_tags("tag:1")
+    for batch in range(60):
+        await cache.invalidate_tags(*[f"other:{batch}:{n}" for n in range(1000)])
+        await get(2)
+    await get(1)
+    assert loads == [1, 2, 1]
+
+
+async def test_another_caches_invalidation_drops_the_copy(redis):
+    async with Cache(redis.url, memory_ttl=600) as reader, Cache(redis.url) as writer:
+        get, loads = rows(reader)
+        await get(1)
+        await writer.invalidate("row:1")
+
+        async def loaded_again():
+            return await get(1) and len(loads) == 2
+
+        await eventually(loaded_again)
