@@ -9,6 +9,7 @@ Nothing is sent while the claim is held, so no client can slow down another.
 
 import asyncio
 import logging
+from contextlib import suppress
 from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope
@@ -262,7 +263,8 @@ class Fill:
         async def release() -> None:
             async with self._turn:
                 if self._held is not None:
-                    await self._let_go("slow")
+                    with suppress(OSError):  # The client is gone, as the app's next send will tell it.
+                        await self._let_go("slow")
 
         def start() -> None:
             if self._held is not None and self._release is None:

@@ -1,0 +1,138 @@
+"""Where the middleware can stand, and what can stand around it."""
+
+import gzip
+
+import pytest
+from fastapi import FastAPI, HTTPException
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Route
+
+from asyncguard import CacheMiddleware, Rule
+from tests.http.support import Origin, get
+
+
+@pytest.fixture(params=["inside", "outside"])
+def stack(request, cache):
+    def build(origin, other, rule=None, **options):
+        rules = [rule or Rule("/{rest:path}", ttl=60)]
+        if request.param == "inside":
+            return CacheMiddleware(other(origin, **options), cache, rules)
+        return other(CacheMiddleware(origin, cache, rules), **options)
+
+    return build
+
+
+@pytest.mark.parametrize("place", ["app", "around", "mount", "route"])
+@pytest.mark.parametrize("root", [{}, {"root_path": "/v1", "path": "/v1/api/p/7"}], ids=["bare", "root_path"])
+async def test_places(cache, place, root):
+    def ours(at):
+        rule = Rule("/api/p/{id:int}" if at in ("app", "around") else "/p/{id:int}", ttl=60)
+        return [Middleware(CacheMiddleware, cache=cache, rules=[rule])] if place == at else []
+
+    route = Route("/p/{id:int}", Origin(), methods=["GET", "PUT"], middleware=ours("route"))
+    app = Starlette(routes=[Mount("/api", routes=[route], middleware=ours("mount"))], middleware=ours("app"))
+    for wrapper, _, options in ours("around"):
+        app = wrapper(app, **options)
+
+    async def texts():
+        return [(await get(app, "/api/p/7", **root)).text for _ in range(2)]
+
+    assert await texts() == ["1", "1"]
+    await cache.invalidate_path("/api/p/7")
+    assert await texts() == ["2", "2"]
+    await get(app, "/api/p/7", method="PUT", **root)
+    assert await texts() == ["4", "4"]
+
+
+async def test_a_server_that_leaves_the_root_out_of_the_path(cache):
+    app = CacheMiddleware(Origin(), cache, [Rule("/v1x", ttl=60)])
+    for text, path in [("1", "/v1/v1x"), ("2", "/v1x"), ("3", "/v1x")]:
+        assert [(await get(app, "/v1x", root_path="/v1")).text for _ in range(2)] == [text, text]
+        await cache.invalidate_path(path)
+
+
+async def test_fastapi(cache):
+    app, calls = FastAPI(), []
+    app.add_middleware(CacheMiddleware, cache=cache, rules=[Rule("/p/{id:int}", ttl=60)])
+
+    @app.get("/p/{id}")
+    def product(id: int):
+        calls.append(id)
+        if id != 7:
+            raise HTTPException(404)
+        return {"id": id}
+
+    replies = [await get(app, url) for url in ["/p/7", "/p/8"] * 2]
+    assert ([reply.status for reply in replies], calls) == ([200, 404] * 2, [7, 8])
+    assert replies[0].scope["route"].path == "/p/{id}"
+
+
+async def test_one_inside_another(cache):
+    rules = [Rule("/", ttl=60)]
+    app = CacheMiddleware(CacheMiddleware(Origin(), cache, rules), cache, rules)
+    assert [(await get(app, "/")).text for _ in range(2)] == ["1", "1"]
+
+
+@pytest.mark.parametrize("kind", ["websocket", "lifespan"])
+async def test_other_protocols_pass_through(cache, kind):
+    seen, call = [], ({"type": kind}, object(), object())
+
+    async def app(*arguments):
+        seen.append(arguments)
+
+    await CacheMiddleware(app, cache)(*call)
+    assert seen == [call]
+
+
+async def test_gzip(stack):
+    app = stack(origin := Origin(lambda request: PlainTextResponse("page" * 500)), GZipMiddleware)
+    for wants_gzip in [True, False] * 3:
+        reply = await get(app, "/", {"accept-encoding": "gzip"} if wants_gzip else {})
+        assert (gzip.decompress(reply.body) if wants_gzip else reply.body) == b"page" * 500
+        assert int(reply.headers["content-length"]) == len(reply.body)
+    assert origin.calls <= 2
+
+
+async def test_cors(stack):
+    app = stack(Origin(), CORSMiddleware, allow_origins=["https://a.test", "https://b.test"])
+    for is_hit in (False, True):
+        for origin in (None, "https://c.test", "https://a.test", "https://b.test"):
+            reply = await get(app, "/", {"origin": origin} if origin else {})
+            allowed = [] if origin in (None, "https://c.test") else [origin]
+            assert reply.headers.getlist("access-control-allow-origin") == allowed
+            assert (reply.outcome == "hit") == is_hit
+
+
+@pytest.mark.parametrize("vary", [[], ["cookie"]])
+async def test_sessions(stack, vary):
+    def respond(request):
+        if name := request.query_params.get("login"):
+            request.session["name"] = name
+        return PlainTextResponse(request.session.get("name", "nobody"))
+
+    app = stack(Origin(respond), SessionMiddleware, Rule("/", ttl=60, vary=vary), secret_key="secret")
+    cookies = {"nobody": {}}
+    for name in ["ann", "bob"] * 2:
+        cookies[name] = {"cookie": (await get(app, f"/?login={name}")).headers["set-cookie"].split(";")[0]}
+    for name in ["ann", "nobody", "bob"] * 2:
+        reply = await get(app, "/", cookies[name])
+        assert reply.text == name
+        assert name != "nobody" or "set-cookie" not in reply.headers
+
+
+async def test_a_header_that_other_middleware_adds_appears_once_on_the_tenth_hit(stack):
+    async def stamp(request, call_next):
+        response = await call_next(request)
+        response.headers.append("x-stamp", "1")
+        return response
+
+    app = stack(Origin(), BaseHTTPMiddleware, dispatch=stamp)
+    for _ in range(11):
+        reply = await get(app, "/")
+    assert (reply.text, reply.outcome, reply.headers.getlist("x-stamp")) == ("1", "hit", ["1"])
