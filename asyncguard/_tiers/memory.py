@@ -232,19 +232,27 @@ class Memory:
         return copy
 
     def _evict(self) -> None:
+        # Review probation before memory is full too, or all that was ever hit would be protected at once.
+        if self._probation.weight > self._budget // 5 and self.weight <= self._budget:
+            self._review(self._probation, may_evict=False)
         while self.weight > self._budget:
             if self._absent.weight > self._budget // 10:
-                queue = self._absent
+                self._review(self._absent)
             elif self._probation.weight > self._budget // 5:
-                queue = self._probation
+                self._review(self._probation)
             else:
-                queue = self._protected
-            key, copy = queue.popitem(last=False)
-            queue.weight -= copy.weight
-            if copy.hits:
-                copy.hits = 0
-                self._enqueue(key, copy, queue if queue is self._absent else self._protected)
-            else:
-                del self._copies[key]
-                if queue is self._probation:
-                    self._dismiss(key)
+                self._review(self._protected)
+
+    def _review(self, queue: _Queue, may_evict: bool = True) -> None:
+        """Give the oldest copy another round if it has been hit."""
+        key, copy = queue.popitem(last=False)
+        queue.weight -= copy.weight
+        if copy.hits:
+            copy.hits = 0
+            self._enqueue(key, copy, queue if queue is self._absent else self._protected)
+        elif not may_evict:
+            self._enqueue(key, copy, queue)
+        else:
+            del self._copies[key]
+            if queue is self._probation:
+                self._dismiss(key)
