@@ -1,0 +1,1 @@
+"""asyncguard beside its peers. `python -m benchmarks` runs the scorecard."""

@@ -1,0 +1,46 @@
+from functools import partial
+
+from asyncguard import Cache
+
+from . import Tier
+from .base import TENANT, TTL, USER_KEY, BaseAdapter
+
+
+class Adapter(BaseAdapter):
+    ids_per_fill = 1_000_000
+
+    async def open(self, url, tier):
+        self._cache = Cache() if tier is Tier.PROCESS else Cache(url)
+        if tier is Tier.REDIS:
+            self._cache.configure(memory_bytes=0)
+
+    def cached(self, function, key=None, **options):
+        return self._cache.cached(ttl=TTL, key=key and key.template, **options)(function)
+
+    def shared(self, function):
+        return self.cached(function, copy=False)
+
+    def tagged(self, function, key, tags):
+        return self.cached(function, key, tags=tags)
+
+    def partitioned(self, function):
+        self._cache.configure(partition=TENANT.get)
+        return self.cached(function, USER_KEY)
+
+    def invalidator(self, cached):
+        return cached.invalidate
+
+    def get_or_load(self, function):
+        get_or_load = self._cache.get_or_load
+        return lambda user_id: get_or_load(f"user:{user_id}", partial(function, user_id), ttl=TTL)
+
+    def cached_many(self, function):
+        return self._cache.cached_many(key=USER_KEY.template, ttl=TTL)(function)
+
+    def filtered(self, function, capacity):
+        users = self._cache.bloom("users", capacity=capacity, error_rate=0.01)
+
+        async def fill(source):
+            await users.rebuild(source())
+
+        return self.cached(function, USER_KEY, bloom=users), fill

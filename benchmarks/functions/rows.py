@@ -1,0 +1,108 @@
+"""The speed rows of the function caches."""
+
+from benchmarks import values
+from benchmarks.adapters import Tier
+from benchmarks.results import Target
+
+from . import styles
+from .filters import AbsentIds, Fill
+from .speed import SpeedRow
+from .workloads import BatchHits, BlockingHits, Hits, Invalidations, Misses
+
+_CROWD = {"callers": 64, "keys": 3000}
+_SMALL_BATCH = "asyncguard, 1,000 ids"
+
+
+def _main(name, title, workload, tier, ratio, **options):
+    return SpeedRow(name, title, workload, tier, (Target(ratio),), with_defaults=True, **options)
+
+
+def _other(name, title, workload, tier, **options):
+    return SpeedRow(name, title, workload, tier, (Target(2),), **options)
+
+
+def _from_both_tiers(name, subject, style=styles.positional, *, default_loop=False, **options):
+    memory, redis = Hits(style, **options), Hits(style, **_CROWD, **options)
+    return (
+        _other(f"{name}-memory", f"{subject}: memory", memory, Tier.MEMORY, default_loop=default_loop),
+        _other(
+            f"{name}-redis", f"{subject}: Redis, 64 callers", redis, Tier.REDIS, default_loop=default_loop
+        ),
+    )
+
+
+MAIN_PATHS = (
+    _main("memory-hits", "Memory hits on 100 small dicts", Hits(), Tier.MEMORY, 15),
+    _main(
+        "rows-copied",
+        "Hits on a 200-row value, a copy for each caller",
+        Hits(keys=20, value_of=values.rows, own_copy=True),
+        Tier.MEMORY,
+        2,
+        peer_tiers=(Tier.MEMORY, Tier.REDIS),
+    ),
+    _main(
+        "rows-shared",
+        "Hits on a 200-row value, `copy=False`",
+        Hits(styles.shared, keys=20, value_of=values.rows),
+        Tier.MEMORY,
+        15,
+    ),
+    _main("redis-hits-64", "Redis hits, 64 callers, 3,000 keys", Hits(**_CROWD), Tier.REDIS, 8),
+    _main("redis-hits-1", "Redis hits, one caller", Hits(), Tier.REDIS, 2),
+    _main(
+        "misses",
+        "Misses, 64 callers (ours with lock and fence)",
+        Misses(callers=64),
+        Tier.MEMORY,
+        4,
+        peer_tiers=(Tier.REDIS,),
+    ),
+    _main(
+        "absent-ids",
+        "Absent ids turned away by the filter, 64 callers",
+        AbsentIds(),
+        Tier.MEMORY,
+        15,
+        peer_tiers=(Tier.REDIS,),
+    ),
+    _main("filter-fill", "Filling the filter from a source", Fill(), Tier.REDIS, 100, unit="ids/s"),
+    _main("batch-1k", "1,000 ids from Redis in one call", BatchHits(1000), Tier.REDIS, 2, unit="ids/s"),
+    SpeedRow(
+        "batch-100k",
+        "100,000 ids from Redis in one call",
+        BatchHits(100_000),
+        Tier.REDIS,
+        (Target(1, _SMALL_BATCH),),
+        unit="ids/s",
+        references={_SMALL_BATCH: BatchHits(1000)},
+    ),
+)
+
+OTHER_PATHS = (
+    *_from_both_tiers("keywords", "Keyword arguments", styles.keywords),
+    *_from_both_tiers("method", "A method", styles.method),
+    *_from_both_tiers("template", "A key template", styles.template),
+    *_from_both_tiers("tags", "Two tags", styles.tagged),
+    *_from_both_tiers("partition", "A partition", styles.partitioned),
+    *_from_both_tiers("dataclass", "A dataclass", value_of=values.record),
+    *_from_both_tiers("pydantic", "A pydantic model", value_of=values.model),
+    *_from_both_tiers("get-or-load", "`get_or_load`", styles.get_or_load),
+    *_from_both_tiers("asyncio", "The default asyncio loop", default_loop=True),
+    _other("sync-memory", "A sync function: memory", BlockingHits(), Tier.MEMORY),
+    _other("sync-redis", "A sync function: Redis, one thread", BlockingHits(), Tier.REDIS),
+    _other("megabyte-memory", "1 MB values: memory", Hits(keys=10, value_of=values.megabyte), Tier.MEMORY),
+    _other("megabyte-redis", "1 MB values: Redis", Hits(keys=10, value_of=values.megabyte), Tier.REDIS),
+    _other("invalidate-1", "Invalidation, one caller", Invalidations(), Tier.REDIS),
+    _other("invalidate-64", "Invalidation, 64 callers", Invalidations(callers=64), Tier.REDIS),
+    _other("cluster", "A cluster of three: Redis, 64 callers", Hits(**_CROWD), Tier.REDIS, cluster=True),
+    _other("delay-1", "1 ms to Redis, one caller", Hits(), Tier.REDIS, delay=0.001),
+    _other("delay-64", "1 ms to Redis, 64 callers", Hits(**_CROWD), Tier.REDIS, delay=0.001),
+    SpeedRow("process-hits", "No Redis: hits on small dicts", Hits(), Tier.PROCESS),
+    SpeedRow(
+        "process-rows",
+        "No Redis: a 200-row value, a copy for each caller",
+        Hits(keys=20, value_of=values.rows, own_copy=True),
+        Tier.PROCESS,
+    ),
+)

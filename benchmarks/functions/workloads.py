@@ -1,0 +1,150 @@
+"""The timed work, with the checks that it did what its row says."""
+
+import asyncio
+import itertools
+import time
+
+from benchmarks import values
+from benchmarks.adapters.base import NotOffered
+from benchmarks.results import require
+
+from . import styles
+from .styles import Database
+
+
+class Workload:
+    """`callers` tasks each await `call(id)` for every id of their own lane."""
+
+    units_per_call = 1
+
+    def __init__(self, *, callers=1, value_of=values.small_dict):
+        self.callers = callers
+        self.database = Database(value_of)
+        self._next_id = 0
+
+    async def start(self, adapter):
+        raise NotImplementedError
+
+    async def lanes(self, length):
+        """By default, ids that were never used."""
+        first, self._next_id = self._next_id, self._next_id + length * self.callers
+        return [range(first + lane, self._next_id, self.callers) for lane in range(self.callers)]
+
+    async def check(self, lanes, last_answers, loads):
+        raise NotImplementedError
+
+    async def run(self, length):
+        """Give the units done and the seconds taken, with `length` calls by each caller."""
+        lanes = await self.lanes(length)
+        loads_before = self.database.loads
+        started = time.perf_counter()
+        last_answers = await self.sweep(self.call, lanes)
+        seconds = time.perf_counter() - started
+        await self.check(lanes, last_answers, self.database.loads - loads_before)
+        return length * self.callers * self.units_per_call, seconds
+
+    async def sweep(self, call, lanes):
+        async def caller(lane):
+            for user_id in lane:
+                answer = await call(user_id)
+            return answer  # Keeping them all would time the garbage collector.
+
+        return await asyncio.gather(*map(caller, lanes))
+
+    def check_answers(self, lanes, last_answers):
+        expected = [self.database.value_of(lane[-1]) for lane in lanes]
+        require(last_answers == expected, "gave a wrong answer")
+
+
+class Hits(Workload):
+    """No two callers share a key, so no call is saved by merging it with another."""
+
+    def __init__(self, style=styles.positional, *, keys=100, own_copy=False, **options):
+        super().__init__(**options)
+        self._style, self._keys, self._own_copy = style, keys, own_copy
+
+    async def start(self, adapter):
+        self.call = self._style(adapter, self.database)
+        for _ in ("miss", "hit"):
+            for first in range(0, self._keys, self.callers):
+                lanes = [[user_id] for user_id in range(self._keys)[first : first + self.callers]]
+                self.check_answers(lanes, await self.sweep(self.call, lanes))
+        require(self.database.loads == self._keys, "did not cache the value")
+        if self._own_copy and await self.call(0) is await self.call(0):
+            raise NotOffered
+
+    async def lanes(self, length):
+        own_keys = (range(lane, self._keys, self.callers) for lane in range(self.callers))
+        return [list(itertools.islice(itertools.cycle(keys), length)) for keys in own_keys]
+
+    async def check(self, lanes, last_answers, loads):
+        require(loads == 0, "called the loader on what should be a hit")
+        self.check_answers(lanes, last_answers)
+
+
+class BlockingHits(Hits):
+    """A plain function, called in a thread that has no event loop."""
+
+    def __init__(self):
+        super().__init__(styles.blocking)
+
+    async def sweep(self, call, lanes):
+        def caller(lane):
+            for user_id in lane:
+                answer = call(user_id)
+            return answer
+
+        return await asyncio.gather(*(asyncio.to_thread(caller, lane) for lane in lanes))
+
+
+class Misses(Workload):
+    async def start(self, adapter):
+        self.call = styles.positional(adapter, self.database)
+
+    async def check(self, lanes, last_answers, loads):
+        require(loads == sum(map(len, lanes)), "did not load each key once")
+        self.check_answers(lanes, last_answers)
+        loads_before = self.database.loads
+        await self.sweep(self.call, [lane[-1:] for lane in lanes])
+        require(self.database.loads == loads_before, "did not store what it loaded")
+
+
+class Invalidations(Workload):
+    async def start(self, adapter):
+        self._get = styles.template(adapter, self.database)
+        self.call = adapter.invalidator(self._get)
+
+    async def lanes(self, length):
+        lanes = await super().lanes(length)
+        ids = [user_id for lane in lanes for user_id in lane]
+        await self.sweep(self._get, [ids[first::64] for first in range(min(64, len(ids)))])
+        return lanes
+
+    async def check(self, lanes, last_answers, loads):
+        loads_before = self.database.loads
+        await self.sweep(self._get, [lane[-1:] for lane in lanes])
+        require(self.database.loads - loads_before == len(lanes), "served an invalidated value")
+
+
+class BatchHits(Workload):
+    def __init__(self, size):
+        super().__init__()
+        self.units_per_call = size
+        self._ids = list(range(size))
+
+    async def start(self, adapter):
+        async def get_users(user_ids: list[int]):
+            return {user_id: self.database.load(user_id) for user_id in user_ids}
+
+        self.call = adapter.cached_many(get_users)
+        for first in range(0, len(self._ids), 10_000):  # Larger fills pass some peers' default timeouts.
+            await self.call(self._ids[first : first + 10_000])
+
+    async def lanes(self, length):
+        return [[self._ids] * length]
+
+    async def check(self, lanes, last_answers, loads):
+        require(loads == 0, "called the loader on what should be a hit")
+        [answer] = last_answers
+        right = all(answer.get(user_id) == self.database.value_of(user_id) for user_id in self._ids)
+        require(right, "gave a wrong answer")
