@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
@@ -25,8 +26,9 @@ class Claim:
     """
 
     is_loading = False
+    companions: Collection[str] = ()  # the other keys that the same call of the loader is loading
     _has_ended = False
-    _lease: Lease | None = None  # granted, and neither stored nor released
+    _lease: Lease | None = None  # once granted
     _slots: Slots | None = None  # while it holds one
     _timer: asyncio.TimerHandle | None = None
     _began = 0
@@ -196,7 +198,7 @@ class Claim:
     ) -> bool:
         call, policy, engine, lease = self.call, self.call.policy, self.call.engine, self._lease
         answer = Answer.REFUSED if self._is_void else Answer.GRANTED if lease else Answer.AWAY
-        if lease and late:
+        if lease and late and not self._is_void:
             answer = await lease.add_tags(late)
         entry = self._entry(payload, lifetime, call.tags + late if late else call.tags)
         unstored = None
@@ -210,7 +212,7 @@ class Claim:
             is_wanted = answer is Answer.GRANTED and not unstored
             stored = await lease.store(entry if is_wanted else None, announce=call.is_reload)
             answer = stored if answer is Answer.GRANTED else answer
-            self._lease, reached_redis = None, stored is not Answer.AWAY
+            reached_redis = stored is not Answer.AWAY
             if reached_redis and not self._is_overdue:
                 self._flight.may_hold_lock = False
         if answer is Answer.AWAY and engine.memory.history.changed(call.key, entry.tags, self._began):
@@ -276,7 +278,7 @@ class Claim:
     def _release(self, *, rest: bool = False) -> None:
         redis, flight = self.call.engine.redis, self._flight
         if flight.leader in (self, None) and flight.may_hold_lock and not self._is_overdue:
-            flight.may_hold_lock, self._lease = False, None
+            flight.may_hold_lock = False
             # A link that has closed must not be opened again for this: the lock will expire.
             if redis is not None and (link := redis.links.get(self.loop)) is not None:
                 Lease(link, self.call.key, flight.token).release(rest=rest)
@@ -305,7 +307,7 @@ class Claim:
         self._timer = self.loop.call_later(pause, self._keep_alive)
 
     def _renew(self) -> None:
-        if self.is_loading and self._lease is not None:
+        if self.is_loading and self._lease is not None and not self._is_void:
             policy = self.call.policy
             left = self._started + policy.takeover - monotonic()
             self._lease.renew(max(0, min(policy.lock_ttl, left)), if_refused=self._give_way)
@@ -316,4 +318,3 @@ class Claim:
             self._is_void = True
             self._flights.retire(self._flight)
             self._release()
-            self._lease = None

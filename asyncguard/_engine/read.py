@@ -46,7 +46,7 @@ async def read(
     deadline = None if patience is None else monotonic() + patience
     while True:
         flight = engine.flights.get(key)
-        if flight is not None and flight.leader is not None and flight.leader.retire_if_outdated():
+        if flight is not None and (leader := flight.leader) is not None and leader.retire_if_outdated():
             flight = None
         if flight is None or flight.is_renewal:
             await call.look()
@@ -174,7 +174,8 @@ async def _lead(claim: Claim, mode: Mode, deadline: float | None, wait: bool) ->
 def _refuse_recursion(call: Call) -> None:
     load = LOADING.get()
     while load is not None:
-        if load.is_loading and load.call.key == call.key and load.call.engine is call.engine:
+        is_same_key = load.call.key == call.key or call.key in load.companions
+        if load.is_loading and is_same_key and load.call.engine is call.engine:
             raise RecursionError(
                 f"the loader of {call.key!r} calls the cache for that same key, so it would wait for itself."
                 " Give the inner call a key of its own"
