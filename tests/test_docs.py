@@ -22,7 +22,7 @@ def examples_in(page):
 
 
 def run_examples(page, url, folder):
-    os.environ["REDIS_URL"] = url
+    os.environ.update(REDIS_URL=url, CACHE_SECRET="the secret of the examples")
     os.chdir(folder)
     module = sys.modules["example"] = types.ModuleType("example")
     code = compile("\n".join(examples_in(page)), page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
