@@ -1,0 +1,1 @@
+"""Applications that use asyncguard. Run them from the root of the repository."""

@@ -1,0 +1,75 @@
+"""Sends requests at a steady rate, whether or not the earlier ones have been answered."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+import aiohttp
+
+from .plan import Failure, Plan
+
+_MOST_CONNECTIONS = 2000
+_TIMEOUT = 15
+
+
+class Answer(NamedTuple):
+    latency: float
+    is_right: bool
+
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=_MOST_CONNECTIONS),
+        timeout=aiohttp.ClientTimeout(_TIMEOUT),
+        headers={"Host": "shop.test"},  # the host is in a page's key, and each worker has its own port
+    )
+
+
+async def wait_for_filter(session: aiohttp.ClientSession, worker: str) -> None:
+    async with asyncio.timeout(_TIMEOUT):
+        while True:
+            async with session.get(f"{worker}/filter", raise_for_status=True) as response:
+                if (await response.json())["whole"]:
+                    return
+            await asyncio.sleep(0.05)
+
+
+async def warm_up(session: aiohttp.ClientSession, workers: list[str], failure: Failure) -> None:
+    async with session.get(workers[0] + failure.warm_up, raise_for_status=True) as response:
+        await response.read()
+
+
+async def send(
+    session: aiohttp.ClientSession,
+    workers: list[str],
+    failure: Failure,
+    plan: Plan,
+    on_progress: Callable[[float], None],
+) -> list[Answer]:
+    """The workers take turns, as behind a load balancer."""
+    random = Random(0)  # both sides get the same requests
+    total = round(plan.rate * plan.seconds)
+    began = time.monotonic()
+    requests = []
+    async with asyncio.TaskGroup() as group:
+        for number in range(total):
+            due = began + number / plan.rate
+            await asyncio.sleep(due - time.monotonic())
+            url = workers[number % len(workers)] + failure.next_path(random)
+            requests.append(group.create_task(_request(session, url, failure.status, due)))
+            on_progress((number + 1) / total)
+    return [request.result() for request in requests]
+
+
+async def _request(session: aiohttp.ClientSession, url: str, status: int, due: float) -> Answer:
+    # Timed from when it was due, so that falling behind cannot hide a wait.
+    began = min(due, time.monotonic())
+    try:
+        async with session.get(url) as response:
+            await response.read()
+        is_right = response.status == status
+    except (aiohttp.ClientError, TimeoutError):
+        is_right = False
+    return Answer(time.monotonic() - began, is_right)
