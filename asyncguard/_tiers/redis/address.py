@@ -1,11 +1,10 @@
 """Where Redis is and how to connect, from a URL or from the settings of the user's own client."""
 
 import re
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
@@ -16,6 +15,11 @@ Client: TypeAlias = Redis | RedisCluster
 
 # Everything else (decoding, retries, timeouts, the protocol) is ours to choose.
 _KEPT = re.compile(r"db|username|password|credential_provider|client_name|path|socket_keepalive.*|ssl_.*")
+_IGNORED = re.compile(
+    r"socket_\w+|retry_on_\w+|encoding\w*|lib_\w+|\w+_responses|max_connections|health_check_interval|timeout"
+    r"|protocol|sentinel_(username|password)"
+)
+_ENCODE = "(percent-encode special characters in a password)"
 _SCHEME = re.compile(r"(rediss?)(?:\+(cluster|sentinel))?|unix")
 _FORMS = (
     "redis://host:6379/0, rediss://host:6379/0, unix:///path/to/socket, redis+cluster://host:6379"
@@ -43,10 +47,15 @@ class Dialer:
 class Address:
     kind: Literal["single", "cluster", "sentinel"]
     dialer: Dialer
-    seeds: deque[Node]
+    given: Sequence[Node]
     sentinel_dialer: Dialer | None = None
     service: str = ""
     remap: Callable[[Node], Node] | None = None
+    # Whom to ask for the primaries, in order: those given and those learnt. Discovery rearranges it.
+    seeds: list[Node] = field(default_factory=list, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.seeds.extend(self.given)
 
     @property
     def db(self) -> int:
@@ -54,7 +63,7 @@ class Address:
 
     def __str__(self) -> str:
         """Safe to log: no credentials."""
-        return self.dialer.settings.get("path") or ",".join(f"{h}:{p}" for h, p in sorted(self.seeds))
+        return self.dialer.settings.get("path") or ",".join(f"{h}:{p}" for h, p in self.given)
 
 
 def address_of(redis: object) -> Address:
@@ -66,7 +75,7 @@ def address_of(redis: object) -> Address:
     if isinstance(redis, RedisCluster):
         settings = redis.connection_kwargs
         dialer = Dialer.like(settings["connection_class"], settings)
-        seeds = deque((node.host, int(node.port)) for node in redis.nodes_manager.startup_nodes.values())
+        seeds = [(node.host, int(node.port)) for node in redis.nodes_manager.startup_nodes.values()]
         return Address("cluster", dialer, seeds, remap=redis.nodes_manager.address_remap)
     if isinstance(redis, Redis):
         return _from_client(redis)
@@ -84,14 +93,16 @@ def _from_client(client: Redis) -> Address:
     if not isinstance(pool, SentinelConnectionPool):
         settings = pool.connection_kwargs
         node = (settings.get("host", "localhost"), int(settings.get("port", 6379)))
-        return Address("single", Dialer.like(pool.connection_class, settings), deque([node]))
+        return Address("single", Dialer.like(pool.connection_class, settings), [node])
     if not pool.is_master:
         raise ValueError("the client reads from replicas, but a cache writes: use sentinel.master_for(...)")
     sentinels = [_from_client(sentinel) for sentinel in pool.sentinel_manager.sentinels]
     plain = SSLConnection if issubclass(pool.connection_class, SSLConnection) else Connection
-    seeds = deque(sentinel.seeds[0] for sentinel in sentinels)
+    seeds = [sentinel.given[0] for sentinel in sentinels]
+    forced_host = getattr(pool.sentinel_manager, "_force_master_ip", None)
+    remap = (lambda node: (forced_host, node[1])) if forced_host else None
     dialer = Dialer.like(plain, pool.connection_kwargs)
-    return Address("sentinel", dialer, seeds, sentinels[0].dialer, pool.service_name)
+    return Address("sentinel", dialer, seeds, sentinels[0].dialer, pool.service_name, remap)
 
 
 def _from_url(url: str) -> Address:
@@ -99,33 +110,33 @@ def _from_url(url: str) -> Address:
     try:
         parts = urlsplit(url)
     except ValueError:
-        raise ValueError("it cannot be parsed (percent-encode special characters in a password)") from None
+        raise ValueError(f"it cannot be parsed {_ENCODE}") from None
     scheme = _SCHEME.fullmatch(parts.scheme)
     if scheme is None:
         raise ValueError("its scheme is missing or unknown")
+    # Dropped in silence, "?ssl=true" would send the password in clear.
+    options = parse_qs(parts.query, keep_blank_values=True)
+    if parts.fragment or not all(_KEPT.fullmatch(name) or _IGNORED.fullmatch(name) for name in options):
+        raise ValueError(f"it has an unknown option after a ? or # {_ENCODE}")
     if parts.scheme == "unix":
         settings: dict[str, Any] = dict(parse_url("unix" + url[4:]))
-        if "path" not in settings:
-            raise ValueError("it has no socket path")
-        return Address("single", Dialer.like(settings["connection_class"], settings), deque([("", 0)]))
+        if "path" not in settings or parts.hostname:
+            raise ValueError("it has no absolute socket path")
+        return Address("single", _checked_dialer(settings["connection_class"], settings), [("", 0)])
 
     transport, kind = scheme.groups()
     credentials, at, hosts = parts.netloc.rpartition("@")
-    seeds = deque(_node(host, 26379 if kind == "sentinel" else 6379) for host in hosts.split(","))
+    seeds = [_node(host, 26379 if kind == "sentinel" else 6379) for host in hosts.split(",")]
     db, service = parts.path.strip("/"), ""
     if kind == "sentinel":
         service, _, db = db.partition("/")
         if not service:
             raise ValueError("it does not name the master")
     if db and not db.isdecimal():
-        raise ValueError("the database is not a number")
+        raise ValueError(f"the database is not a number {_ENCODE}")
     settings = dict(parse_url(f"{transport}://{credentials}{at}host/{db}?{parts.query}"))
     connection_class = settings.get("connection_class", Connection)
-    dialer = Dialer.like(connection_class, settings)
-    try:
-        dialer.connection(seeds[0])
-    except Exception as error:
-        raise ValueError(f"an option in its query does not fit ({error})") from None
+    dialer = _checked_dialer(connection_class, settings)
     if kind == "sentinel":
         own = {name: settings.get(f"sentinel_{name}") for name in ("username", "password")}
         return Address(
@@ -140,14 +151,21 @@ def _from_url(url: str) -> Address:
     return Address("single", dialer, seeds)
 
 
+def _checked_dialer(connection_class: type[AbstractConnection], settings: dict[str, Any]) -> Dialer:
+    dialer = Dialer.like(connection_class, settings)
+    try:
+        dialer.connection(("localhost", 6379))  # made, but not connected
+    except Exception as error:
+        raise ValueError(f"an option in its query does not fit ({error})") from None
+    return dialer
+
+
 def _node(host: str, default_port: int) -> Node:
     try:
         parts = urlsplit("//" + host.strip())
         port = parts.port
     except ValueError:
-        raise ValueError(
-            "a port is not a number from 0 to 65535 (percent-encode special characters in a password)"
-        ) from None
+        raise ValueError(f"a port is not a number from 0 to 65535 {_ENCODE}") from None
     if not parts.hostname:
         raise ValueError("it has no host")
     return parts.hostname, port or default_port

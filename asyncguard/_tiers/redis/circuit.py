@@ -1,8 +1,9 @@
 """The connections of one attempt to use Redis. Any failure ends them all; the link starts afresh."""
 
 import asyncio
+import contextlib
 import contextvars
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sized
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from asyncguard._tiers.redis.wire import Command, Wire
 SLOTS = 16384
 _MOST_REDIRECTS = 8
 _REDIRECTS = (AskError, TryAgainError)  # MovedError is an AskError
+USE_CLUSTER = "the server is part of a cluster: use redis+cluster://"
 _TICKS = 5
 # A server is silent while a large command is still on its way to it.
 _SLOWEST_UPLOAD = 4e6
@@ -27,6 +29,8 @@ class Circuit:
         self.failure: Exception | None = None
         self.wires: dict[Node, Wire] = {}
         self.owners: list[Node] = []  # of each slot; a lone server has the one slot 0
+        self.primaries: set[Node] = set()
+        self.debts: Sized = ()  # nothing is sent while there are any
         self._timeout = timeout
         self._is_cluster = address.kind == "cluster"
         self._all_wires: list[Wire] = []
@@ -81,7 +85,9 @@ class Circuit:
             wire = await self.dial(node)
             try:
                 info = await self.ask(wire, "INFO", "server")
-            except ResponseError:
+            except ResponseError as error:
+                if str(error).startswith("BUSY"):
+                    raise
                 info = b""  # an ACL may forbid it
             wire.info = dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line)
             self.wires[node] = wire
@@ -96,11 +102,19 @@ class Circuit:
             raise reply
         return reply
 
+    async def ping(self, wire: Wire) -> None:
+        with contextlib.suppress(ResponseError):  # a refusal is a sign of life too
+            await self.ask(wire, "PING")
+
     async def pause(self, duration: float) -> None:
         """Sleep, but raise as soon as the circuit fails."""
         await asyncio.wait([self._ended], timeout=duration)
         if self.failure is not None:
             raise self.failure
+
+    def check_debts(self) -> None:
+        if self.debts:
+            raise ConnectionError("an invalidation has not reached Redis")
 
     def fail(self, error: Exception) -> None:
         if self.failure is not None:
@@ -165,6 +179,8 @@ class Circuit:
                 except asyncio.CancelledError:
                     pass  # as in Wire.receive
                 continue
+            # Here and not when a batch opens: another thread may queue one while this batch still grows.
+            self.check_debts()
             batches, self._unstarted = self._unstarted, []
             for batch in batches:
                 self._outbox += batch.start(self._enqueue, self._is_cluster)
@@ -195,12 +211,15 @@ class Circuit:
             self.loop.call_later(0.002 * command.redirects, self._enqueue, [command])
             return
         if not self._is_cluster:
-            raise ConnectionError("the server is part of a cluster: use redis+cluster://")
+            raise ConnectionError(USE_CLUSTER)
         target = self.node(reply.host, reply.port, self.owners[command.slot])
-        if isinstance(reply, MovedError):
+        if not isinstance(reply, MovedError):
+            command.node = target
+        elif target in self.primaries:
             self.owners[command.slot] = target
         else:
-            command.node = target
+            # It may be a promoted replica, which must get the ledger's replay before it is read.
+            raise ConnectionError("the cluster has a new primary")
         self._enqueue([command])
 
     def _watch(self) -> None:

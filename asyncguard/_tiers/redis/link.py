@@ -7,27 +7,26 @@ background). It is up only once it is subscribed and the ledger has been replaye
 import asyncio
 import contextlib
 import contextvars
-import logging
+import itertools
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from redis.exceptions import ClusterDownError, RedisError, ResponseError
 
+from asyncguard._pure.tokens import random_share
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch
 from asyncguard._tiers.redis.circuit import Circuit
-from asyncguard._tiers.redis.discovery import discover, master_of
+from asyncguard._tiers.redis.discovery import discover, has_new_primary
 from asyncguard._tiers.redis.lookups import Lookups
 from asyncguard._tiers.redis.wire import Wire
 
 if TYPE_CHECKING:
     from asyncguard._tiers.redis.tier import RedisTier
 
-logger = logging.getLogger("asyncguard")
-
 _PROBE_EVERY = 0.25
 _HEARTBEAT = 1.0
-_BEATS_PER_CLOCK_READING = 30
+_BEATS_PER_ROUND = 30
 
 
 class Link:
@@ -50,8 +49,6 @@ class Link:
             return self._batch
         batch = self._batch = Batch(self.loop)
         circuit = self._circuit
-        if circuit is not None and circuit.failure is None and self.tier.ledger.queued:
-            circuit.fail(ConnectionError("an invalidation has not reached Redis"))
         if self.is_away or (circuit is not None and isinstance(circuit.failure, TimeoutError)):
             batch.finish(False)
         else:
@@ -97,58 +94,79 @@ class Link:
             self.loop.call_soon_threadsafe(self._task.cancel)
 
     async def _run(self) -> None:
-        while True:
-            circuit = Circuit(self.tier.address, self.tier.timeout)
-            try:
-                await self._serve(circuit)
-            except asyncio.CancelledError:
-                await self._say_last_words(circuit)
-                raise
-            except Exception as error:
-                # A connection that was only cut gets one try before Redis counts as away.
-                if self._circuit is None or isinstance(error, TimeoutError):
-                    self._go_away()
-                    self.tier.on_away(error)
-            finally:
-                self._circuit = None
-                self._wake_all()
-                await circuit.close()
-            if self.is_away:
-                try:
+        try:
+            while True:
+                await self._use(Circuit(self.tier.address, self.tier.timeout))
+                if self.is_away:
                     await asyncio.sleep(_PROBE_EVERY)
-                except asyncio.CancelledError:
-                    await self._say_last_words(None)
-                    raise
+        except asyncio.CancelledError:
+            self._go_away()
+            await self._replay_a_last_time()
+            raise
 
-    async def _serve(self, circuit: Circuit) -> None:
-        sentinel = await discover(circuit)
-        self.tier.on_servers([circuit.wires[node].info for node in set(circuit.owners)])
+    async def _use(self, circuit: Circuit) -> None:
+        try:
+            witness = await discover(circuit)
+            subscription = await self._come_up(circuit)
+            await self._keep_watch(circuit, subscription, witness)
+        except asyncio.CancelledError:
+            # Send the releases and invalidations of the tasks that ended along with this one.
+            await asyncio.sleep(0)
+            while circuit is self._circuit and not circuit.is_idle:
+                await circuit.drain()
+            raise
+        except Exception as error:
+            # A connection that was only cut gets one try before Redis counts as away.
+            if self._circuit is None or isinstance(error, TimeoutError):
+                self._go_away()
+                self.tier.on_away(error)
+        finally:
+            self._circuit = None
+            self._wake_all()
+            await circuit.close()
+
+    async def _come_up(self, circuit: Circuit) -> Wire:
+        tier = self.tier
         subscription = await self._subscribe(circuit)
         # A replica, or a user who may not run scripts, cannot invalidate and so must not read.
         batch = Batch(self.loop)
-        batch.run_once(script.DELETE, self.tier.names.write_test)
+        batch.run_once(script.DELETE, tier.names.write_test)
         await circuit.execute(batch)
+        tier.on_servers({node: circuit.wires[node].info for node in circuit.primaries})
         await self._read_clock(circuit)
         await self._replay(circuit)
-
-        self._circuit, self.is_away = circuit, False
-        self.tier.on_up()
-        if not self._batch.is_sealed:
-            circuit.submit(self._batch)
-        beats = 0
-        while True:
-            await circuit.pause(_HEARTBEAT)
-            # redis-py's own health check does not wait for the answer.
-            await circuit.ask(subscription, "PING")
-            self.tier.last_heard = monotonic()
-            if sentinel is not None and await master_of(circuit, sentinel) != circuit.owners[0]:
-                raise ConnectionError("Sentinel has chosen another master")
-            if (beats := beats + 1) % _BEATS_PER_CLOCK_READING == 0:
-                await self._read_clock(circuit)
+        while (left := tier.trusted_from - monotonic()) > 0:
+            self._go_away()
+            tier.on_away(ConnectionError("another server has taken over"))
+            await circuit.pause(min(left, _PROBE_EVERY))
+            await self._replay(circuit)
+        # From here new changes wait in the batch. Queued instead, a steady flow would never let us finish.
+        self.is_away = False
+        while tier.ledger.queued:
             await self._replay(circuit)
 
+        self._circuit, circuit.debts = circuit, tier.ledger.queued
+        tier.on_up()
+        if not self._batch.is_sealed:
+            circuit.submit(self._batch)
+        return subscription
+
+    async def _keep_watch(self, circuit: Circuit, subscription: Wire, witness: Wire | None) -> None:
+        for beat in itertools.count(1):
+            await circuit.pause(_HEARTBEAT)
+            circuit.check_debts()
+            # redis-py's own health check does not wait for the answer.
+            await circuit.ping(subscription)
+            self.tier.last_heard = monotonic()
+            if witness is not None and await has_new_primary(circuit, witness):
+                raise ConnectionError("there is a new primary")
+            if beat % _BEATS_PER_ROUND == 0:
+                await self._read_clock(circuit)
+                for wire in list(circuit.wires.values()):
+                    await circuit.ping(wire)  # a NAT forgets an idle connection without a word
+
     async def _subscribe(self, circuit: Circuit) -> Wire:
-        wire = await circuit.dial(self.tier.any_of(circuit.owners))
+        wire = await circuit.dial(circuit.owners[int(random_share() * len(circuit.owners))])
         wire.on_message = self._on_message
         try:
             await circuit.ask(wire, "SUBSCRIBE", self.tier.names.channel)
@@ -171,7 +189,7 @@ class Link:
         self.tier.clock.observe(whole + micros / 1e6, asked, monotonic())
 
     async def _replay(self, circuit: Circuit) -> None:
-        while queued := self.tier.ledger.snapshot():
+        if queued := self.tier.ledger.snapshot():
             batch = Batch(self.loop)
             calls = self.tier.write_changes(batch, list(queued))
             circuit.submit(batch)
@@ -180,12 +198,8 @@ class Link:
             self.tier.on_delivered(list(queued))
             self.tier.ledger.unqueue(queued)
 
-    async def _say_last_words(self, circuit: Circuit | None) -> None:
-        """Send the releases and invalidations of the tasks that ended along with this one."""
-        await asyncio.sleep(0)
-        while circuit is not None and circuit is self._circuit and not circuit.is_idle:
-            await circuit.drain()
-        self._go_away()
+    async def _replay_a_last_time(self) -> None:
+        await asyncio.sleep(0)  # tasks that ended along with this one may still queue theirs
         if self.tier.ledger.queued:
             last = Circuit(self.tier.address, self.tier.timeout)
             try:

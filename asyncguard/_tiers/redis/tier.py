@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import os
-import re
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +14,7 @@ from redis.exceptions import AuthenticationError, TryAgainError
 
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tags import is_users
-from asyncguard._pure.tokens import new_token, random_share
+from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.clock import Clock
 from asyncguard._tiers.memory import Memory
 from asyncguard._tiers.redis import script
@@ -29,6 +28,8 @@ logger = logging.getLogger("asyncguard")
 
 # After an outage, other processes need this long to replay the additions that they queued.
 _FILTER_GRACE = 2.0
+# A new primary may lack what other processes invalidated. They notice it within a heartbeat, and replay.
+_SUCCESSOR_GRACE = 1.5
 _WARN_EVERY = 300.0
 _NAMES_PER_MESSAGE = 500
 
@@ -59,11 +60,11 @@ class RedisTier:
         self.is_away = False
         self.outages = 0
         self.last_heard = 0.0
-        self.filters_trusted_from = 0.0
+        self.trusted_from = self.filters_trusted_from = 0.0
         self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
         self._memory = memory
         self._sender = new_token()
-        self._run_ids: set[str] = set()
+        self._servers: set[str | Node] = set()  # by run_id, if they tell it
         self._refused_credentials: str | None = None
         self._warned: dict[str, float] = {}
 
@@ -146,9 +147,6 @@ class RedisTier:
                 f" {self._refused_credentials}"
             )
 
-    def any_of(self, nodes: list[Node]) -> Node:
-        return nodes[int(random_share() * len(nodes))]
-
     def warn_once(self, topic: str, message: str) -> None:
         if monotonic() > self._warned.get(topic, -math.inf) + _WARN_EVERY:
             self._warned[topic] = monotonic()
@@ -176,17 +174,23 @@ class RedisTier:
             if change.kind in ("key", "tag"):
                 self._memory.invalidate(change.name, 0, is_tag=change.kind == "tag")
 
-    def on_servers(self, infos: list[dict[str, str]]) -> None:
+    def on_servers(self, infos: dict[Node, dict[str, str]]) -> None:
         """Replay what servers other than those that confirmed it may lack."""
         self._refused_credentials = None
-        strangers = [info for info in infos if info.get("run_id") not in self._run_ids]
-        if strangers and self.has_answered:
+        servers = {info.get("run_id") or node: info for node, info in infos.items()}
+        strangers = [info for name, info in servers.items() if name not in self._servers]
+        was_replaced = bool(strangers and self._servers - servers.keys())
+        # Without INFO, a restart looks like any other new connection.
+        is_blind = any("run_id" not in info for info in infos.values())
+        if self.has_answered and (was_replaced or is_blind):
             silence = monotonic() - self.last_heard + 1
             restored = any(float(info.get("uptime_in_seconds", "inf")) <= silence for info in strangers)
             self.ledger.queue_again(last_heard=self.last_heard, restored=restored)
-            if any("run_id" not in info for info in strangers):
+            if is_blind:
                 self.ledger.queue(Change("filter", name) for name in self.filters)
-        self._run_ids = {info["run_id"] for info in infos if "run_id" in info}
+            if was_replaced or self.is_away:
+                self.trusted_from = monotonic() + _SUCCESSOR_GRACE
+        self._servers = set(servers)
 
     def on_up(self) -> None:
         self._memory.clear()  # it has missed the messages until now
@@ -197,20 +201,20 @@ class RedisTier:
             logger.warning("Redis at %s is back", self.address)
 
     def on_away(self, error: Exception) -> None:
-        if isinstance(error, AuthenticationError) and not self.has_answered:
-            self._refused_credentials = self._without_password(error)
+        is_users_mistake = isinstance(error, AuthenticationError) and not self.has_answered
+        self._refused_credentials = _without_password(error) if is_users_mistake else None
         if not self.is_away:
             self.is_away = True
             self.outages += 1
             logger.warning(
                 "Redis at %s is away (%s). Calls go to their loaders, and invalidations are queued",
                 self.address,
-                self._without_password(error),
+                _without_password(error),
             )
 
     def on_refusal(self, error: Exception) -> None:
         if not isinstance(error, TryAgainError):
-            reason = self._without_password(error)
+            reason = _without_password(error)
             self.warn_once(
                 reason[:20], f"Redis at {self.address} refuses a command ({reason}), which costs loads"
             )
@@ -231,8 +235,8 @@ class RedisTier:
             self.ledger.queue(changes)
             link.reconnect(f"an invalidation failed: {batch.refusal}")
 
-    def _without_password(self, error: Exception) -> str:
-        # A server that does not know AUTH quotes its arguments.
-        text = re.sub(r"\s+", " ", str(error)) or type(error).__name__
-        password = self.address.dialer.settings.get("password")
-        return text.replace(password, "***") if isinstance(password, str) and password else text
+
+def _without_password(error: Exception) -> str:
+    # A server that does not know AUTH quotes its arguments.
+    text = str(error).partition(", with args beginning with")[0]
+    return " ".join(text.split()) or type(error).__name__

@@ -56,7 +56,7 @@ class Wire:
         return self.info.get("run_id", "")[:40].ljust(40, "-")
 
     async def connect(self) -> None:
-        await self._connection.connect_check_health(check_health=False, retry_socket_connect=False)
+        await self._connection.connect()  # type: ignore[no-untyped-call, unused-ignore]
         self.is_connecting = False
 
     async def send(self, commands: list[Command]) -> None:
@@ -68,7 +68,7 @@ class Wire:
             self.silence = 0.0
         pieces = []
         for command in commands:
-            args = (*command.args, self.run_id) if command.wants_run_id else command.args
+            args: Any = (*command.args, self.run_id) if command.wants_run_id else command.args
             packed = pack_command(args)
             command.size = len(packed)
             pieces.append(packed)
