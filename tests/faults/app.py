@@ -1,0 +1,62 @@
+"""The small application that these tests put in front of a failing Redis."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from asyncguard import Cache
+from tests.support import eventually
+from tests.support.waiting import PATIENCE
+
+
+class App:
+    """Stands for one process. Apps that are given the same `rows` share a database."""
+
+    def __init__(self, redis, rows=None, **options):
+        self.cache = Cache(redis, **{"memory_bytes": 0, "settle": 0} | options)
+        self.rows = defaultdict(lambda: "old") if rows is None else rows
+        self.loads = 0
+
+        @self.cache.cached(key="row:{id}", tags="row:{id}", ttl=600)
+        async def get(id: int) -> str:
+            self.loads += 1
+            row = self.rows[id]
+            await asyncio.sleep(0.01)
+            return row
+
+        self.get = get
+
+    async def update(self, id, row="new"):
+        self.rows[id] = row
+        return await self.get.invalidate(id)
+
+    async def is_cached(self, id):
+        before = self.loads
+        await self.get(id)
+        return self.loads == before
+
+    async def caches(self, id=1000):
+        """Wait until Redis holds the row and serves it."""
+        await eventually(lambda: self.is_cached(id), within=PATIENCE)
+
+    async def becomes(self, state):
+        await eventually(lambda: self.cache.stats().redis == state, within=PATIENCE)
+
+
+@asynccontextmanager
+async def running(redis, rows=None, **options):
+    app = App(redis, rows, **options)
+    async with app.cache:
+        await app.becomes("up")
+        yield app
+
+
+async def timed(awaitable):
+    started = monotonic()
+    await awaitable
+    return monotonic() - started
+
+
+def logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "asyncguard"]

@@ -1,0 +1,71 @@
+from unittest.mock import ANY
+
+import pytest
+
+from asyncguard._tiers.history import History as RecentInvalidations
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.lookups import Lookups
+from tests.support.history import History, cuts_and_evictions
+
+OPERATIONS = 12_000
+
+
+async def check(url, servers, *, seed, **options):
+    history = await History(url, seed=seed, **options).run(cuts_and_evictions(servers, OPERATIONS, seed=seed))
+    assert history.stale_reads == []
+    # A cache that was away all along would pass too.
+    assert history.hits > OPERATIONS / 20
+    assert history.counts["confirmed"] > OPERATIONS / 100
+    assert history.counts["cuts"]
+    assert history.counts["evictions"]
+
+
+@pytest.mark.parametrize(("seed", "settle"), [(1, 0), (2, 0.05), (3, 5)])
+async def test_with_memory_off(own_redis, seed, settle):
+    await check(own_redis.url, [own_redis], seed=seed, settle=settle, memory_bytes=0)
+
+
+@pytest.mark.parametrize(("seed", "caches", "settle"), [(4, 1, 0), (5, 1, 5), (6, 3, 0.05)])
+async def test_with_memory_on_in_the_process_that_invalidates(own_redis, seed, caches, settle):
+    await check(own_redis.url, [own_redis], seed=seed, caches=caches, settle=settle)
+
+
+@pytest.mark.parametrize("options", [{"memory_bytes": 0}, {"caches": 1}], ids=["memory off", "memory on"])
+async def test_on_a_cluster(cluster, options):
+    await check(cluster.url, cluster.nodes, seed=7, settle=0.05, **options)
+
+
+async def stale_reads(server, write, **options):
+    async def until_one_is_found(history):
+        while not history.stale_reads and history.counts["operations"] < OPERATIONS:
+            await history.advance(100)
+
+    history = History(server.url, seed=8, writes=[write], settle=0, **options)
+    return (await history.run(until_one_is_found)).stale_reads
+
+
+def rewrite(monkeypatch, lua, old, new):
+    assert old in lua.source
+    monkeypatch.setattr(lua, "source", lua.source.replace(old, new))
+
+
+async def test_it_fails_without_the_fence(redis, monkeypatch):
+    rewrite(monkeypatch, script.COMMIT, b"held[2] == expected", b"true")
+    assert await stale_reads(redis, "key", memory_bytes=0)
+
+
+@pytest.mark.parametrize("write", ["tag", "result tag", "function", "cache"])
+async def test_it_fails_without_the_tag_check(redis, monkeypatch, write):
+    monkeypatch.setattr(Lookups, "_current_tokens", lambda *_: ANY)
+    assert await stale_reads(redis, write, memory_bytes=0)
+
+
+async def test_it_fails_without_the_log_of_invalidated_tags(redis, monkeypatch):
+    rewrite(monkeypatch, script.READ_TAG_LOG, b"return -1", b"return 0")
+    rewrite(monkeypatch, script.READ_TAG_LOG, b"and -1", b"and 0")
+    assert await stale_reads(redis, "result tag", memory_bytes=0)
+
+
+async def test_it_fails_without_the_tag_check_in_memory(redis, monkeypatch):
+    monkeypatch.setattr(RecentInvalidations, "changed", lambda *_: False)
+    assert await stale_reads(redis, "tag", caches=1)
