@@ -1,7 +1,6 @@
 """`CacheMiddleware`: match a rule, decide whether the request may share, and answer from memory."""
 
 import logging
-import re
 from collections.abc import Iterable
 from functools import partial
 
@@ -11,12 +10,12 @@ from asyncguard._fronts.cache import Cache
 from asyncguard._fronts.http.client import labelling, send_stored
 from asyncguard._fronts.http.identity import unkeyed_credential
 from asyncguard._fronts.http.rule import Rule, texts
-from asyncguard._fronts.http.section import Section, route_path
+from asyncguard._fronts.http.section import Section, Sections, route_path
 from asyncguard._fronts.http.visit import Visit
 from asyncguard._pure.http.cache_status import HIT, cache_status
 from asyncguard._pure.http.fields import Header, printable_name
 from asyncguard._pure.http.sharing import FOR_THE_APP, WELL_KNOWN_CREDENTIALS, matching
-from asyncguard._pure.http.stored import Unshared
+from asyncguard._pure.http.stored import Stored, Unshared
 
 logger = logging.getLogger("asyncguard")
 
@@ -55,38 +54,38 @@ class CacheMiddleware:
         rules = _reachable(rules)
         self.app = app
         self._engine = cache._engine
-        self._sections = {
-            f"rule{index}": Section(rule, cache._engine, headers, cookies) for index, rule in enumerate(rules)
-        }
-        # One expression for all rules, so that a path with none costs one match however many there are.
-        patterns = (rule._pattern for rule in rules)
-        self._match = re.compile("|".join(map("(?P<{}>{})".format, self._sections, patterns))).match
+        self._sections = Sections([Section(rule, cache._engine, headers, cookies) for rule in rules])
         self._refusals: dict[bytes, Header] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (found := self._match(route_path(scope))) is None:
+        # A hit is a few microseconds, so here even a call that would do nothing is worth a test.
+        if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        section, engine, method = self._sections[found.lastgroup or ""], self._engine, scope["method"]
+        section = self._sections[route_path(scope) if scope.get("root_path") else scope["path"]]
+        if section is None:
+            return await self.app(scope, receive, send)
+        engine, method, request = self._engine, scope["method"], scope["headers"]
 
         if section.is_excluded:
             status = cache_status("fwd=bypass", "rule")
-        elif method not in _SAFE_METHODS:
-            invalidate = partial(section.invalidate, dict(scope))  # A copy: routing edits the scope.
-            return await self.app(scope, receive, labelling(send, _METHOD, invalidate))
         elif method != "GET" and method != "HEAD":
-            status = _METHOD
+            # With a copy of the scope, which routing edits.
+            invalidate = None if method in _SAFE_METHODS else partial(section.invalidate, dict(scope))
+            return await self.app(scope, receive, labelling(send, _METHOD, invalidate))
         elif not engine.settings.enabled:
             status = cache_status("fwd=bypass", "disabled")
-        elif isinstance(screened := section.screen.sort(request := scope["headers"]), bytes):
+        elif isinstance(screened := section.screen.sort(request), bytes):
             status = self._refusals.get(screened) or self._refuse(screened)
         elif not section.anyone and (credential := unkeyed_credential(scope, screened[0])):
             status = cache_status("fwd=bypass", credential)
         else:
             keyed, conditions = screened
-            key = section.key(scope, keyed)
-            make = engine.memory.hit(section.hints.variant_key(key, request), section.policy)
+            key, hints = section.key(scope, keyed), section.hints
+            make = engine.memory.hit(
+                hints.variant_key(key, request) if key in hints.occupants else key, section.policy
+            )
             page = make and make()
-            if page is not None and type(page) is not Unshared and page.is_reusable and page.is_for(request):
+            if type(page) is Stored and page.is_reusable and (not page.vary or page.is_for(request)):
                 age = engine.clock.now() - page.born
                 return await send_stored(send, page, HIT, age, conditions, method == "HEAD")
             if page is not None:

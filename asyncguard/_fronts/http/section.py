@@ -1,5 +1,6 @@
 """A rule bound to a cache: the keys, tags and members of its requests."""
 
+import re
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,19 +11,30 @@ from asyncguard._engine.engine import Engine
 from asyncguard._fronts.http.hints import Hints
 from asyncguard._fronts.http.identity import user_id
 from asyncguard._fronts.http.rule import Rule
-from asyncguard._pure.http.fields import Header
+from asyncguard._pure.http.fields import Headers
+from asyncguard._pure.http.memo import Memo
 from asyncguard._pure.http.sharing import Screen, matching
 from asyncguard._pure.http.stored import PageCodec
 from asyncguard._pure.http.variants import digest
 
 _CODEC = PageCodec()
-_NAME = itemgetter(0)
 
 
-def route_path(scope: Scope, root: str = "root_path") -> str:
+def _key(parts: tuple[Any, ...]) -> str:
+    terms, scheme, root, path, *rest, keyed = parts
+    # The order of headers counts only among those of one name.
+    return "http:" + digest(
+        [terms, scheme, root, path.encode(errors="surrogatepass"), *rest, sorted(keyed, key=itemgetter(0))]
+    )
+
+
+_KEYS = Memo(_key)
+
+
+def route_path(scope: Scope) -> str:
     """The path below the root, as Starlette's routes see it. Only some servers put the root into `path`."""
     path: str = scope["path"]
-    prefix = scope.get(root)
+    prefix = scope.get("root_path")
     if prefix and path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/"):
         return path[len(prefix) :]
     return path
@@ -64,20 +76,20 @@ class Section:
             [has_ttl, rule._anyone, sorted(rule._vary), sorted(ignore_headers), sorted(ignore_cookies)]
         )
 
-    def key(self, scope: Scope, keyed: list[Header]) -> str:
-        keyed.sort(key=_NAME)
-        parts = (
+    def key(self, scope: Scope, keyed: Headers) -> str:
+        query = scope.get("query_string")
+        key = _KEYS[
             self._terms,
             scope.get("scheme"),
             scope.get("root_path"),
             # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
-            scope["path"].encode("utf-8", "surrogatepass"),
+            scope["path"],
             scope.get("raw_path"),
-            self.query(scope),
-            keyed,
+            self.query(scope) if query else b"",
             user_id(scope) if "user" in scope and not self.anyone else "",
-        )
-        return f"{self.engine.prefix()}http:{digest(parts)}"
+            tuple(keyed),
+        ]
+        return key if self.engine.partition is None else self.engine.prefix() + key
 
     def query(self, scope: Scope) -> bytes:
         query: bytes = scope.get("query_string", b"")
@@ -127,3 +139,15 @@ class Section:
         except (AssertionError, NotImplementedError, ValueError):
             return otherwise
         return self._rule._format.format_map(texts)
+
+
+class Sections(Memo[str, Section | None]):
+    """`sections[path]` is the first that covers the path."""
+
+    def __init__(self, sections: list[Section]) -> None:
+        by_group = {f"rule{index}": section for index, section in enumerate(sections)}
+        # One expression for all, so that a path with no rule costs one match however many there are.
+        match = re.compile(
+            "|".join(f"(?P<{name}>{each._rule._pattern})" for name, each in by_group.items())
+        ).match
+        super().__init__(lambda path: by_group[found.lastgroup or ""] if (found := match(path)) else None)

@@ -47,6 +47,7 @@ ANALYTICS_COOKIES = """
     """.split()  # noqa: SIM905
 
 _FORWARDED_NODE = re.compile(rb'(?<![^;, ])(?:for|by)=(?:"[\w.:\[\]-]*+"|[\w.-]*+)(?![^;, ])', re.IGNORECASE)
+_TO_SPACES = bytes.maketrans(b";,", b"  ")
 _REMEMBERED_NAMES = 512
 
 
@@ -112,7 +113,7 @@ class Screen:
     def _only_ignored_cookies(self, header: bytes) -> bool:
         # Some parsers also split at a space or a comma, and would find a session in "_ga=1 session=2".
         known = self._cookies.known
-        for cookie in header.replace(b";", b" ").replace(b",", b" ").split():
+        for cookie in header.translate(_TO_SPACES).split():
             name = cookie.partition(b"=")[0]
             if name not in known and not self._cookies.learn(name):
                 return False

@@ -68,7 +68,7 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True):
         )
 
     def is_for(self, request: Headers) -> bool:
-        return not self.vary or selector(self.vary, request) == self.selector
+        return selector(self.vary, request) == self.selector
 
     def lifetime(self, freshness: Freshness) -> Lifetime:
         keep = _KEPT_FOR_REVALIDATION if self.validators else 0

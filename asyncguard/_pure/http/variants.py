@@ -1,10 +1,12 @@
 """`Vary`: which requests a stored response is for (RFC 9111, section 4.1)."""
 
 from hashlib import blake2b
+from typing import Any
 
 from msgspec import msgpack
 
 from asyncguard._pure.http.fields import TOKEN, Headers, field, members
+from asyncguard._pure.http.memo import Memo
 
 _OPAQUE = frozenset({b"authorization", b"cookie", b"referer", b"user-agent"})
 _CASE_BLIND = frozenset({b"accept-encoding", b"accept-language"})
@@ -28,7 +30,18 @@ def varies_on(response: Headers) -> tuple[bytes, ...] | None:
 
 def selector(names: tuple[bytes, ...], request: Headers) -> str:
     """Equal for two requests exactly if they match in these headers."""
-    return digest([(name, _normalized(name, field(request, name))) for name in names]) if names else ""
+    if not names:
+        return ""
+    parts: list[object] = [names]
+    for name, value in request:
+        if name in names:
+            parts.append((name, value))
+    return _SELECTORS[tuple(parts)]
+
+
+def _selector(parts: tuple[Any, ...]) -> str:
+    names, *request = parts
+    return digest([(name, _normalized(name, field(request, name))) for name in names])
 
 
 def _normalized(name: bytes, value: bytes | None) -> bytes | None:
@@ -36,3 +49,6 @@ def _normalized(name: bytes, value: bytes | None) -> bytes | None:
     if value is None or name in _OPAQUE or b'"' in value:
         return value
     return b",".join(map(bytes.strip, (value.lower() if name in _CASE_BLIND else value).split(b",")))
+
+
+_SELECTORS = Memo(_selector)
