@@ -25,7 +25,8 @@ def create_app(upstream: str, cache: Cache, ttl: float = 60) -> web.Application:
             if response.status == 404:
                 return None
             response.raise_for_status()
-            return await response.json()
+            rates: dict[str, Any] = await response.json()
+            return rates
 
     async def show_rates(request: web.Request) -> web.Response:
         try:

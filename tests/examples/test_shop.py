@@ -130,6 +130,15 @@ async def test_a_message_on_the_stream_refreshes_a_product_with_one_query(shop):
     assert shop.new_queries()["products"] == 1
 
 
+def test_it_runs_without_redis(tmp_path):
+    log = tmp_path / "queries.log"
+    env = {"REDIS_URL": "", "SHOP_DATABASE": str(tmp_path / "shop.db"), "SHOP_QUERY_LOG": str(log)}
+    with serve("examples.shop.app:app", env=env) as url, httpx.Client(base_url=url, timeout=30) as client:
+        assert all(client.get(path).is_success for path in ["/products/1", "/categories/tea"] * 3)
+    queries = Counter(query.name for query in query_log.read(log))
+    assert queries["products"] == queries["cheapest"] == 1
+
+
 @pytest.mark.parametrize(
     ("method", "path", "body", "status"),
     [

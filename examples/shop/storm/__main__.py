@@ -59,6 +59,7 @@ def storm(options: argparse.Namespace, directory: Path) -> None:
 def main() -> None:
     options = parse_options()
     allow_many_connections()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as after Ctrl-C
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
