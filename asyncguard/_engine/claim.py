@@ -1,4 +1,4 @@
-"""The right to load one key, from the lock to the fenced store."""
+"""The right to load one key: its slot, its lock, and the ways in which it ends."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,15 @@ from typing import Any
 from asyncguard._engine.call import LOADING, Call
 from asyncguard._engine.flight import Failed, Flight, Landed, Order, Outcome
 from asyncguard._engine.slots import Slots
-from asyncguard._pure.codec import Unencodable
-from asyncguard._pure.entry import Entry
-from asyncguard._pure.lifetimes import REST, Lifetime, deadlines, is_client_error
-from asyncguard._pure.tokens import new_token, tick
+from asyncguard._engine.store import Load
+from asyncguard._pure.lifetimes import REST, Lifetime, is_client_error
+from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis.lease import Answer, Held, Lease, Mode
 
 logger = logging.getLogger("asyncguard")
+
+_LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
+_TIMER_SLACK = 0.002
 
 
 class Claim:
@@ -28,22 +30,18 @@ class Claim:
     is_loading = False
     companions: Collection[str] = ()  # the other keys that the same call of the loader is loading
     _has_ended = False
+    _is_overdue = False  # past `takeover`
     _lease: Lease | None = None  # once granted
     _slots: Slots | None = None  # while it holds one
-    _timer: asyncio.TimerHandle | None = None
-    _began = 0
-    _started = 0.0
-    _load_time = 0.0
-    _is_void = False
-    _is_overdue = False
+    _load: Load  # from `begin`, like the next
+    _timer: asyncio.TimerHandle
 
-    def __init__(self, call: Call, flight: Flight, has_slot: bool, is_refresh: bool = False) -> None:
+    def __init__(self, call: Call, flight: Flight, has_slot: bool) -> None:
         self.call = call
         self.loop = asyncio.get_running_loop()
         self.parent = LOADING.get()
         self._flights = call.engine.flights
         self._flight = flight
-        self._is_refresh = is_refresh
         # A load inside another takes no slot: its parents may hold them all.
         self._needs_slot = not has_slot and not (self.parent is not None and self.parent.is_loading)
         flight.leader = self
@@ -60,27 +58,19 @@ class Claim:
 
         `is_absent` says that a value other than None stands for a missing row.
         """
-        call, policy = self.call, self.call.policy
+        call, policy, load = self.call, self.call.policy, self._load
         self._stop_loading()
         try:
             if value is None or is_absent:
                 policy.absent += 1
             elif call.is_rejected and policy.filter and call.member:
                 await policy.filter.on_false_rejection(call.member)
-            try:
-                payload = None if value is None else policy.codec.encode(value, call.key)
-            except Unencodable as error:
-                if not policy.unstored["unencodable"] % 1000:
-                    logger.error("%s is not cached: %s", policy.name, error)
-                policy.unstored["unencodable"] += 1
-                if self._is_refresh:
-                    await self._drop_former(gone_from_redis=False)
-                self.disband()
-                return False
-            late_tags = (
-                tuple(tag for tag in dict.fromkeys(late_tags) if tag not in call.tags) if late_tags else ()
-            )
-            return await self._store(value, payload, lifetime, late_tags)
+            landed = await load.store(value, lifetime, late_tags)
+            if load.has_released_lock and not self._is_overdue:
+                self._flight.may_hold_lock = False
+            # A load that was taken over, and still ends first, serves its successor's waiters.
+            self._end(landed or Order.LOAD_ALONE, even_if_overdue=load.is_stored)
+            return load.is_stored
         finally:
             self.abandon()
 
@@ -161,11 +151,10 @@ class Claim:
         return answer
 
     def begin(self) -> "Claim":
-        policy = self.call.policy
-        policy.loads += 1
+        self.call.policy.loads += 1
+        self._load = Load(self.call, self._lease)
+        self._keep_alive_within(self.call.policy.takeover)
         self.is_loading = True
-        self._began, self._started = tick(), monotonic()
-        self._timer = self.loop.call_later(min(policy.lock_ttl / 3, policy.takeover), self._keep_alive)
         return self
 
     def serve(self, *, rest: float = 0, after_error: bool = False, has_waited: bool = False) -> Any:
@@ -185,83 +174,13 @@ class Claim:
         """Keep a new caller from waiting for a load whose value it could not take. From any thread."""
         call = self.call
         if self.loop.is_running() and not (
-            self.is_loading and call.engine.memory.history.changed(call.key, call.tags, self._began)
+            self.is_loading and call.engine.memory.history.changed(call.key, call.tags, self._load.began)
         ):
             return False
         self._flights.retire(self._flight)
         with contextlib.suppress(RuntimeError):  # its loop is closed
             self.loop.call_soon_threadsafe(self._renew)
         return True
-
-    async def _store(
-        self, value: Any, payload: bytes | None, lifetime: Lifetime, late: tuple[str, ...]
-    ) -> bool:
-        call, policy, engine, lease = self.call, self.call.policy, self.call.engine, self._lease
-        answer = Answer.REFUSED if self._is_void else Answer.GRANTED if lease else Answer.AWAY
-        if lease and late and not self._is_void:
-            answer = await lease.add_tags(late)
-        entry = self._entry(payload, lifetime, call.tags + late if late else call.tags)
-        unstored = None
-        if payload is not None and len(payload) > engine.settings.max_size:
-            unstored = "too large"
-        elif entry.kept_until <= entry.stored_at:
-            unstored = "invalidated" if lifetime.fresh else "no lifetime"
-
-        confirmed, reached_redis = tick(), False
-        if lease:
-            is_wanted = answer is Answer.GRANTED and not unstored
-            stored = await lease.store(entry if is_wanted else None, announce=call.is_reload)
-            answer = stored if answer is Answer.GRANTED else answer
-            reached_redis = stored is not Answer.AWAY
-            if reached_redis and not self._is_overdue:
-                self._flight.may_hold_lock = False
-        if answer is Answer.AWAY and engine.memory.history.changed(call.key, entry.tags, self._began):
-            answer = Answer.REFUSED
-        # Unconfirmed by Redis, the value is as good as a memory copy: no good if the user wants none.
-        if answer is Answer.REFUSED or (answer is Answer.AWAY and not engine.trusts_itself):
-            confirmed = self._began
-        if answer is Answer.REFUSED:
-            unstored = unstored or "invalidated"
-
-        if self._is_refresh and (unstored or (engine.redis and answer is Answer.AWAY)):
-            await self._drop_former(reached_redis)
-        elif not unstored:
-            engine.remember(call.key, entry, policy, value, self._began, is_refresh=self._is_refresh)
-        if unstored or (answer is Answer.AWAY and engine.redis):
-            policy.unstored[unstored or "Redis away or full"] += 1
-        self._end(Landed(entry, value, policy, confirmed), even_if_overdue=answer is not Answer.REFUSED)
-        return not unstored
-
-    async def _drop_former(self, gone_from_redis: bool) -> None:
-        """A refresh gives its caller a new value, so the former must go even if the new is not stored."""
-        engine = self.call.engine
-        if engine.redis is None:
-            engine.memory.drop(self.call.key)
-        elif gone_from_redis:
-            engine.memory.invalidate(self.call.key, 0, is_tag=False)
-        else:
-            await engine.invalidate_key(self.call.key, self.call.policy)
-
-    def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: tuple[str, ...]) -> Entry:
-        call, engine, lease = self.call, self.call.engine, self._lease
-        now = engine.clock.now()
-        settles_at = engine.memory.history.settles_at(call.key, tags, self._started + engine.clock.offset)
-        if lease and lease.settles_at < settles_at:
-            settles_at = lease.settles_at
-        is_warm = call.key in engine.warm_keys and lifetime.fresh > 0 and settles_at == float("inf")
-        if is_warm:
-            lifetime = lifetime._replace(renew_early=False)
-        times = deadlines(lifetime, now, call.policy.jitter, self._load_time, settles_at)
-        return Entry(
-            new_token(),
-            call.policy.version,
-            is_warm,
-            now,
-            *times,
-            tags,
-            lease.tokens if lease else b"",
-            payload,
-        )
 
     def _end(self, outcome: Outcome, *, even_if_overdue: bool = False) -> None:
         if self._has_ended:
@@ -277,7 +196,7 @@ class Claim:
 
     def _release(self, *, rest: bool = False) -> None:
         redis, flight = self.call.engine.redis, self._flight
-        if flight.leader in (self, None) and flight.may_hold_lock and not self._is_overdue:
+        if flight.may_hold_lock and flight.leader in (self, None) and not self._is_overdue:
             flight.may_hold_lock = False
             # A link that has closed must not be opened again for this: the lock will expire.
             if redis is not None and (link := redis.links.get(self.loop)) is not None:
@@ -287,15 +206,19 @@ class Claim:
         self.free_slot()
         if self.is_loading:
             self.is_loading = False
-            self._load_time = monotonic() - self._started
-            self.call.policy.time_load(self._load_time)
-            if self._timer is not None:
-                self._timer.cancel()
+            self._timer.cancel()
+            self._load.duration = monotonic() - self._load.started
+            self.call.policy.time_load(self._load.duration)
+
+    def _until_takeover(self) -> float:
+        return self._load.started + self.call.policy.takeover - monotonic()
+
+    def _keep_alive_within(self, longest: float) -> None:
+        pause = min(self.call.policy.lock_ttl / 3, _LONGEST_BETWEEN_RENEWALS, longest)
+        self._timer = self.loop.call_later(pause, self._keep_alive)
 
     def _keep_alive(self) -> None:
-        policy = self.call.policy
-        left = self._started + policy.takeover - monotonic()
-        if left < 0.002 and not self._is_overdue:
+        if not self._is_overdue and self._until_takeover() < _TIMER_SLACK:
             # Its lock expires about now, and its successor competes for it like any other process.
             self._is_overdue = True
             self.free_slot()
@@ -303,18 +226,16 @@ class Claim:
             if self._flight.leader is self:
                 self._flights.hand_over(self._flight)
         self._renew()
-        pause = min(policy.lock_ttl / 3, 60 if self._is_overdue else min(60, left))
-        self._timer = self.loop.call_later(pause, self._keep_alive)
+        self._keep_alive_within(_LONGEST_BETWEEN_RENEWALS if self._is_overdue else self._until_takeover())
 
     def _renew(self) -> None:
-        if self.is_loading and self._lease is not None and not self._is_void:
-            policy = self.call.policy
-            left = self._started + policy.takeover - monotonic()
-            self._lease.renew(max(0, min(policy.lock_ttl, left)), if_refused=self._give_way)
+        if self.is_loading and self._lease is not None and not self._load.is_void:
+            lock_ttl = max(0, min(self.call.policy.lock_ttl, self._until_takeover()))
+            self._lease.renew(lock_ttl, if_refused=self._give_way)
 
     def _give_way(self) -> None:
         """The value will not be stored, so nobody else should wait for it."""
         if self.is_loading:
-            self._is_void = True
+            self._load.is_void = True
             self._flights.retire(self._flight)
             self._release()
