@@ -2,13 +2,18 @@
 
 import enum
 import statistics
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 OURS = "asyncguard"
 
 
 class CheckFailed(Exception):
-    """An answer was wrong, or did not come from where the test says it does."""
+    """A library raised or hung, or its answer was wrong or did not come from where it should."""
+
+
+class NotOffered(Exception):
+    """The library has no such feature."""
 
 
 def require(condition, otherwise):
@@ -51,9 +56,16 @@ class Rate:
     def median(self):
         return statistics.median(self.rounds)
 
-    def fail(self, error):
-        self.failure = str(error) if isinstance(error, CheckFailed) else f"raised {type(error).__name__}"
-        self.rounds.clear()
+    @contextmanager
+    def noting_failure(self):
+        """A peer's failure is a result. Ours is a bug, and stops the run."""
+        try:
+            yield
+        except CheckFailed as error:
+            if self.role in (Role.OURS, Role.REFERENCE):
+                raise
+            self.failure = str(error)
+            self.rounds.clear()
 
 
 @dataclass(frozen=True)
@@ -88,14 +100,30 @@ class Race:
 
 
 @dataclass(frozen=True)
+class Stampede:
+    """What one library did about a cold key: the worst round's loads, and the medians of the rest."""
+
+    loads: int
+    failed_calls: int
+    wait: float
+    commands: int
+
+
+@dataclass(frozen=True)
+class StampedeResult:
+    name: str
+    title: str
+    longest_wait: float
+    most_commands: int
+    libraries: dict[str, Stampede]
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What a drill observed, and whether an application would come through it unharmed."""
 
     text: str
     safe: bool | None
-
-
-NOT_OFFERED = Outcome("not offered", None)
 
 
 @dataclass(frozen=True)
@@ -110,9 +138,5 @@ def interleave(entrants, rounds):
     for _ in range(rounds):
         for rate, measure in entrants:
             if rate.failure is None:
-                try:
+                with rate.noting_failure():
                     rate.rounds.append(measure())
-                except Exception as error:
-                    if rate.role is Role.OURS and not isinstance(error, CheckFailed):
-                        raise
-                    rate.fail(error)

@@ -42,9 +42,9 @@ class UserModel(pydantic.BaseModel):
     score: float
 
 
-def record(user_id) -> UserRecord:
+def record(user_id):
     return UserRecord(**small_dict(user_id))
 
 
-def model(user_id) -> UserModel:
+def model(user_id):
     return UserModel(**small_dict(user_id))

@@ -1,16 +1,18 @@
 import aiocache
-from aiocache.serializers import MsgPackSerializer, PickleSerializer
+import msgpack
+from aiocache.serializers import BaseSerializer, PickleSerializer
 
-from . import Tier
-from .base import LOCK_SECONDS, TIMEOUT_SECONDS, TTL, USER_KEY, BaseAdapter, host_and_port, require_async
+from benchmarks.setups import Tier
+
+from .base import TIMEOUT_SECONDS, TTL, USER_KEY, BaseAdapter, host_and_port, require_async
 
 
 class Adapter(BaseAdapter):
-    async def open(self, url, tier, tuned=False, msgpack=False):
+    async def open(self, url, tier, tuned=False, serializer="pickle"):
         self._decorator = aiocache.cached
         self._options = options = {"ttl": TTL}
         if tuned:
-            options["serializer"] = _BinaryMsgPack() if msgpack else PickleSerializer()
+            options["serializer"] = _MsgPack() if serializer == "msgpack" else PickleSerializer()
         if tier is Tier.PROCESS:
             options.update(cache=aiocache.Cache.MEMORY, timeout=None)
             return
@@ -20,7 +22,7 @@ class Adapter(BaseAdapter):
             options.update(timeout=None, connection_pool_kwargs={"socket_timeout": None})
         if tier is Tier.GUARDED:
             self._decorator = aiocache.cached_stampede
-            options.update(lease=LOCK_SECONDS, timeout=TIMEOUT_SECONDS, serializer=PickleSerializer())
+            options.update(timeout=TIMEOUT_SECONDS, serializer=PickleSerializer())
             # It merges no callers, so each needs a connection, and the default pool raises past 100.
             options.update(pool_max_size=1000)
 
@@ -36,8 +38,13 @@ class Adapter(BaseAdapter):
         return aiocache.multi_cached("user_ids", namespace="user", **self._options)(function)
 
 
-class _BinaryMsgPack(MsgPackSerializer):
-    """As shipped, it has the Redis reply decoded as UTF-8, which fails, or else returns text as bytes."""
+class _MsgPack(BaseSerializer):
+    """Its own `MsgPackSerializer` either decodes Redis's reply as UTF-8 or gives text back as bytes."""
 
     DEFAULT_ENCODING = None
-    loads = staticmethod(lambda data: data and aiocache.serializers.serializers.msgpack.loads(data))
+
+    def dumps(self, value):
+        return msgpack.dumps(value)
+
+    def loads(self, value):
+        return value and msgpack.loads(value)

@@ -1,18 +1,22 @@
 from functools import partial
 
 from asyncguard import Cache
+from benchmarks.setups import Tier
 
-from . import Tier
 from .base import TENANT, TTL, USER_KEY, BaseAdapter
+
+
+def new_cache(url, tier):
+    if tier is Tier.PROCESS:
+        return Cache()
+    return Cache(url, memory_bytes=0) if tier is Tier.REDIS else Cache(url)
 
 
 class Adapter(BaseAdapter):
     ids_per_fill = 1_000_000
 
     async def open(self, url, tier):
-        self._cache = Cache() if tier is Tier.PROCESS else Cache(url)
-        if tier is Tier.REDIS:
-            self._cache.configure(memory_bytes=0)
+        self._cache = new_cache(url, tier)
 
     def cached(self, function, key=None, **options):
         return self._cache.cached(ttl=TTL, key=key and key.template, **options)(function)

@@ -7,16 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from benchmarks.results import NotOffered
+
 TTL = 3600
-# Where a peer lets us choose, the drills give it the values that asyncguard has by default.
-LOCK_SECONDS = 5
+# In the drills, each peer gets the timeout that asyncguard has by default.
 TIMEOUT_SECONDS = 0.5
 
 TENANT = ContextVar("tenant")
-
-
-class NotOffered(Exception):
-    """The library has no such feature."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,9 @@ class BaseAdapter:
 
     def shared(self, function):
         """Cache it for callers that promise not to change the value."""
+        return self.cached(function)
+
+    def cached_record(self, function, record_type):
         return self.cached(function)
 
     def tagged(self, function, key, tags):

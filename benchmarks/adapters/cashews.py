@@ -4,8 +4,9 @@ from functools import partial
 import cashews
 from redis.asyncio import ConnectionPool
 
-from . import Tier
-from .base import TTL, USER_KEY, BaseAdapter, Key, require_async
+from benchmarks.setups import Tier
+
+from .base import TIMEOUT_SECONDS, TTL, USER_KEY, BaseAdapter, Key, require_async
 
 _FILLERS = 64
 
@@ -20,6 +21,8 @@ class Adapter(BaseAdapter):
         settings = (
             {"socket_timeout": None, "health_check_interval": 0, "max_connections": 100} if tuned else {}
         )
+        if tier is Tier.GUARDED:
+            settings["socket_timeout"] = TIMEOUT_SECONDS
         if tier is Tier.PROCESS:
             self._cache.setup("mem://")
         elif url.startswith("redis+cluster"):

@@ -1,8 +1,8 @@
 """The speed rows of the function caches."""
 
 from benchmarks import values
-from benchmarks.adapters import Tier
 from benchmarks.results import Target
+from benchmarks.setups import Tier
 
 from . import styles
 from .filters import AbsentIds, Fill
@@ -10,6 +10,8 @@ from .speed import SpeedRow
 from .workloads import BatchHits, BlockingHits, Hits, Invalidations, Misses
 
 _CROWD = {"callers": 64, "keys": 3000}
+# A memory tier only adds work here. We keep ours, as it is our default, and the peers go without.
+_NO_HITS = {"tier": Tier.MEMORY, "peer_tiers": (Tier.REDIS,)}
 _SMALL_BATCH = "asyncguard, 1,000 ids"
 
 
@@ -54,17 +56,15 @@ MAIN_PATHS = (
         "misses",
         "Misses, 64 callers (ours with lock and fence)",
         Misses(callers=64),
-        Tier.MEMORY,
-        4,
-        peer_tiers=(Tier.REDIS,),
+        ratio=4,
+        **_NO_HITS,
     ),
     _main(
         "absent-ids",
         "Absent ids turned away by the filter, 64 callers",
         AbsentIds(),
-        Tier.MEMORY,
-        15,
-        peer_tiers=(Tier.REDIS,),
+        ratio=15,
+        **_NO_HITS,
     ),
     _main("filter-fill", "Filling the filter from a source", Fill(), Tier.REDIS, 100, unit="ids/s"),
     _main("batch-1k", "1,000 ids from Redis in one call", BatchHits(1000), Tier.REDIS, 2, unit="ids/s"),
@@ -85,16 +85,23 @@ OTHER_PATHS = (
     *_from_both_tiers("template", "A key template", styles.template),
     *_from_both_tiers("tags", "Two tags", styles.tagged),
     *_from_both_tiers("partition", "A partition", styles.partitioned),
-    *_from_both_tiers("dataclass", "A dataclass", value_of=values.record),
-    *_from_both_tiers("pydantic", "A pydantic model", value_of=values.model),
+    *_from_both_tiers("dataclass", "A dataclass", styles.record, value_of=values.record),
+    *_from_both_tiers("pydantic", "A pydantic model", styles.record, value_of=values.model),
     *_from_both_tiers("get-or-load", "`get_or_load`", styles.get_or_load),
     *_from_both_tiers("asyncio", "The default asyncio loop", default_loop=True),
     _other("sync-memory", "A sync function: memory", BlockingHits(), Tier.MEMORY),
     _other("sync-redis", "A sync function: Redis, one thread", BlockingHits(), Tier.REDIS),
-    _other("megabyte-memory", "1 MB values: memory", Hits(keys=10, value_of=values.megabyte), Tier.MEMORY),
-    _other("megabyte-redis", "1 MB values: Redis", Hits(keys=10, value_of=values.megabyte), Tier.REDIS),
-    _other("invalidate-1", "Invalidation, one caller", Invalidations(), Tier.REDIS),
-    _other("invalidate-64", "Invalidation, 64 callers", Invalidations(callers=64), Tier.REDIS),
+    _other(
+        "megabyte-memory",
+        "1 MB of text in a dict: memory",
+        Hits(keys=10, value_of=values.megabyte),
+        Tier.MEMORY,
+    ),
+    _other(
+        "megabyte-redis", "1 MB of text in a dict: Redis", Hits(keys=10, value_of=values.megabyte), Tier.REDIS
+    ),
+    _other("invalidate-1", "Invalidation, one caller", Invalidations(), **_NO_HITS),
+    _other("invalidate-64", "Invalidation, 64 callers", Invalidations(callers=64), **_NO_HITS),
     _other("cluster", "A cluster of three: Redis, 64 callers", Hits(**_CROWD), Tier.REDIS, cluster=True),
     _other("delay-1", "1 ms to Redis, one caller", Hits(), Tier.REDIS, delay=0.001),
     _other("delay-64", "1 ms to Redis, 64 callers", Hits(**_CROWD), Tier.REDIS, delay=0.001),

@@ -2,23 +2,20 @@
 
 import asyncio
 import cProfile
-import multiprocessing
 import pstats
-import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import uvloop
 
-from benchmarks.adapters import Tier, setups
-from benchmarks.adapters.base import NotOffered
-from benchmarks.results import Race, Rate, Role, Target, interleave, require
-from tests.support import Proxy, RedisCluster, RedisServer, Worker
+from benchmarks.adapters import SETUPS, open_adapter
+from benchmarks.remote import Remote
+from benchmarks.results import NotOffered, Race, Rate, Role, Target, interleave
+from benchmarks.setups import Tier, check_tier, keys_read, select
+from tests.support import Proxy, RedisCluster, RedisServer
 
 from .workloads import BatchHits, Hits, Workload
-
-_DEADLINE = 120
 
 
 @dataclass(frozen=True)
@@ -37,127 +34,85 @@ class SpeedRow:
     default_loop: bool = False
 
     def run(self, effort):
+        rates, entrants = [], []
         with ExitStack() as cleanup:
-            rates, entrants = [], []
             for rate, setup, workload in self._entries(effort):
-                try:
-                    entrants.append((rate, _Runner(self, setup, workload, effort.seconds, cleanup).measure))
-                except NotOffered:
-                    continue
-                except Exception as error:
-                    if rate.role is Role.OURS:
-                        raise
-                    rate.fail(error)
-                rates.append(rate)
+                with suppress(NotOffered):
+                    with rate.noting_failure():
+                        entrants.append((rate, self._enter(setup, workload, effort.seconds, cleanup)))
+                    rates.append(rate)
             interleave(entrants, effort.rounds)
         return Race(self.name, self.title, self.unit, self.targets, rates)
 
-    def profile(self, seconds):
+    def profile(self):
         """Run asyncguard alone, in this process, and print where its time goes."""
 
         async def main(url):
-            adapter = await setups(self.tier, peers=False)[0].open(url)
-            with adapter.tenant("north"):
-                await self.workload.start(adapter)
-                length = await _calibrate(self.workload, seconds)
-                with cProfile.Profile() as profile:
-                    await self.workload.run(length)
+            timer = _Timer(self.workload)
+            await timer.start(select(SETUPS, self.tier, peers=False)[0], url, seconds=1)
+            with cProfile.Profile() as profile:
+                await timer.time()
             pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(35)
 
         with ExitStack() as cleanup:
-            _, url = self.start_redis(cleanup)
-            self.run_loop(main(url))
+            _, url = self._start_redis(cleanup)
+            self._run_loop(main(url))
 
-    def start_redis(self, cleanup):
-        redis = cleanup.enter_context(RedisCluster() if self.cluster else RedisServer())
-        front = cleanup.enter_context(Proxy(redis.port, delay=self.delay)) if self.delay else redis
-        return redis, front.url
-
-    def run_loop(self, main):
-        return (asyncio.run if self.default_loop else uvloop.run)(main)
+    @property
+    def _run_loop(self):
+        return asyncio.run if self.default_loop else uvloop.run
 
     def _entries(self, effort):
-        [ours] = setups(self.tier, peers=False)
+        [ours] = select(SETUPS, self.tier, peers=False)
         yield Rate(ours.label, Role.OURS), ours, self.workload
         for label, workload in self.references.items():
             yield Rate(label, Role.REFERENCE), ours, workload
         tiers = self.peer_tiers or (self.tier,)
-        for setup in setups(*tiers, peers=effort.peers):
+        for setup in select(SETUPS, *tiers, peers=effort.peers):
             if setup.role is Role.PEER or (setup.at_defaults and self.with_defaults):
                 label = f"{setup.label}, {setup.tier.name.lower()}" if len(tiers) > 1 else setup.label
                 yield Rate(label, setup.role), setup, self.workload
 
+    def _enter(self, setup, workload, seconds, cleanup):
+        redis, url = self._start_redis(cleanup)
+        timer = cleanup.enter_context(Remote(_Timer(workload), deadline=120, run_loop=self._run_loop))
+        timer.ask("start", setup, url, seconds)
+        return partial(_measure, timer, redis, setup.tier if isinstance(workload, Hits | BatchHits) else None)
 
-class _Runner:
-    """The parent's end of one set-up's process."""
-
-    def __init__(self, row, setup, workload, seconds, cleanup):
-        self._redis, url = row.start_redis(cleanup)
-        self._tier = setup.tier if isinstance(workload, Hits | BatchHits) else None
-        self._orders, far_end = multiprocessing.Pipe()
-        cleanup.enter_context(self._orders)
-        with far_end:
-            worker = Worker(_serve_rounds, row, setup, workload, url, seconds, far_end)
-            cleanup.enter_context(worker)
-        self._ask("start")
-
-    def measure(self):
-        self._ask("warm")
-        reads_before = self._reads()
-        units, seconds = self._ask("time")
-        reads = self._reads() - reads_before
-        if self._tier is Tier.REDIS:
-            require(reads >= units, "did not read Redis for every hit")
-        elif self._tier is Tier.MEMORY:
-            require(reads <= units / 4, "read Redis for what should be memory hits")
-        return units / seconds
-
-    def _reads(self):
-        nodes = getattr(self._redis, "nodes", [self._redis])
-        return sum(node.client.info("stats")["keyspace_hits"] for node in nodes)
-
-    def _ask(self, order):
-        self._orders.send(order)
-        if not self._orders.poll(_DEADLINE):
-            raise TimeoutError(f"no answer to {order!r} within {_DEADLINE} s")
-        answer = self._orders.recv()
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+    def _start_redis(self, cleanup):
+        redis = cleanup.enter_context(RedisCluster() if self.cluster else RedisServer())
+        front = cleanup.enter_context(Proxy(redis.port, delay=self.delay)) if self.delay else redis
+        return redis, front.url
 
 
-def _serve_rounds(row, setup, workload, url, seconds, orders):
-    async def obey():
-        await next_order()
-        adapter = await setup.open(url)
-        with adapter.tenant("north"):
-            await workload.start(adapter)
-            length = await _calibrate(workload, seconds)
-            orders.send(None)
-            while True:
-                if await next_order() == "time":
-                    orders.send(await workload.run(length))
-                else:
-                    # The wait for its turn has cooled the processor's caches, and aged a memory tier.
-                    orders.send(await workload.run(length // 10) if length >= 10 else None)
-
-    next_order = partial(asyncio.to_thread, orders.recv)
-
-    async def main():
-        try:
-            await obey()
-        except Exception as error:
-            error.add_note("".join(traceback.format_exception(error)))
-            orders.send(error)
-            await asyncio.Event().wait()  # Not every peer shuts down quietly, so wait to be killed.
-
-    row.run_loop(main())
+def _measure(timer, redis, tier_of_hits):
+    timer.ask("warm")
+    reads_before = keys_read(redis)
+    units, seconds = timer.ask("time")
+    check_tier(tier_of_hits, hits=units, reads=keys_read(redis) - reads_before)
+    return units / seconds
 
 
-async def _calibrate(workload, seconds):
-    """Find how many calls each caller makes in about `seconds`. This is also the warm-up."""
-    length = 1
-    await workload.run(length)  # Opens connections.
-    while (taken := (await workload.run(length))[1]) < seconds / 8:
-        length *= 3
-    return max(1, round(length * seconds / taken))
+class _Timer:
+    def __init__(self, workload):
+        self._workload = workload
+
+    async def start(self, setup, url, seconds):
+        """Also finds how many calls each caller makes in about `seconds`."""
+        adapter = await open_adapter(setup, url)
+        self._tenant = adapter.tenant("north")
+        self._tenant.__enter__()  # For as long as the process lives.
+        await self._workload.start(adapter)
+        length = 1
+        await self._workload.run(length)  # Opens connections.
+        while (taken := (await self._workload.run(length))[1]) < seconds / 8:
+            length *= 3
+        self._length = max(1, round(length * seconds / taken))
+
+    async def warm(self):
+        """The wait for its turn has cooled the processor's caches, and aged a memory tier."""
+        if self._length >= 10:
+            await self._workload.run(self._length // 10)
+
+    async def time(self):
+        return await self._workload.run(self._length)

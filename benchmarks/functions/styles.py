@@ -18,8 +18,6 @@ class Database:
         async def get_user(user_id: int):
             return self.load(user_id)
 
-        if "return" in self.value_of.__annotations__:
-            get_user.__annotations__["return"] = self.value_of.__annotations__["return"]
         return get_user
 
 
@@ -45,6 +43,15 @@ def partitioned(adapter, database):
 
 def get_or_load(adapter, database):
     return adapter.get_or_load(database.loader())
+
+
+def record(adapter, database):
+    record_type = type(database.value_of(0))
+
+    async def get_user(user_id: int) -> record_type:
+        return database.load(user_id)
+
+    return adapter.cached_record(get_user, record_type)
 
 
 def keywords(adapter, database):

@@ -5,8 +5,7 @@ import itertools
 import time
 
 from benchmarks import values
-from benchmarks.adapters.base import NotOffered
-from benchmarks.results import require
+from benchmarks.results import NotOffered, require
 
 from . import styles
 from .styles import Database

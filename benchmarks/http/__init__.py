@@ -1,0 +1,1 @@
+"""Speed tests and fault drills for caches of HTTP responses."""

@@ -1,0 +1,2 @@
+def install(app, url, tier):
+    pass

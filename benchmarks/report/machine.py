@@ -1,0 +1,36 @@
+"""What the figures were measured on."""
+
+import os
+import platform
+import subprocess
+from importlib.metadata import version
+
+import psutil
+
+from tests.support import RedisServer
+
+_UNDERNEATH = ("redis", "hiredis", "uvloop", "uvicorn", "httptools", "starlette", "fastapi", "pydantic")
+
+
+def hardware():
+    memory = psutil.virtual_memory().total / 2**30
+    processor = " ".join(filter(None, [_processor_model(), platform.machine()]))
+    return f"{os.cpu_count()} cores ({processor}), {memory:.0f} GiB, {platform.system()}"
+
+
+def software():
+    with RedisServer() as redis:
+        server = redis.client.info("server")["redis_version"]
+    return f"Python {platform.python_version()}, Redis server {server}, {versions(_UNDERNEATH)}"
+
+
+def versions(packages):
+    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
+def _processor_model():
+    try:
+        lines = subprocess.run(["lscpu"], capture_output=True, text=True).stdout.splitlines()
+    except OSError:
+        return platform.processor()
+    return next((line.partition(":")[2].strip(" -") for line in lines if line.startswith("Model name")), "")
