@@ -1,13 +1,11 @@
 """Turns a source of ids into a filter's bits, in bounded memory and without stalling the event loop."""
 
 import asyncio
-import importlib
 import inspect
-import logging
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, KeysView, Sized
+from contextlib import closing
 from functools import partial
 from itertools import islice
-from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncguard._engine.background import in_thread
@@ -16,57 +14,63 @@ from asyncguard._pure.bloom import MOST_BITS, Header, bits_for, digests, hashes_
 if TYPE_CHECKING:
     from asyncguard._pure.bitset import Bitset
 
-logger = logging.getLogger("asyncguard")
-
 Ids: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 Source: TypeAlias = Callable[[], Ids | Awaitable[Ids]]
 
-_CHUNK = 4096
-# Up to here the digests are kept, so the size can follow the count. Past it, the next build's does.
-_MOST_KEPT = 2_000_000
+_CHUNK = 1024
+# Until this many are kept (32 MB) the size can follow the count. Past it, the next build's does.
+_MOST_KEPT_CHUNKS = 2048
+# Each call of numpy waits for the GIL again, so beside a busy event loop there must be few.
+_CHUNKS_PER_PASS = 64
 _HEADROOM = 1.25
-_REPORT_EVERY = 10.0
 
 
 class Scan:
-    def __init__(self, name: str, capacity: int, error_rate: float, former_members: int) -> None:
+    """`expected` is a guess at the number of members, to make room for."""
+
+    def __init__(self, name: str, capacity: int, error_rate: float, expected: int) -> None:
+        self.name = name
         self.count = 0
-        self._name = name
         self._capacity = capacity
         self._error_rate = error_rate
-        self._former_members = former_members
+        self._expected = expected
         self._kept: list[bytes] = []
         self._bitset: Bitset | None = None
         self._is_cancelled = False
-        self._next_report = monotonic() + _REPORT_EVERY
 
     async def run(self, source: Source) -> tuple[Header, memoryview]:
-        await in_thread(partial(importlib.import_module, "asyncguard._pure.bitset"))
         if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
             ids = source()
         else:
-            ids = await in_thread(partial(self._scan_in_thread, source), self._cancel)
+            ids = await self._in_thread(partial(self._scan_blocking, source))
         if inspect.isawaitable(ids):
             ids = await ids
         if isinstance(ids, AsyncIterable):
             await self._scan_async(ids)
         else:
-            for _ in self._chunks(ids):
-                await asyncio.sleep(0)
-        bitset = await in_thread(self._set_kept, self._cancel)
-        return Header(bitset.hashes, bitset.bits, self._capacity, self.count, 0), bitset.view()
+            with closing(self._chunks(ids)) as chunks:
+                for chunk in chunks:
+                    await self._take_and_pause(chunk)
+        result: tuple[Header, memoryview] = await self._in_thread(self._finish)
+        return result
+
+    async def _in_thread(self, work: Callable[[], Any]) -> Any:
+        return await in_thread(work, self._cancel)
 
     def _cancel(self) -> None:
         self._is_cancelled = True
 
-    def _scan_in_thread(self, source: Source) -> Any:
-        """A blocking cursor must be read by the thread that opened it."""
+    def _scan_blocking(self, source: Source) -> Any:
+        """A blocking cursor must be read, and closed, by the thread that opened it."""
         ids = source()
         if inspect.isawaitable(ids) or isinstance(ids, AsyncIterable):
             return ids
-        for _ in self._chunks(ids):
-            if self._is_cancelled:
-                break
+        with closing(self._chunks(ids)) as chunks:
+            for chunk in chunks:
+                if self._is_cancelled:
+                    break
+                if self._take(chunk):
+                    self._set_kept()
         return ()
 
     async def _scan_async(self, ids: AsyncIterable[Any]) -> None:
@@ -75,49 +79,54 @@ class Scan:
             async for id in ids:
                 chunk.append(id)
                 if len(chunk) == _CHUNK:
-                    self._take(chunk)
+                    await self._take_and_pause(chunk)
                     chunk = []
-                    await asyncio.sleep(0)
         finally:
             if inspect.isasyncgen(ids):
                 await ids.aclose()  # gives back its database connection now
         self._take(chunk)
 
-    def _chunks(self, ids: Any) -> Iterable[None]:
+    def _chunks(self, ids: Any) -> Generator[list[Any], None, None]:
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise TypeError(
-                f"the ids of the filter {self._name!r} must be an iterable of ids, not {type(ids).__name__}"
+                f"the ids of the filter {self.name!r} must be an iterable of ids, not {type(ids).__name__}"
             )
-        remaining = iter(ids)
-        while chunk := list(islice(remaining, _CHUNK)):
-            self._take(chunk)
-            yield
+        if isinstance(ids, Sized):
+            self._expected = max(self._expected, len(ids))
+        # The app may change its own collection meanwhile: a removal from a list would skip another id.
+        remaining = iter(tuple(ids) if isinstance(ids, list | set | dict | KeysView) else ids)
+        try:
+            while chunk := list(islice(remaining, _CHUNK)):
+                yield chunk
+        finally:
+            if inspect.isgenerator(remaining):
+                remaining.close()
 
-    def _take(self, ids: list[Any]) -> None:
+    async def _take_and_pause(self, ids: list[Any]) -> None:
+        await (self._in_thread(self._set_kept) if self._take(ids) else asyncio.sleep(0))
+
+    def _take(self, ids: list[Any]) -> bool:
+        """True if it is time to set the bits of those kept."""
         self._kept.append(digests(ids))
         self.count += len(ids)
-        if self._bitset is None and self.count > _MOST_KEPT:
-            self._allocate(max(self.count, self._former_members))
-        if self._bitset is not None:
-            # Two for one: the backlog shrinks, and no call takes long.
-            for _ in range(min(2, len(self._kept))):
-                self._bitset.add(self._kept.pop())
-        if monotonic() > self._next_report:
-            self._next_report = monotonic() + _REPORT_EVERY
-            logger.info("filter %r: %d ids scanned so far", self._name, self.count)
-
-    def _allocate(self, members: int) -> "Bitset":
-        from asyncguard._pure.bitset import Bitset
-
-        if members > self._capacity:
-            self._capacity = int(members * _HEADROOM)
-        bits = min(MOST_BITS, bits_for(self._capacity, self._error_rate))
-        self._bitset = Bitset(bits, hashes_for(bits, self._capacity))
-        return self._bitset
+        return len(self._kept) >= _MOST_KEPT_CHUNKS
 
     def _set_kept(self) -> "Bitset":
-        bitset = self._bitset or self._allocate(self.count)
+        bitset = self._bitset = self._bitset or self._allocate()
         while self._kept and not self._is_cancelled:
-            bitset.add(b"".join(self._kept[-4:]))
-            del self._kept[-4:]
+            bitset.add(b"".join(self._kept[-_CHUNKS_PER_PASS:]))
+            del self._kept[-_CHUNKS_PER_PASS:]
         return bitset
+
+    def _allocate(self) -> "Bitset":
+        from asyncguard._pure.bitset import Bitset
+
+        if (members := max(self.count, self._expected)) > self._capacity:
+            self._capacity = int(members * _HEADROOM)
+        bits = min(MOST_BITS, bits_for(self._capacity, self._error_rate))
+        return Bitset(bits, hashes_for(bits, self._capacity, self._error_rate))
+
+    def _finish(self) -> tuple[Header, memoryview]:
+        bitset = self._set_kept()
+        header = Header(bitset.hashes, bitset.bits, self._capacity, self.count, bitset.count_ones())
+        return header, bitset.view()

@@ -1,29 +1,31 @@
 """A filter's bitmap in Redis."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from asyncguard._pure.bloom import HEADER, Header
+from asyncguard._pure.bloom import HEADER, Header, members_per_step
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tokens import new_token
-from asyncguard._tiers.bitmap import BUSY, Build
+from asyncguard._tiers.bitmap import AWAY, Build, Refusal
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch, Call
 from asyncguard._tiers.redis.lookups import Probe
 from asyncguard._tiers.redis.tier import RedisTier
 
 BUILDER_TTL = 5.0
-# Both keep a command to a millisecond or two.
-_MEMBERS_PER_PROBE = 250
-_UPLOAD_BYTES = 1 << 19
+_UPLOAD_BYTES = 1 << 18
+_DONE, _LOST = 0, -1
 
 
 class RedisBitmap:
     def __init__(self, tier: RedisTier, name: str, on_due: Callable[[], None]) -> None:
-        self.built_at = 0.0
+        self.built_ms = 0
+        self.members_per_probe = 64  # until a header tells what one costs
         self._tier = tier
         self._keys = tier.names.filter(name)
         self._on_due = on_due
+        self._last_header = b""
         tier.filters.add(name)
 
     def probe(self, batch: Batch, digests: list[bytes]) -> Probe:
@@ -41,35 +43,27 @@ class RedisBitmap:
             self._tier.check_credentials()
         return verdicts()
 
-    async def describe(self) -> Header | str:
+    async def header(self) -> Header | str:
         batch = self._tier.link().batch()
         call = self.ask(batch, b"")
         await batch.wait()
         if call.reply is None:
-            self._tier.check_credentials()
-            return "Redis is away"
-        if isinstance(call.reply, bytes):
-            return call.reply.decode()
-        return Header.unpack(call.reply[0]) if self._is_trusted() else "Redis has only just returned"
+            return AWAY
+        return call.reply.decode() if isinstance(call.reply, bytes) else Header.unpack(call.reply[0])
 
-    async def begin(self, most_age: float, least_bits: int) -> Build | float | None:
-        token = new_token()
-        batch = self._tier.link().batch()
-        args = (token, milliseconds(BUILDER_TTL), milliseconds(most_age), least_bits)
-        call = batch.run(script.BEGIN_BUILD, self._keys, args)
-        build = _Build(self._tier, self._keys, token)
+    async def describe(self) -> Header | str:
+        header = await self.header()
+        if header == AWAY:
+            self._tier.check_credentials()
+        return header if isinstance(header, str) or self._is_trusted() else "Redis has only just returned"
+
+    async def begin(self, outdated_ms: int | None) -> Build | Refusal:
+        build = _Build(self._tier, self._keys)
         try:
-            await batch.wait()
+            return await build.begin(outdated_ms)
         except BaseException:
-            build.abort(0)
+            build.abort(0)  # a cancelled command may still run
             raise
-        match call.reply:
-            case [1, mark_index, former_members]:
-                build.mark_index, build.former_members = mark_index, former_members
-                return build
-            case [0, wait_ms]:
-                return BUSY if wait_ms < 0 else float(wait_ms / 1000)
-        return None
 
     def ask(self, batch: Batch, digests: bytes) -> Call:
         return batch.run(script.PROBE, self._keys[:1], (digests,))
@@ -80,8 +74,13 @@ class RedisBitmap:
             self._on_due()
         if not isinstance(call.reply, list) or not self._is_trusted():
             return None
-        self.built_at = Header.unpack(call.reply[0]).built_ms / 1000
-        return bytes(call.reply[1])
+        packed, verdicts = call.reply
+        if packed != self._last_header:
+            self._last_header, header = packed, Header.unpack(packed)
+            self.built_ms, self.members_per_probe = header.built_ms, members_per_step(header.hashes)
+            if header.counted > header.capacity:
+                self._on_due()
+        return bytes(verdicts)
 
     def _is_trusted(self) -> bool:
         return monotonic() >= self._tier.filters_trusted_from
@@ -98,8 +97,9 @@ class _Probes:
         batch.before_start(self._ask)
 
     def _ask(self, batch: Batch) -> None:
-        for start in range(0, len(self.digests), _MEMBERS_PER_PROBE):
-            some = self.digests[start : start + _MEMBERS_PER_PROBE]
+        each = self._bitmap.members_per_probe
+        for start in range(0, len(self.digests), each):
+            some = self.digests[start : start + each]
             self._calls.append((len(some), self._bitmap.ask(batch, b"".join(some))))
 
     def verdicts(self) -> bytes:
@@ -110,39 +110,54 @@ class _Probes:
 
 
 class _Build:
-    def __init__(self, tier: RedisTier, keys: Sequence[str], token: str) -> None:
-        self.former_members = 0
-        self.mark_index = 0
+    def __init__(self, tier: RedisTier, keys: Sequence[str]) -> None:
+        self.former: Header | None = None
+        self.journal_age = 0.0
         self._tier = tier
         self._keys = keys
-        self._token = token
+        self._token = new_token()
+        self._mark_index = 0
+
+    async def begin(self, outdated_ms: int | None) -> Build | Refusal:
+        batch = self._tier.link().batch()
+        args = (self._token, milliseconds(BUILDER_TTL), "any" if outdated_ms is None else outdated_ms)
+        call = batch.run(script.BEGIN_BUILD, self._keys, args)
+        await batch.wait()
+        if call.reply is None and outdated_ms is None:
+            self._tier.check_credentials()
+        if not call.reply:
+            return Refusal.AWAY if call.reply is None else Refusal.BUSY
+        self._mark_index, journal_ms, former = call.reply
+        self.journal_age = journal_ms / 1000
+        self.former = Header.unpack(former) if former else None
+        return self
 
     async def renew(self) -> bool:
-        return await self._step("renew") == 0
+        return await self._step("renew") != _LOST
 
     async def install(self, header: Header, bits: memoryview) -> bool:
-        if await self._step("upload", 0, header.pack()) != 0:
+        if await self._step("upload", 0, header.pack()) != _DONE:
             return False
         for start in range(0, len(bits), _UPLOAD_BYTES):
-            if (
-                await self._step("upload", HEADER.size + start, bytes(bits[start : start + _UPLOAD_BYTES]))
-                != 0
-            ):
+            piece = bytes(bits[start : start + _UPLOAD_BYTES])
+            if await self._step("upload", HEADER.size + start, piece) != _DONE:
                 return False
         at = await self._step("install")
-        while at > 0:
+        while at is not None and at > 0:
             at = await self._step("install", at)
-        return at == 0
+        return at == _DONE
 
     def abort(self, pause: float) -> None:
-        self._queue("abort", milliseconds(pause), b"")
+        # A link that has closed must not be opened again for this: the lock will expire.
+        if link := self._tier.links.get(asyncio.get_running_loop()):
+            self._queue(link.batch(), "abort", milliseconds(pause), b"")
 
-    async def _step(self, step: str, at: int = 0, data: bytes = b"") -> int:
-        batch, call = self._queue(step, at, data)
-        await batch.wait()
-        return -1 if call.reply is None else int(call.reply)
-
-    def _queue(self, step: str, at: int, data: bytes) -> tuple[Batch, Call]:
+    async def _step(self, step: str, at: int = 0, data: bytes = b"") -> int | None:
         batch = self._tier.link().batch()
-        args = (self._token, milliseconds(BUILDER_TTL), self.mark_index, step, at, data)
-        return batch, batch.run(script.CONTINUE_BUILD, self._keys, args)
+        call = self._queue(batch, step, at, data)
+        await batch.wait()
+        return None if call.reply is None else int(call.reply)
+
+    def _queue(self, batch: Batch, step: str, at: int, data: bytes) -> Call:
+        args = (self._token, milliseconds(BUILDER_TTL), self._mark_index, step, at, data)
+        return batch.run(script.CONTINUE_BUILD, self._keys, args)

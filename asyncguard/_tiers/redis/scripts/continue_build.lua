@@ -6,36 +6,37 @@
 -- KEYS: bitmap, journal, builder, staging
 -- ARGV: token, lock_ms, mark_index, step, at, data
 -- GETS: run_id
--- USES: _filter
-if redis.call('GET', builder) ~= token .. run_id then return -1 end
+-- USES: _filter, _filter_writes
+if call('GET', builder) ~= token .. run_id then return -1 end
 if step == 'abort' then
-  redis.call('UNLINK', builder, staging)
-  if at ~= '0' then redis.call('SET', builder, 'paused', 'PX', at) end
+  call('UNLINK', builder, staging)
+  if at ~= '0' then call('SET', builder, 'paused', 'PX', at) end
   return 0
 end
-if (redis.call('LINDEX', journal, mark_index) or ''):sub(9) ~= token:sub(2) then return -1 end
+if (call('LINDEX', journal, mark_index) or ''):sub(9) ~= token:sub(2) then return -1 end
 at = tonumber(at)
 if step == 'upload' then
   -- Before the writes below, after which a full server would take it.
-  if redis.call('STRLEN', staging) ~= at then return -1 end
-  redis.call('APPEND', staging, data)
+  if call('STRLEN', staging) ~= at then return -1 end
+  call('APPEND', staging, data)
 end
-redis.call('PEXPIRE', builder, lock_ms)
-redis.call('PEXPIRE', staging, lock_ms)
-redis.call('PEXPIRE', journal, 120000)
+call('PEXPIRE', builder, lock_ms)
+call('PEXPIRE', staging, lock_ms)
+call('PEXPIRE', journal, JOURNAL_TTL)
 if step ~= 'install' then return 0 end
 
 local header = read_header(staging)
 if not header then return -1 end
-local work = 0
-for _, additions in ipairs(redis.call('LRANGE', journal, at, at + 299)) do
-  if work > 2000 then break end
-  set_members(staging, header, additions, 9)
-  work, at = work + #additions / 16 * (header.hashes + 1), at + 1
+local length, commands = call('LLEN', journal), 0
+while at < length do
+  for _, item in ipairs(call('LRANGE', journal, at, at + 15)) do
+    if commands > 1500 then return at end
+    set_members(staging, header, item, 9)
+    commands, at = commands + 1 + #item / 16 * header.hashes, at + 1
+  end
 end
-if at < redis.call('LLEN', journal) then return at end
-redis.call('SETRANGE', staging, 32, struct.pack('>I8', now_ms()) .. run_id)
-redis.call('UNLINK', bitmap, builder)
-redis.call('RENAME', staging, bitmap)
-redis.call('PERSIST', bitmap)
+call('SETRANGE', staging, BUILT_BYTE, struct.pack('>I8', now_ms()) .. run_id)
+call('UNLINK', bitmap, builder)
+call('RENAME', staging, bitmap)
+call('PERSIST', bitmap)
 return 0

@@ -3,19 +3,18 @@
 -- ARGV: digests
 -- GETS: run_id
 -- USES: _filter
-local header, reason = whole_header(bitmap, run_id)
+local header, reason = read_header(bitmap)
 if not header then return reason end
-local verdicts, bits, call, format = {}, header.bits, redis.call, string.format
-for at = 1, #digests, 16 do
-  local position, step = first_position(header, digests, at)
-  local verdict = '\1'
-  for i = 0, header.hashes - 1 do
-    if call('GETBIT', bitmap, format('%d', position + HEADER_BYTES * 8)) == 0 then
-      verdict = '\0'
-      break
-    end
-    position = (position + step + i) % bits
+if header.run_id ~= run_id then return 'built on another server' end
+local verdicts, bits, hashes = {}, header.bits, header.hashes
+for n = 1, #digests / 16 do
+  local position, step, growth = unpack_struct(DIGEST, digests, n * 16 - 15)
+  local verdict = 1
+  for _ = 1, hashes do
+    verdict = call('GETBIT', bitmap, format('%d', position % bits + HEADER_BITS))
+    if verdict == 0 then break end
+    position, step = position + step, step + growth
   end
-  verdicts[#verdicts + 1] = verdict
+  verdicts[n] = verdict
 end
-return {header.raw, table.concat(verdicts)}
+return {header.raw, string.char(unpack(verdicts))}
