@@ -30,6 +30,7 @@ class Call:
     rest_until = 0.0
     is_rejected = False
     is_reload = False  # it wants a new load, however fresh the entry is
+    is_refresh = False  # and it voids the loads under way
 
     def __init__(
         self, engine: "Engine", policy: Policy, key: str, tags: tuple[str, ...], member: bytes | None = None

@@ -83,9 +83,9 @@ async def read(
 async def claim_for_refresh(call: Call) -> Claim:
     """Void the loads under way and claim the key, whatever it holds. Readers keep the former value."""
     _refuse_recursion(call)
-    call.is_reload = True
+    call.is_reload = call.is_refresh = True
     call.engine.memory.void_loads(call.key)
-    claim = Claim(call, call.engine.flights.supersede(call.key), has_slot=False, is_refresh=True)
+    claim = Claim(call, call.engine.flights.supersede(call.key), has_slot=False)
     try:
         await claim.take_slot()
         await claim.ask("force")
