@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from starlette.authentication import SimpleUser, UnauthenticatedUser
+from starlette.authentication import BaseUser, SimpleUser, UnauthenticatedUser
 from starlette.middleware.sessions import SessionMiddleware
 from starlette.responses import PlainTextResponse
 
@@ -163,7 +163,7 @@ async def test_a_credential_in_the_scope(cache, scope, detail):
 
 async def test_users_behind_one_varied_header_stay_apart(cache):
     app = CacheMiddleware(Origin(), cache, [Rule("/", ttl=60, vary=["x-tenant"])])
-    users = [SimpleUser("ann"), SimpleUser("bob"), SimpleUser("ann"), object(), object()]
+    users = [SimpleUser("ann"), SimpleUser("bob"), SimpleUser("ann"), BaseUser(), BaseUser()]
     assert [(await get(app, "/", {"x-tenant": "t"}, user=user)).text for user in users] == list("12134")
 
 

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from asyncguard._pure.http.conditions import excerpt
 from asyncguard._pure.http.fields import directives, end_to_end, http_date, printable_name
 from asyncguard._pure.http.freshness import Defaults, Freshness, assess
-from asyncguard._pure.http.sharing import Screen
+from asyncguard._pure.http.sharing import ANALYTICS_COOKIES, HARMLESS, IN_THE_KEY, Screen
 from asyncguard._pure.http.variants import selector, varies_on
 
 NOW = 784111777
@@ -189,3 +191,9 @@ def test_forwarded_is_in_the_key_without_its_addresses():
 
     assert key("for=192.0.2.1;host=a") == key('For="[2001:db8::1]:80";host=a') != key("for=192.0.2.1;host=b")
     assert key("for=1;host=a.for=1") != key("for=1;host=a.for=2")
+
+
+def test_the_manual_lists_every_name_that_is_not_a_credential():
+    manual = (Path(__file__).parents[2] / "docs" / "middleware.md").read_text()
+    names = [*map(bytes.decode, HARMLESS | IN_THE_KEY), *ANALYTICS_COOKIES]
+    assert [name for name in names if f"`{name}`" not in manual] == []

@@ -73,7 +73,7 @@ class Client:
         return self._answered_at is not None
 
     def wants_less(self, status: int, headers: Headers) -> Excerpt | None:
-        if not self._conditions:
+        if self.is_answered or not self._conditions:
             return None
         return excerpt(self._conditions, status, headers, content_length(headers), time())
 

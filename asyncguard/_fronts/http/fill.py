@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope
 from asyncguard._engine.call import LOADING
 from asyncguard._fronts.http.client import BODY, START, Client, NobodyListens
 from asyncguard._fronts.http.identity import session_state, unkeyed_credential
-from asyncguard._fronts.http.load import Load
+from asyncguard._fronts.http.load import PageLoad
 from asyncguard._pure.http.cache_status import cache_status
 from asyncguard._pure.http.fields import Headers, content_length, field, lower_cased, without
 from asyncguard._pure.http.freshness import FAILED, Freshness, assess
@@ -31,6 +31,7 @@ FILLING = "asyncguard.filling"
 
 _HOLD = 1.0
 _HOLD_AFTER_THE_END = 0.25
+_REWRITTEN = ("extensions", "headers", "query_string", FILLING)
 _BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
 
 
@@ -41,7 +42,7 @@ class Fill:
     _length: int | None
 
     def __init__(
-        self, load: Load, client: Client, scope: Scope, receive: Receive, keyed: Headers, miss: str
+        self, load: PageLoad, client: Client, scope: Scope, receive: Receive, keyed: Headers, miss: str
     ) -> None:
         self._load = load
         self._section = load.section
@@ -54,8 +55,8 @@ class Fill:
         self._began = monotonic()
         self._held: bytearray | None = None
         self._has_ended = False  # the last message of the held body has come
-        self._is_decided = False
-        self._has_served_its_own = False
+        self._is_decided = False  # it is too late for an older response to stand in
+        self._has_served_its_own = False  # the client got this call's response, by way of the store
         self._wants_another_call = False
         self._may_hear_the_client = asyncio.Event()
         self._turn = asyncio.Lock()  # between the app's messages and the timer's release
@@ -88,13 +89,11 @@ class Fill:
             for pending in (self._timer, self._release):
                 if pending is not None:
                     pending.cancel()
-        if self._wants_another_call:
             self._may_hear_the_client.set()
-            return False
-        # Outer middleware reads what the router leaves in the scope, to label its metrics.
-        ours = ("extensions", "headers", "query_string", FILLING)
-        self._scope.update({name: value for name, value in self._own_scope.items() if name not in ours})
-        return True
+            if not self._wants_another_call:
+                # Outer middleware reads what the router leaves in the scope, to label metrics and errors.
+                self._scope.update(item for item in self._own_scope.items() if item[0] not in _REWRITTEN)
+        return not self._wants_another_call
 
     def fresh_receive(self) -> Receive:
         """An empty request, then silence: one client's leaving must not cut short what others wait for."""
@@ -138,22 +137,11 @@ class Fill:
         if status in FAILED and await self._hide(status):
             return
         if status == 304 and former is not None and former.validators:
-            self._head = {
-                "type": START,
-                "status": former.status,
-                "headers": former.updated_by(head["headers"]),
-            }
-            self._held, self._has_ended = bytearray(former.body), True
-            await (self._let_go(reason) if (reason := self._refusal()) else self._store())
-            self._client.hang_up()  # The 304's own empty body is still to come.
+            await self._renew(former)
         elif (reason := self._refusal()) is None:
             self._held = bytearray()
             self._release_in(_HOLD)
-        elif (
-            reason == "too-large"
-            and not self._client.is_answered
-            and self._client.wants_less(status, head["headers"])
-        ):
+        elif reason == "too-large" and self._client.wants_less(status, head["headers"]):
             # The app can seek to a range, where we would have to read a gigabyte to reach it.
             await self._load.keep_private(status, reason, self._scope["path"])
             self._wants_another_call = self._is_decided = True
@@ -162,41 +150,43 @@ class Fill:
         else:
             await self._let_go(reason)
 
+    async def _renew(self, former: Stored) -> None:
+        """With the headers of its 304, the former response is judged as a new one: they may set a cookie."""
+        headers = former.updated_by(self._head["headers"])
+        self._head = {"type": START, "status": former.status, "headers": headers}
+        self._held, self._has_ended = bytearray(former.body), True
+        await (self._let_go(reason) if (reason := self._refusal()) else self._store())
+        self._client.hang_up()  # The 304's own empty body is still to come.
+
     def _refusal(self) -> str | None:
         """Why the head rules out sharing. If it does not, its freshness is noted."""
         status, headers, engine = self._head["status"], self._head["headers"], self._section.engine
         self._length = content_length(headers)
         if (self._length or 0) > engine.settings.max_size:
             return "too-large"
-        if self._head.get("trailers") or (
-            self._length is None and field(headers, b"content-length") is not None
-        ):
+        has_bad_length = self._length is None and field(headers, b"content-length") is not None
+        if has_bad_length or self._head.get("trailers"):
             return "framing"
-        verdict = assess(
-            status, headers, self._section.defaults, engine.clock.now(), monotonic() - self._began
-        )
+        delay = monotonic() - self._began
+        verdict = assess(status, headers, self._section.defaults, engine.clock.now(), delay)
         if isinstance(verdict, str):
             return verdict
         self._freshness = verdict
-        return (
-            None if verdict.is_reusable or verdict.stale_if_error or validators(status, headers) else "stale"
-        )
+        has_a_use = verdict.is_reusable or verdict.stale_if_error or validators(status, headers)
+        return None if has_a_use else "stale"
 
     async def _on_chunk(self, held: bytearray, chunk: bytes, more: bool) -> None:
         if len(held) + len(chunk) > self._section.engine.settings.max_size:
             await self._let_go("too-large")
             return await self._client.relay({"type": BODY, "body": chunk, "more_body": more})
-        is_only_chunk = not held and bool(chunk)
         held += chunk
         if more:
             return
         self._has_ended = True
-        if self._length == len(held) or (
-            self._length is None and (is_only_chunk or self._head["status"] == 204)
-        ):
+        if self._length is not None:
+            await (self._store() if self._length == len(held) else self._give_up())
+        elif 0 < len(chunk) == len(held) or self._head["status"] == 204:  # It was never a stream.
             await self._store()
-        elif self._length is not None:
-            await self._give_up()
         else:
             # BaseHTTPMiddleware ends a stream that crashed in just this way, and raises afterwards. Only a
             # clean return proves it whole, and a background task must not keep everyone waiting for that.

@@ -1,5 +1,7 @@
 """Credentials that other middleware, or the server, has put into the scope."""
 
+from uuid import UUID
+
 from starlette.types import Scope
 
 from asyncguard._pure.http.fields import Headers
@@ -28,11 +30,8 @@ def user_id(scope: Scope) -> str:
     if isinstance(user, str | int):
         return ascii(user)
     for name in ("identity", "id", "username"):
-        try:
-            value = user.get(name) if isinstance(user, dict) else getattr(user, name, None)
-        except NotImplementedError:  # Starlette's BaseUser
-            continue
-        if value not in (None, ""):
+        value = _attribute(user, name, None)
+        if isinstance(value, str | int | UUID) and value != "":
             return ascii(value)
     return ""
 
@@ -43,4 +42,11 @@ def session_state(scope: Scope) -> str | None:
 
 
 def _is_authenticated(user: object) -> bool:
-    return user is not None and bool(getattr(user, "is_authenticated", True))
+    return user is not None and bool(_attribute(user, "is_authenticated", True))
+
+
+def _attribute(user: object, name: str, default: object) -> object:
+    try:
+        return user.get(name, default) if isinstance(user, dict) else getattr(user, name, default)
+    except NotImplementedError:  # Starlette's BaseUser, for what a subclass leaves out
+        return default

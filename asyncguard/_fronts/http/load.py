@@ -11,7 +11,7 @@ class AppFailed(Exception):
     """Stands for the app's error towards waiters, who never get that: it was raised for another request."""
 
 
-class Load:
+class PageLoad:
     """One call of the app for a page. With no claim, as after its first outcome, it stores nothing.
 
     `former` is the stored response for this same variant, if there is one.

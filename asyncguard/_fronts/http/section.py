@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -110,13 +111,11 @@ class Section:
 
     def tags(self, scope: Scope, parameters: dict[str, Any]) -> tuple[str, ...]:
         """`invalidate_path` finds a page by its whole path, its path in the app, or that in its mount."""
-        whole, local = scope.get("root_path", ""), route_path(scope)
-        roots = (whole, whole.removeprefix(scope.get("app_root_path", whole)), "")
-        paths = [root + path for root in roots for path in (local, self._usual_path(parameters, local))]
-        named = self.engine.tags(template.render(parameters) for template in self._rule._tags)
-        return tuple(
-            dict.fromkeys([*self.policy.tags, *map(self.engine.path_tag, dict.fromkeys(paths)), *named])
-        )
+        whole = scope.get("root_path", "")
+        roots = {whole, whole.removeprefix(scope.get("app_root_path", whole)), ""}
+        paths = sorted({root + path for path in self._spellings(scope, parameters) for root in roots})
+        named = dict.fromkeys(template.render(parameters) for template in self._rule._tags)
+        return (*self.policy.tags, *map(self.engine.path_tag, paths), *self.engine.tags(named))
 
     def member(self, parameters: dict[str, Any]) -> bytes | None:
         template = self._rule._member
@@ -127,18 +126,17 @@ class Section:
         )
 
     async def invalidate(self, scope: Scope) -> None:
-        root, local, parameters = scope.get("root_path", ""), route_path(scope), self.parameters(scope)
-        paths = {local} if parameters is None else {local, self._usual_path(parameters, local)}
+        root, paths = scope.get("root_path", ""), self._spellings(scope, self.parameters(scope))
         await self.engine.invalidate_tags(self.engine.path_tag(root + path) for path in paths)
 
-    def _usual_path(self, parameters: dict[str, Any], otherwise: str) -> str:
-        """Product 7 is also at /products/007, which must go when /products/7 is invalidated."""
-        converters = self._rule._converters
-        try:
-            texts = {name: converters[name].to_string(value) for name, value in parameters.items()}
-        except (AssertionError, NotImplementedError, ValueError):
-            return otherwise
-        return self._rule._format.format_map(texts)
+    def _spellings(self, scope: Scope, parameters: dict[str, Any] | None) -> set[str]:
+        """The path as it came and as the app would write it: /products/007 must go with /products/7."""
+        paths, converters = {route_path(scope)}, self._rule._converters
+        if parameters:
+            with suppress(AssertionError, NotImplementedError, ValueError):
+                texts = {name: converters[name].to_string(value) for name, value in parameters.items()}
+                paths.add(self._rule._format.format_map(texts))
+        return paths
 
 
 class Sections(Memo[str, Section | None]):

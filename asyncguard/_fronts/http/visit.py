@@ -11,7 +11,7 @@ from asyncguard._engine.claim import Claim
 from asyncguard._engine.read import read
 from asyncguard._fronts.http.client import Client, labelling, send_stored
 from asyncguard._fronts.http.fill import FILLING, Fill
-from asyncguard._fronts.http.load import AppFailed, Load
+from asyncguard._fronts.http.load import AppFailed, PageLoad
 from asyncguard._fronts.http.section import Section
 from asyncguard._pure.http.cache_status import HIT, cache_status
 from asyncguard._pure.http.fields import Header, Headers
@@ -90,7 +90,7 @@ class Visit:
             await self._forward(cache_status("fwd=stale"))
         else:
             await self._fill(
-                Load(self._section, call, None, page), Client(self._send, self._conditions), None
+                PageLoad(self._section, call, None, page), Client(self._send, self._conditions), None
             )
 
     async def _load(self, claim: Claim, page_key: str) -> None:
@@ -103,7 +103,7 @@ class Visit:
             if former is not None and call.can_be_served():
                 return await self._use(call, call.serve())
             return await self._forward(cache_status(self._miss))
-        load, client = Load(self._section, call, claim, stored), Client(self._send, self._conditions)
+        load, client = PageLoad(self._section, call, claim, stored), Client(self._send, self._conditions)
         if not can_be_served:
             return await self._fill(load, client, page_key)
 
@@ -118,7 +118,7 @@ class Visit:
         finally:
             answering.cancel()
 
-    async def _fill(self, load: Load, client: Client, page_key: str | None) -> None:
+    async def _fill(self, load: PageLoad, client: Client, page_key: str | None) -> None:
         miss = self._miss if load.former is None else "fwd=stale"
         fill = Fill(load, client, self._scope, self._receive, self._keyed, miss)
         if not await fill.run(self._app, page_key, self._patience):
