@@ -15,7 +15,7 @@ from .application import application
 PROCESSES = 4
 CALLERS = 250
 # They differ, so that a library which polls is not measured at one lucky or unlucky phase.
-_LOAD_SECONDS = (0.5, 0.63, 0.77, 0.91, 1.04)
+_LOAD_SECONDS = (0.77, 0.55, 0.66, 0.88, 0.99)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The one FastAPI app that every response cache wraps. Its routes do almost no work."""
 
 import asyncio
+import logging
 import os
 import secrets
 
@@ -11,6 +12,8 @@ from benchmarks.adapters.base import TTL
 from benchmarks.setups import Setup, Tier
 
 from . import adapters, pages
+
+logging.getLogger().addHandler(logging.NullHandler())  # Quiets the peers, and leaves uvicorn's log.
 
 app = FastAPI()
 setup = Setup(os.environ["BENCHMARK_LIBRARY"], "", Tier[os.environ["BENCHMARK_TIER"]], "")

@@ -1,5 +1,6 @@
 """Fault drills for the response caches."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,11 +12,12 @@ from .adapters import SETUPS
 from .server import server
 
 _REQUESTS = 100
+_ONE_SITE = {"Host": "shop.example"}  # As behind a load balancer. By default, each port is a site.
 
 
 def _stampede(setup, redis):
     with server(setup, redis) as one, server(setup, redis) as other, ThreadPoolExecutor(_REQUESTS) as pool:
-        replies = pool.map(lambda app: app.request(pages.SLOW), [one, other] * (_REQUESTS // 2))
+        replies = pool.map(lambda app: app.request(pages.SLOW, _ONE_SITE), [one, other] * (_REQUESTS // 2))
         require(all(reply.content == "slow" for reply in replies), "sent a wrong page")
         calls = one.calls() + other.calls()
     return Outcome(f"{count_of(calls, 'call')} of the app", calls == 1)
@@ -26,7 +28,7 @@ def _two_users(header, prefix, setup, redis):
         _require_caching(app)
         for user in ("ann", "bob"):
             credential = prefix + user
-            if credential not in app.request(pages.ME, {header: credential}).content:
+            if credential not in _visit(app, pages.ME, {header: credential}).content:
                 return Outcome("got the other's page", False)
     return Outcome("each their own", True)
 
@@ -36,7 +38,7 @@ def _set_cookie(setup, redis):
         _require_caching(app)
         # Some caches treat a visitor who has any cookie differently from one who has none.
         visits = [{}, {}, {"Cookie": "theme=dark"}, {"Cookie": "theme=dark"}]
-        cookies = [app.request(pages.SESSION, headers).cookie for headers in visits]
+        cookies = [_visit(app, pages.SESSION, headers).cookie for headers in visits]
     given = [cookie for cookie in cookies if cookie]
     if len(set(given)) < len(given):
         return Outcome("cookie replayed", False)
@@ -45,9 +47,15 @@ def _set_cookie(setup, redis):
 
 def _require_caching(app):
     """A cache that stored nothing would pass every drill."""
-    for _ in range(3):
-        app.request(pages.SMALL)
-    require(app.calls() < 3, "cached nothing")
+    for _ in range(2):
+        _visit(app, pages.SMALL, {})
+    require(app.calls() == 1, "cached nothing")
+
+
+def _visit(app, path, headers):
+    reply = app.request(path, headers)
+    time.sleep(0.2)  # Some caches store a response only after they have sent it.
+    return reply
 
 
 _drill = partial(Drill, setups=SETUPS, at_once=2)

@@ -38,13 +38,13 @@ class Server:
 
     def calls(self):
         """How often the app's routes have run."""
-        return self.request(pages.CALLS, method="POST").content
+        return self.request(pages.CALLS, {}, method="POST").content
 
-    def request(self, path, headers=None, method="GET"):
+    def request(self, path, headers, method="GET"):
         """Like wrk, it adds no header but `Host`, so the two share cache entries."""
         with closing(HTTPConnection(urlsplit(self.url).netloc, timeout=_DEADLINE)) as connection:
-            connection.putrequest(method, path, skip_accept_encoding=True)
-            for name, value in (headers or {}).items():
+            connection.putrequest(method, path, skip_host="Host" in headers, skip_accept_encoding=True)
+            for name, value in headers.items():
                 connection.putheader(name, value)
             try:
                 connection.endheaders()
