@@ -143,11 +143,11 @@ class Claim:
         answer = await lease.take(mode, call.mark, lock_ttl, call.tags, expects_more_tags=policy.late_tags)
         if answer is Answer.GRANTED:
             self._lease = lease
-        elif answer is Answer.AWAY:
+        elif not lease.is_in_doubt:
+            self._flight.may_hold_lock = held_before
+        if answer is Answer.AWAY:
             redis.check_credentials()
             await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
-        else:
-            self._flight.may_hold_lock = held_before
         return answer
 
     def begin(self) -> "Claim":
@@ -220,7 +220,7 @@ class Claim:
     def _keep_alive(self) -> None:
         if not self._is_overdue and self._until_takeover() < _TIMER_SLACK:
             # Its lock expires about now, and its successor competes for it like any other process.
-            self._is_overdue = True
+            self._is_overdue = self._load.was_taken_over = True
             self.free_slot()
             self._flight.token, self._flight.may_hold_lock = new_token(), False
             if self._flight.leader is self:

@@ -23,6 +23,7 @@ class Load:
 
     duration = 0.0
     is_void = False  # its fence or one of its tags is known to have changed
+    was_taken_over = False
     is_stored = False
     has_released_lock = False
 
@@ -64,7 +65,7 @@ class Load:
             stored = await lease.store(entry if is_wanted else None, announce=call.is_reload)
             self.has_released_lock = stored is not Answer.AWAY
             answer = stored if answer is Answer.GRANTED else answer
-        if answer is Answer.AWAY and engine.memory.history.changed(call.key, tags, self.began):
+        if answer is Answer.AWAY and self._is_outdated_here(tags):
             answer = Answer.REFUSED
 
         if answer is Answer.REFUSED:
@@ -79,6 +80,14 @@ class Load:
             engine.remember(call.key, entry, policy, value, self.began, is_refresh=call.is_refresh)
         self.is_stored = not obstacle
         return Landed(entry, value, policy, confirmed)
+
+    def _is_outdated_here(self, tags: tuple[str, ...]) -> bool:
+        """Stands in for the fence where Redis cannot be asked."""
+        key, engine = self.call.key, self.call.engine
+        copy = engine.memory.get(key) if self.was_taken_over else None
+        if copy is not None and copy.entry.stored_at > self.started + engine.clock.offset:
+            return True
+        return engine.memory.history.changed(key, tags, self.began)
 
     def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: tuple[str, ...]) -> Entry:
         call, engine, lease = self.call, self.call.engine, self.lease

@@ -41,6 +41,7 @@ class Lease:
         self.tags: tuple[str, ...] = ()
         self.tokens = b""
         self.settles_at = math.inf
+        self.is_in_doubt = False  # it asked for the lock, and heard no answer
         self._key = key
         self._token = token + link.tier.signature
         self._names = link.tier.names
@@ -70,7 +71,8 @@ class Lease:
         log = batch.run_once(script.LOG_TAG, self._names.tag_log, "") if expects_more_tags else None
         self.tags, self.tokens, self.settles_at = (), b"", math.inf
         self._asked_at = self.link.tier.clock.now()
-        await batch.wait()
+        was_sent = batch.succeeded is None
+        self.is_in_doubt = not await batch.wait() and was_sent
         match claim.reply:
             case 1:
                 pass
@@ -148,6 +150,7 @@ class Lease:
         batch = self.link.batch()
         call = batch.run(script.RELEASE, self._keys[1:], (self._token, milliseconds(REST) if rest else 0))
         batch.then(partial(self._wake_waiters, call))
+        batch.then(lambda _: None if batch.succeeded else self.link.when_up(self.release))
 
     def _wake_waiters(self, call: Call, batch: Batch) -> None:
         if call.reply is not None and call.reply & 2:
