@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 
 from asyncguard import CacheMiddleware, Rule
-from tests.http.support import Origin, get
+from tests.http.support import Origin, expiry, get
 
 
 @pytest.fixture(params=["inside", "outside"])
@@ -136,3 +136,18 @@ async def test_a_header_that_other_middleware_adds_appears_once_on_the_tenth_hit
     for _ in range(11):
         reply = await get(app, "/")
     assert (reply.text, reply.outcome, reply.headers.getlist("x-stamp")) == ("1", "hit", ["1"])
+
+
+async def test_a_stale_page_is_sent_and_then_reloaded_beside_other_middleware(stack):
+    rule = Rule("/", ttl=0.1, stale_while_revalidate=60)
+    app = stack(
+        origin := Origin(), BaseHTTPMiddleware, rule, dispatch=lambda request, call_next: call_next(request)
+    )
+    await get(app, "/")
+    await expiry()
+    origin.open.clear()
+    origin.headers = {"cache-control": "max-age=60"}
+    reloading = get(app, "/")
+    await reloading.answered.wait()
+    origin.open.set()
+    assert [(await reloading).text, (await get(app, "/")).text] == ["1", "2"]

@@ -198,7 +198,8 @@ async def test_a_reload_that_never_ends_is_stopped(cache, caplog):
 async def test_a_truncated_body_is_never_stored(cache, wrap, steps, headers):
     origin = Origin(lambda request: StreamingResponse(chunks(*steps), headers=headers))
     app = CacheMiddleware(wrap(origin), cache, RULES)
-    with pytest.raises(KeyError) if isinstance(steps[-1], KeyError) else contextlib.nullcontext():
+    crash = pytest.raises((KeyError, ExceptionGroup))  # Older Starlette wraps it.
+    with crash if isinstance(steps[-1], KeyError) else contextlib.nullcontext():
         await get(app, "/")
     origin.respond = None
     assert [(await get(app, "/")).text for _ in range(2)] == ["2", "2"]
