@@ -25,10 +25,9 @@ async def carry_out(build: Build, scan: Scan, source: Source, *, delay: float = 
             watching = asyncio.create_task(_watch(build, scan, limit))
             try:
                 await asyncio.sleep(delay)
-                header, bits = await scan.run(source)
+                is_installed = await build.install(*await scan.run(source))
             finally:
                 watching.cancel()
-        is_installed = await build.install(header, bits)
     except TimeoutError:
         if not limit.expired():
             raise

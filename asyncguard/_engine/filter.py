@@ -234,7 +234,9 @@ class Filter:
             if is_installed:
                 return
             logger.warning("filter %r: the build was lost; trying again in %g s", self.name, pause)
-        self._paused_until, self._pause = monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+        # Longer than the fleet's pause, or a process whose source is broken would win every turn.
+        self._paused_until = monotonic() + pause + 2 * _RETRY
+        self._pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _scan_for(self, build: Build) -> Scan:
         # The former count includes additions that the source lacks, and that the journal brings back.

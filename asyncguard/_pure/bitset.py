@@ -1,10 +1,13 @@
 """Sets many members' bits at once. Imports numpy, so import it only to build a filter."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncguard._pure.bloom import FIRST_MASK
 
 _DIGEST = np.dtype([("first", "<i8"), ("step", "<u4"), ("growth", "<u4")])
+# In a bitmap that outgrows the processor's caches, going in order repays a sort several times.
+_CACHED_BYTES = 4 << 20
 _BYTES_PER_COUNT = 1 << 18  # counting holds the GIL
 
 
@@ -17,18 +20,15 @@ class Bitset:
         self._bytes = np.zeros((bits + 7) // 8, np.uint8)
 
     def add(self, digests: bytes) -> None:
-        parts = np.frombuffer(digests, _DIGEST)
-        position, step = parts["first"] & FIRST_MASK, parts["step"].astype(np.int64)
-        for _ in range(self.hashes):
-            position %= self.bits
-            index, mask = position >> 3, np.uint8(128) >> (position.astype(np.uint8) & 7)
-            while len(index):
-                # Of two writes to one byte only the last stays, so repeat those that were lost.
-                self._bytes[index] |= mask
-                lost = self._bytes[index] & mask == 0
-                index, mask = index[lost], mask[lost]
-            position += step
-            step += parts["growth"]
+        positions = self._positions(digests)
+        if len(self._bytes) > _CACHED_BYTES:
+            positions.sort()
+        index, mask = (positions >> 3).astype(np.intp), np.uint8(128) >> (positions.astype(np.uint8) & 7)
+        while len(index):
+            # Of two writes to one byte only the last stays, so repeat those that were lost.
+            self._bytes[index] |= mask
+            lost = np.flatnonzero(self._bytes[index] & mask == 0)
+            index, mask = index[lost], mask[lost]
 
     def count_ones(self) -> int:
         view = self.view()
@@ -37,3 +37,13 @@ class Bitset:
 
     def view(self) -> memoryview:
         return self._bytes.data
+
+    def _positions(self, digests: bytes) -> NDArray[np.uint32]:
+        parts = np.frombuffer(digests, _DIGEST)
+        position, step = parts["first"] & FIRST_MASK, parts["step"].astype(np.int64)
+        positions = np.empty((self.hashes, len(parts)), np.uint32)
+        for row in positions:
+            row[:] = position % self.bits
+            position += step
+            step += parts["growth"]
+        return positions.ravel()

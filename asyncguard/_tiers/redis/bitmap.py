@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from asyncguard._pure.bloom import HEADER, Header, members_per_step
+from asyncguard._pure.bloom import Header, members_per_step
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.bitmap import AWAY, Build, Refusal
@@ -12,9 +12,11 @@ from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch, Call
 from asyncguard._tiers.redis.lookups import Probe
 from asyncguard._tiers.redis.tier import RedisTier
+from asyncguard._tiers.redis.upload import pieces_of, set_in_pieces
 
 BUILDER_TTL = 5.0
-_UPLOAD_BYTES = 1 << 18
+# A string up to the first is cheap to grow. A command over the second could cut a replica off.
+_MOST_APPENDED, _MOST_SET = 2 << 20, 128 << 20
 _DONE, _LOST = 0, -1
 
 
@@ -136,12 +138,9 @@ class _Build:
         return await self._step("renew") != _LOST
 
     async def install(self, header: Header, bits: memoryview) -> bool:
-        if await self._step("upload", 0, header.pack()) != _DONE:
+        # Until it is installed, the token tells our staging key from that of a builder that lost the lock.
+        if not await self._upload(header._replace(run_id=self._token.encode()).pack(), bits):
             return False
-        for start in range(0, len(bits), _UPLOAD_BYTES):
-            piece = bytes(bits[start : start + _UPLOAD_BYTES])
-            if await self._step("upload", HEADER.size + start, piece) != _DONE:
-                return False
         at = await self._step("install")
         while at is not None and at > 0:
             at = await self._step("install", at)
@@ -151,6 +150,20 @@ class _Build:
         # A link that has closed must not be opened again for this: the lock will expire.
         if link := self._tier.links.get(asyncio.get_running_loop()):
             self._queue(link.batch(), "abort", milliseconds(pause), b"")
+
+    async def _upload(self, header: bytes, bits: memoryview) -> bool:
+        first = bits[: _MOST_SET if len(bits) > _MOST_APPENDED else 0]
+        if first:
+            if not await set_in_pieces(self._tier, self._keys[3], header, first, milliseconds(BUILDER_TTL)):
+                return False
+        elif await self._step("upload", 0, header) != _DONE:
+            return False
+        at = len(header) + len(first)
+        for piece in pieces_of(bits[len(first) :]):
+            if await self._step("upload", at, piece) != _DONE:
+                return False
+            at += len(piece)
+        return True
 
     async def _step(self, step: str, at: int = 0, data: bytes = b"") -> int | None:
         batch = self._tier.link().batch()

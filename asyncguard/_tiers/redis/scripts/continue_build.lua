@@ -26,7 +26,7 @@ call('PEXPIRE', journal, JOURNAL_TTL)
 if step ~= 'install' then return 0 end
 
 local header = read_header(staging)
-if not header then return -1 end
+if not header or header.run_id:sub(1, #token) ~= token then return -1 end
 local length, commands = call('LLEN', journal), 0
 while at < length do
   for _, item in ipairs(call('LRANGE', journal, at, at + 15)) do

@@ -1,0 +1,66 @@
+"""Stores one value of many megabytes without holding up Redis, the link or the event loop.
+
+Redis reads a long argument bit by bit, between other clients' commands, and then keeps the buffer
+as the value. Growing a string with APPEND copies it again and again: tens of ms at 60 MB.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import chain
+
+from redis.exceptions import RedisError
+
+from asyncguard._tiers.redis.address import Node
+from asyncguard._tiers.redis.batch import slot_of
+from asyncguard._tiers.redis.circuit import Circuit
+from asyncguard._tiers.redis.discovery import discover
+from asyncguard._tiers.redis.tier import RedisTier
+
+_PIECE_BYTES = 1 << 18
+_LEAST_PATIENCE = 5.0
+
+
+def pieces_of(data: memoryview) -> Iterator[bytes]:
+    return (bytes(data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES))
+
+
+async def set_in_pieces(tier: RedisTier, key: str, head: bytes, body: memoryview, ttl_ms: int) -> bool:
+    """SET `key` to `head + body`, on a connection of its own. False if Redis is away or refuses."""
+    opening = b"*5\r\n" + _bulk(b"SET") + _bulk(key.encode()) + b"$%d\r\n" % (len(head) + len(body))
+    closing = b"\r\n" + _bulk(b"PX") + _bulk(b"%d" % ttl_ms)
+    loop, patience = asyncio.get_running_loop(), max(tier.timeout, _LEAST_PATIENCE)
+    try:
+        connection = tier.address.dialer.connection(await _owner_of(tier, key))
+        try:
+            async with asyncio.timeout(patience) as limit:
+                await connection.connect()  # type: ignore[no-untyped-call, unused-ignore]
+                for piece in chain([opening + head], pieces_of(body), [closing]):
+                    if not connection.is_connected:
+                        # redis-py would reconnect unasked, and Redis take the rest for commands.
+                        raise ConnectionError("the connection was closed")
+                    await connection.send_packed_command((piece,), False)
+                    await asyncio.sleep(0)
+                    limit.reschedule(loop.time() + patience)
+                await connection.read_response()
+        finally:
+            # redis-py only closes, which waits for a frozen server to take what is still unsent.
+            if connection._writer is not None:
+                connection._writer.transport.abort()
+            await connection.disconnect(nowait=True)
+    except (RedisError, OSError) as error:
+        tier.on_refusal(error)
+        return False
+    return True
+
+
+async def _owner_of(tier: RedisTier, key: str) -> Node:
+    circuit = Circuit(tier.address, tier.timeout)
+    try:
+        await discover(circuit)
+        return circuit.owners[slot_of(key) % len(circuit.owners)]
+    finally:
+        await circuit.close()
+
+
+def _bulk(argument: bytes) -> bytes:
+    return b"$%d\r\n%b\r\n" % (len(argument), argument)
