@@ -1,10 +1,12 @@
 """The options of a cache, checked."""
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from asyncguard._engine.partition import portable
 from asyncguard._pure.options import seconds, switch, whole_number
 from asyncguard._tiers.redis.address import Address
 
@@ -38,8 +40,10 @@ class Settings:
             raise ValueError(
                 f"max_size must be at most 511 MiB, which is what Redis takes, not {self.max_size}"
             )
-        if self.partition is not None and not callable(self.partition):
-            raise TypeError(
-                f"partition must be a function, such as current_tenant.get, not {self.partition!r}"
-            )
+        if self.partition is not None:
+            if not callable(self.partition) or inspect.iscoroutinefunction(self.partition):
+                raise TypeError(
+                    f"partition must be a plain function, such as current_tenant.get, not {self.partition!r}"
+                )
+            self.partition = portable(self.partition)
         switch("enabled", self.enabled)

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncguard._engine.engine import Engine
-from asyncguard._engine.portal import PORTAL
-from asyncguard._fronts.loader import start_jobs_in_apps_loop
+from asyncguard._fronts.bridge import run_engine, run_loader
 
-# These may run the user's async code, whose connections belong to the app's loop if there is one.
-_RUN_LOADERS = ("refresh", "rebuild", "get_or_load", "__call__")
+_RUN_LOADERS = ("refresh", "rebuild")
 
 
 class Blocking:
-    """Gives `name_blocking` where the target has one, and otherwise runs `name` on the portal."""
+    """Gives `_name_blocking` where the target has one, and otherwise waits for `name`."""
 
     def __init__(
         self,
@@ -36,23 +34,22 @@ class Blocking:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._function is None:
             raise TypeError("sync is not a function: call one of its methods, as in .sync.invalidate(...)")
-        return self._blocking("__call__", self._function)(*self._args, *args, **kwargs)
+        call = functools.partial(self._function, *self._args, *args, **kwargs)
+        return run_loader(self._engine, call) if inspect.iscoroutinefunction(self._function) else call()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         method = getattr(self._target, f"_{name}_blocking", None) or getattr(self._target, name)
-        method = self._blocking(name, method)
+        if inspect.iscoroutinefunction(method):
+            method = self._waiting_for(method, name)
         return functools.partial(method, *self._args) if name in self._bound_methods else method
 
-    def _blocking(self, name: str, method: Any) -> Any:
-        if not inspect.iscoroutinefunction(method):
-            return method
-
+    def _waiting_for(self, method: Any, name: str) -> Any:
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            start_jobs_in_apps_loop(self._engine)
-            home = self._engine.background.home if name in _RUN_LOADERS else None
-            return PORTAL.run(method(*args, **kwargs), home)
+            if name in _RUN_LOADERS:
+                return run_loader(self._engine, functools.partial(method, *args, **kwargs))
+            return run_engine(self._engine, method(*args, **kwargs))
 
         blocking.__name__, blocking.__doc__ = name, method.__doc__
         return blocking

@@ -10,15 +10,16 @@ from typing import Any, Self, TypeVar, Unpack, cast
 from urllib.parse import unquote, urlsplit
 
 from asyncguard._engine.counters import Stats
-from asyncguard._engine.engine import Engine
 from asyncguard._engine.filter import Filter
 from asyncguard._engine.scan import Source
 from asyncguard._engine.settings import Settings
 from asyncguard._fronts import decorate
 from asyncguard._fronts.blocking import Blocking
 from asyncguard._fronts.bloom import BloomFilter, Id
+from asyncguard._fronts.bridge import run_loader
+from asyncguard._fronts.isolation import ISOLATION
 from asyncguard._fronts.keyed import KeyedLoads
-from asyncguard._fronts.types import BatchDecorator, CacheOptions, Decorator, LoadOptions, Ttl
+from asyncguard._fronts.types import BatchDecorator, BlockingCache, CacheOptions, Decorator, LoadOptions, Ttl
 from asyncguard._pure.keys import text_key
 from asyncguard._pure.options import Duration
 from asyncguard._pure.tags import EVERYTHING
@@ -41,16 +42,16 @@ class Cache:
     def __init__(
         self, redis: str | Client | _Omitted = _Omitted.OMITTED, **options: Unpack[CacheOptions]
     ) -> None:
-        self._engine = Engine(_settings(Settings(), redis, options))
+        self._engine = ISOLATION.engine(_settings(Settings(), redis, options))
         self._keyed = KeyedLoads(self._engine)
         self._default_scopes: set[str] = set()
-        self.sync = Blocking(self, self._engine)
+        self.sync = cast("BlockingCache", Blocking(self, self._engine))
 
     def configure(
         self, redis: str | Client | _Omitted = _Omitted.OMITTED, **options: Unpack[CacheOptions]
     ) -> None:
         """Change the options that are given, keep the others, and empty the memory tier."""
-        self._engine.configure(_settings(self._engine.settings, redis, options))
+        ISOLATION.configure(self._engine, _settings(ISOLATION.wanted[self._engine], redis, options))
 
     async def __aenter__(self) -> Self:
         await self._engine.open()
@@ -155,9 +156,7 @@ class Cache:
 
     def _get_or_load_blocking(self, key: str, loader: Callable[[], Any], **options: Any) -> Any:
         if inspect.iscoroutinefunction(loader):
-            return self.sync._blocking("get_or_load", functools.partial(self.get_or_load, key, loader))(
-                **options
-            )
+            return run_loader(self._engine, functools.partial(self.get_or_load, key, loader, **options))
         return self._keyed.get_blocking(key, loader, **options)
 
 

@@ -1,6 +1,5 @@
 """Checks a decorator's options and its function, and puts the parts together."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,8 @@ from asyncguard._engine.policy import Policy
 from asyncguard._fronts.bloom import BloomFilter
 from asyncguard._fronts.cached import CachedFunction
 from asyncguard._fronts.cached_many import CachedBatch
-from asyncguard._fronts.loader import Loader, NotFound
+from asyncguard._fronts.loader import Loader
+from asyncguard._fronts.not_found import NotFound
 from asyncguard._fronts.types import LoadOptions, Ttl
 from asyncguard._pure.codec import allows_none, learn_return_type
 from asyncguard._pure.keys import BatchKeyPlan, KeyPlan
@@ -87,6 +87,8 @@ def filter_of(engine: Engine, bloom: object) -> Filter | None:
 def refuse_unknown(options: Mapping[str, Any], known: type, where: str) -> None:
     names = list(known.__annotations__)
     for name in options.keys() - names:
+        import difflib
+
         close = difflib.get_close_matches(name, names, n=1)
         advice = f"Did you mean {close[0]}?" if close else f"It also takes {', '.join(names)}"
         raise TypeError(f"{where} has no option {name!r}. {advice}")

@@ -12,6 +12,7 @@ from asyncguard._engine.inspection import EntryInfo
 from asyncguard._engine.policy import Policy
 from asyncguard._fronts.blocking import Blocking
 from asyncguard._fronts.loader import Args, Kwargs, Loader
+from asyncguard._fronts.method import Method
 from asyncguard._pure.keys import KeyPlan
 from asyncguard._tiers.redis.ledger import Change
 
@@ -75,6 +76,7 @@ class Family:
     def equip(self, wrapper: Any, *, is_classmethod: bool) -> Any:
         """Give the wrapper the function's looks and the family's methods."""
         functools.update_wrapper(wrapper, self.func)
+        _resolve_annotations(wrapper, self.func)
         blocking = Blocking(self, self.engine, wrapper)
         for name in (*self.METHODS, "clear"):
             setattr(wrapper, name, getattr(self if self.is_async else blocking, name))
@@ -85,35 +87,24 @@ class Family:
         return Method.around(wrapper, frozenset(bound), is_classmethod)
 
 
-class Method(functools.partial[Any]):
-    """Binds `self` for `obj.get.refresh(42)` too, which a plain function cannot.
+def _resolve_annotations(wrapper: Any, func: Callable[..., Any]) -> None:
+    """Older FastAPI looks up quoted annotations in the wrapper's module, where it would find none."""
+    try:
+        signature = inspect.signature(func)
+    except NameError:  # Python 3.14 evaluates them here
+        return
+    names = getattr(inspect.unwrap(func), "__globals__", {})
 
-    It is a partial so that `inspect` sees the signature, and a coroutine function where there is one.
-    """
+    def resolved(annotation: Any) -> Any:
+        try:
+            return eval(annotation, names) if isinstance(annotation, str) else annotation
+        except Exception:  # a name that only type checkers see, or that comes later
+            return annotation
 
-    @classmethod
-    def around(cls, wrapper: Any, bound_methods: frozenset[str], is_classmethod: bool) -> "Method":
-        wrapper._bound_methods, wrapper._is_classmethod = bound_methods, is_classmethod
-        method = cls(wrapper)
-        method.__doc__ = wrapper.__doc__
-        return method
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        wrapper: Any = self.func
-        if self.args:
-            return self
-        if wrapper._is_classmethod:
-            return Method(wrapper, owner)
-        return wrapper if instance is None else Method(wrapper, instance)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__wrapped__":  # whose signature still has `self`
-            raise AttributeError(name)
-        wrapper: Any = self.func
-        if name == "sync" and self.args:
-            return wrapper.sync.bound(self.args, wrapper._bound_methods)
-        found = getattr(wrapper, name)
-        return functools.partial(found, *self.args) if name in wrapper._bound_methods else found
+    parameters = [p.replace(annotation=resolved(p.annotation)) for p in signature.parameters.values()]
+    plain = signature.replace(parameters=parameters, return_annotation=resolved(signature.return_annotation))
+    if any(isinstance(annotation, str) for annotation in getattr(func, "__annotations__", {}).values()):
+        wrapper.__signature__ = plain
 
 
 def is_async(func: Callable[..., Any]) -> bool:

@@ -1,45 +1,22 @@
 """Runs the user's loader under a claim, in the caller's own task or thread, and ends the claim."""
 
 import asyncio
-import contextlib
 import inspect
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias
 
 from asyncguard._engine.call import LOADING, Call
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.engine import Engine
-from asyncguard._engine.portal import PORTAL
 from asyncguard._engine.read import read
+from asyncguard._fronts.bridge import run_engine
+from asyncguard._fronts.bridge import start_jobs_in_apps_loop as start_jobs_in_apps_loop
+from asyncguard._fronts.not_found import NotFound
 from asyncguard._pure.lifetimes import LifetimeRule
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 ResultTags: TypeAlias = Callable[[Any, Args, Kwargs], tuple[str, ...]]
-
-
-class NotFound:
-    """The exception that stands for None."""
-
-    def __init__(self, example: Exception | type[Exception]) -> None:
-        if isinstance(example, type) and issubclass(example, Exception):
-            with contextlib.suppress(TypeError):
-                example = example()
-        if not isinstance(example, Exception):
-            raise TypeError(f"not_found must be an exception, such as HTTPException(404), not {example!r}")
-        self._example = example
-
-    def matches(self, error: Exception) -> bool:
-        status = getattr(self._example, "status_code", None)
-        return isinstance(error, type(self._example)) and getattr(error, "status_code", None) == status
-
-    def throw(self) -> NoReturn:
-        # A new object each time, as a shared one gathers tracebacks. Its __init__ may take anything.
-        cls = type(self._example)
-        error = cls.__new__(cls)
-        error.args = self._example.args
-        vars(error).update(vars(self._example))
-        raise error
 
 
 class Loader:
@@ -84,16 +61,19 @@ class Loader:
             finally:
                 _reset(loading)
         except Exception as error:
-            return PORTAL.run(self.fail(claim, error))
+            return run_engine(self.engine, self.fail(claim, error))
         except BaseException:
             claim.loop.call_soon_threadsafe(claim.abandon)
             raise
-        return PORTAL.run(self.commit(claim, value, args, kwargs))
+        return run_engine(self.engine, self.commit(claim, value, args, kwargs))
 
     def read_blocking(self, call: Call, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        start_jobs_in_apps_loop(self.engine)
-        found = PORTAL.run(read(call, patience=_patience(call)))
+        found = self.wait_for(read(call, patience=patience(call, asyncio._get_running_loop())))
         return self.load_blocking(found, func, args, kwargs) if type(found) is Claim else found
+
+    def wait_for(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Block on the engine. If the caller is interrupted, a claim that `work` has won is given up."""
+        return run_engine(self.engine, work, _abandon)
 
     async def commit(self, claim: Claim, value: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
@@ -119,18 +99,13 @@ def refuse_awaitable(value: Any) -> Any:
     return value
 
 
-def start_jobs_in_apps_loop(engine: Engine) -> None:
-    """An async source or loader must not run on the portal if its pool belongs to the app's loop."""
-    if engine.background.is_waiting:
-        from anyio import from_thread
-
-        with contextlib.suppress(RuntimeError):  # this is not one of the app's worker threads
-            from_thread.run_sync(engine.background.start)
+def _abandon(found: object) -> None:
+    if type(found) is Claim:
+        found.abandon()
 
 
-def _patience(call: Call) -> float | None:
+def patience(call: Call, loop: asyncio.AbstractEventLoop | None) -> float | None:
     """A blocking call made in an event loop must not wait for a load that needs that loop."""
-    loop = asyncio._get_running_loop()
     if loop is None:
         return None
     flight = call.engine.flights.get(call.key)

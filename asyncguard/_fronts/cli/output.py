@@ -1,0 +1,71 @@
+"""Text for a terminal. Anything may have come from Redis, so nothing reaches it unescaped."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+_COLOURS = {
+    **dict.fromkeys(("ok", "fresh", "whole"), "green"),
+    **dict.fromkeys(("warning", "stale", "invalidated", "unreadable", "not whole"), "yellow"),
+    "failed": "red",
+}
+
+_LONGEST_VALUE = 2000
+
+
+def inert(text: str) -> str:
+    """With escapes for control characters, line breaks and marks that reorder text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_rows(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(len(row[index]) for row in cells if index < len(row) - 1) for index in _padded(cells)]
+    for row in cells:
+        padding = [" " * (width - len(cell) + 2) for cell, width in zip(row[:-1], widths, strict=False)]
+        coloured = [typer.style(cell, fg=_COLOURS[cell]) if cell in _COLOURS else cell for cell in row]
+        typer.echo("".join(cell + pad for cell, pad in zip(coloured, [*padding, ""], strict=True)))
+
+
+def print_json(document: Any) -> None:
+    typer.echo(json.dumps(_as_json(document), indent=2).replace("\x7f", "\\u007f"))
+
+
+def print_error(message: str) -> None:
+    typer.echo(f"asyncguard: {inert(' '.join(message.split()))}", err=True)
+
+
+def brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json gives it all)"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count} B"
+
+
+def _padded(cells: list[list[str]]) -> range:
+    return range(max(map(len, cells)) - 1)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_json(item) for item in value]
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)

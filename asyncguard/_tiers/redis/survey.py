@@ -1,0 +1,126 @@
+"""Questions about the servers themselves, on connections of their own. Never on a request's path."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+from redis.exceptions import RedisError, ResponseError
+
+from asyncguard._pure.tokens import new_token
+from asyncguard._tiers.redis import script
+from asyncguard._tiers.redis.batch import Batch
+from asyncguard._tiers.redis.circuit import Circuit
+from asyncguard._tiers.redis.discovery import discover
+from asyncguard._tiers.redis.tier import RedisTier, _without_password
+from asyncguard._tiers.redis.wire import Wire
+
+_PINGS = 21
+
+
+class SurveyError(Exception):
+    """Redis cannot be reached, or refuses. The message is one line, with no password."""
+
+
+class Server(NamedTuple):
+    """None stands for what the server will not tell."""
+
+    name: str
+    version: str | None
+    latency: float | None  # the median round trip, in seconds
+    eviction_policy: str | None
+    used_bytes: int | None
+    most_bytes: int | None  # 0 is no limit
+
+
+class Survey:
+    def __init__(self, tier: RedisTier, circuit: Circuit) -> None:
+        self._tier = tier
+        self._circuit = circuit
+        self._wires = [circuit.wires[node] for node in sorted(circuit.primaries)]
+
+    async def servers(self) -> list[Server]:
+        return [await self._describe(wire) for wire in self._wires]
+
+    async def refusal_to_write(self) -> str | None:
+        batch = Batch(self._circuit.loop)
+        batch.run_once(script.DELETE, self._tier.names.write_test)
+        try:
+            await self._circuit.execute(batch)
+        except ResponseError as error:
+            return _without_password(error)
+        return None
+
+    async def refusal_to_relay(self) -> str | None:
+        """Send a message on the cache's own channel. Other listeners cannot read it, and ignore it."""
+        circuit, channel, message = self._circuit, self._tier.names.channel, new_token().encode()
+        heard = asyncio.Event()
+        listener = await circuit.dial(self._wires[0].node)
+        listener.on_message = lambda data: heard.set() if data == message else None
+        try:
+            await circuit.ask(listener, "SUBSCRIBE", channel)
+            await circuit.ask(self._wires[-1], "PUBLISH", channel, message)
+        except ResponseError as error:
+            return _without_password(error)
+        try:
+            await asyncio.wait_for(heard.wait(), self._tier.timeout)
+        except TimeoutError:
+            return "a message did not arrive"
+        return None
+
+    async def filter_names(self) -> list[str]:
+        """Of those that have a bitmap, or are being built."""
+        before = self._tier.names.filter("")[0].removesuffix("}")
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", before) + "*"
+        names = set()
+        for wire in self._wires:
+            cursor = None
+            while cursor != b"0":
+                cursor, keys = await self._circuit.ask(
+                    wire, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000
+                )
+                names |= {key.decode(errors="replace")[len(before) :].partition("}")[0] for key in keys}
+        return sorted(names)
+
+    async def _describe(self, wire: Wire) -> Server:
+        try:
+            text = (await self._circuit.ask(wire, "INFO", "memory")).decode(errors="replace")
+        except ResponseError:
+            text = ""
+        memory = dict(re.findall(r"(\w+):(\S+)", text))
+        used, most = (int(memory[name]) if name in memory else None for name in ("used_memory", "maxmemory"))
+        host, port = wire.node
+        return Server(
+            f"{host}:{port}" if host else str(self._tier.address),
+            wire.info.get("valkey_version") or wire.info.get("redis_version"),
+            await self._latency(wire),
+            memory.get("maxmemory_policy"),
+            used,
+            most,
+        )
+
+    async def _latency(self, wire: Wire) -> float | None:
+        times = []
+        for _ in range(_PINGS):
+            started = perf_counter()
+            try:
+                await self._circuit.ask(wire, "PING")
+            except ResponseError:
+                return None
+            times.append(perf_counter() - started)
+        return median(times)
+
+
+@asynccontextmanager
+async def survey(tier: RedisTier) -> AsyncIterator[Survey]:
+    circuit = Circuit(tier.address, tier.timeout)
+    try:
+        await discover(circuit)
+        yield Survey(tier, circuit)
+    except (RedisError, OSError) as error:
+        raise SurveyError(f"Redis at {tier.address}: {_without_password(error)}") from None
+    finally:
+        await circuit.close()
