@@ -84,6 +84,8 @@ async def claim_for_refresh(call: Call) -> Claim:
     """Void the loads under way and claim the key, whatever it holds. Readers keep the former value."""
     _refuse_recursion(call)
     call.is_reload = call.is_refresh = True
+    if (former := call.engine.memory.get(call.key)) is not None:
+        call.mark = former.entry.mark
     call.engine.memory.void_loads(call.key)
     claim = Claim(call, call.engine.flights.supersede(call.key), has_slot=False)
     try:
