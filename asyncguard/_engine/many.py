@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -11,141 +12,248 @@ from asyncguard._engine.engine import Engine
 from asyncguard._engine.policy import Policy
 from asyncguard._engine.read import BUSY, read
 from asyncguard._engine.slots import Slots
+from asyncguard._engine.together import together
 from asyncguard._pure.codec import Undecodable
 from asyncguard._pure.entry import Entry
+from asyncguard._pure.skim import skim
+from asyncguard._tiers.redis.bulk import Answer, Unchecked, read_in_pieces
+from asyncguard._tiers.redis.lookups import Tags
+
+_UNKNOWN = object()
+
+
+class BatchCall(Call):
+    index: int  # of its key's first place in the list
+    has_just_missed = False  # so a second look would only repeat the batch's own
+
+    async def look(self, *, in_memory: bool = True) -> None:
+        if self.has_just_missed:
+            self.has_just_missed = False
+        else:
+            await super().look(in_memory=in_memory)
 
 
 class ManyRead:
-    """Call `advance` until it gives no claims, end each claim that it gives, and always `close`.
+    """After `look`, call `advance` until it gives no claims, end each that it gives, and always `close`.
 
     It claims what is free before it waits for anything, and never waits while it holds a claim, so
-    two callers with overlapping keys cannot deadlock. `values` maps each key to its value.
+    two callers with overlapping keys cannot deadlock. All the claims of one load share one slot.
     """
 
-    def __init__(self, engine: Engine, policy: Policy) -> None:
-        self.values: dict[str, Any] = {}
+    def __init__(self, engine: Engine, policy: Policy, keys: list[str]) -> None:
+        """Takes the hits in memory, and needs no event loop."""
+        self.patience: Callable[[Call], float | None] = lambda call: None
         self._engine = engine
         self._policy = policy
-        self._missing: list[Call] = []
-        self._busy: list[Call] = []
-        self._tasks: dict[asyncio.Task[Any], Call] = {}
-        self._finished: list[asyncio.Task[Any]] = []
-        self._has_finished = asyncio.Event()
+        self._keys = keys
+        self._values: list[Any] = [None] * len(keys)
+        self._unknown: range | list[int] = range(len(keys))
+        self._repeats: list[tuple[int, int]] = []  # a place, and the first with the same key
+        self._pending: list[BatchCall] = []
         self._claims: list[Claim] = []
         self._slots: Slots | None = None
+        self._overdue: asyncio.TimerHandle | None = None
+        if len(engine.memory):
+            hit = engine.memory.hit
+            values = self._values = [make() if (make := hit(key, policy)) else _UNKNOWN for key in keys]
+            self._unknown = [index for index, value in enumerate(values) if value is _UNKNOWN]
 
-    def recall(self, keys: list[str]) -> list[str]:
-        """Take the hits in memory, and give the other keys, each once."""
-        memory, policy, values = self._engine.memory, self._policy, self.values
-        unique = list(dict.fromkeys(keys))
-        if not len(memory):
-            return unique
-        for key in unique:
-            if make := memory.hit(key, policy):
-                values[key] = make()
-        return [key for key in unique if key not in values]
+    @property
+    def is_complete(self) -> bool:
+        return not (self._unknown or self._pending or self._claims)
+
+    def values(self) -> list[Any]:
+        """One for each key, once it is complete."""
+        for index, first in self._repeats:
+            self._values[index] = self._values[first]
+        return self._values
+
+    def give(self, claim: Claim, value: Any) -> None:
+        self._values[index_of(claim)] = value
 
     async def look(
-        self, keys: list[str], tags: list[tuple[str, ...]], member: Callable[[str], bytes | None]
+        self, tags_of: Callable[[int], Tags] | None, member_of: Callable[[int], bytes | None]
     ) -> None:
-        """Take the plain hits in Redis, at less cost than the read path would."""
-        engine, policy, values = self._engine, self._policy, self.values
+        """Take the plain hits in Redis, at far less cost than the read path would."""
+        engine, policy, places = self._engine, self._policy, self._unknown
         if engine.background.is_waiting:
             engine.background.start()
-        if engine.redis is not None:
-            lookups = engine.redis.link().lookups()
-            entries = await lookups.many(keys, tags)
-            now, version, decode = engine.clock.now(), policy.version, policy.decode
-            before, has_memory = len(values), engine.settings.memory_bytes > 0
-            for key, entry in zip(keys, entries, strict=True):
-                if type(entry) is Entry and now < entry.renew_at and entry.version == version:
-                    try:
-                        values[key] = decode(entry, key)
-                    except Undecodable:
-                        continue
-                    if has_memory:
-                        engine.remember(key, entry, policy, values[key], lookups.since)
-            policy.redis_hits += len(values) - before
-            if len(values) - before == len(keys):
-                return
-        self._missing = [
-            Call(engine, policy, key, tags[index], member(key) if policy.filter else None)
-            for index, key in enumerate(keys)
-            if key not in values
-        ]
+        keys = self._keys if isinstance(places, range) else [self._keys[index] for index in places]
+        tags = policy.tags if tags_of is None else list(map(tags_of, places))
+        calls: dict[str, BatchCall] = {}
+
+        def want(position: int) -> BatchCall:
+            key, index = keys[position], places[position]
+            if (call := calls.get(key)) is not None:
+                self._repeats.append((index, call.index))
+                return call
+            its_tags = tags if isinstance(tags, tuple) else tags[position]
+            member = member_of(index) if policy.filter else None
+            call = calls[key] = BatchCall(engine, policy, key, its_tags, member)
+            call.index = index
+            return call
+
+        if engine.redis is None:
+            for position in range(len(keys)):
+                want(position)
+        else:
+            has_memory = engine.settings.memory_bytes > 0
+            pieces = read_in_pieces(engine.redis.link(), keys, tags, needs_entries=has_memory)
+            async with aclosing(pieces):
+                async for piece, answer, since in pieces:
+                    values, misses = self._open(keys[piece], answer, since)
+                    policy.redis_hits += len(values) - len(misses)
+                    self._place(places[piece], values)
+                    for offset, is_absent in misses.items():
+                        call = want(piece.start + offset)
+                        call.has_just_missed = (
+                            is_absent and call.member is None and engine.memory.get(call.key) is None
+                        )
+        self._unknown, self._pending = [], list(calls.values())
 
     async def advance(self) -> list[Claim]:
-        self._free_slot()
         self._claims = []
-        if self._missing:
-            await self._take_slot()
-            self._start(self._missing, wait=False)
-            self._missing = []
-            while self._tasks:
-                await self._collect()
+        while self._pending or self._claims:
+            if not self._try_slot():
+                await self._queue_for_slot()
+            await self._claim_what_is_free()
             if self._claims:
-                return self._claims
-            self._free_slot()
-        self._start(self._busy, wait=True)
-        self._busy = []
-        while self._tasks and not self._claims:
-            await self._collect()
-        if self._claims:
-            await self._take_slot()
+                # Like a single load, one that is overdue gives up its slot to its successor.
+                loop = asyncio.get_running_loop()
+                self._overdue = loop.call_later(self._policy.takeover, self.free_slot)
+                self._claims.sort(key=index_of)
+                break
+            self.free_slot()
+            await self._wait_for_others()
         return self._claims
 
-    def close(self) -> None:
-        self._free_slot()
-        for claim in self._claims:
-            claim.abandon()
-        for task in self._tasks:
-            task.cancel()
-            task.add_done_callback(_abandon_result)
-        self._tasks = {}
-
-    def _start(self, calls: list[Call], *, wait: bool) -> None:
-        for call in calls:
-            task = asyncio.create_task(read(call, wait=wait, has_slot=True))
-            self._tasks[task] = call
-            task.add_done_callback(partial(_note, self._finished, self._has_finished))
-
-    async def _collect(self) -> None:
-        await self._has_finished.wait()
-        self._has_finished.clear()
-        while self._finished:
-            task = self._finished.pop()
-            call = self._tasks.pop(task)
-            found = task.result()
-            if type(found) is Claim:
-                self._claims.append(found)
-            elif found is BUSY:
-                self._busy.append(call)
-            else:
-                self.values[call.key] = found
-        self._claims.sort(key=_began)
-
-    async def _take_slot(self) -> None:
-        parent = LOADING.get()
-        if parent is None or not parent.is_loading:
-            slots = self._policy.slots
-            await slots.take()
-            self._slots = slots
-
-    def _free_slot(self) -> None:
+    def free_slot(self) -> None:
+        if self._overdue is not None:
+            self._overdue.cancel()
         if self._slots is not None:
             self._slots.give_back()
             self._slots = None
 
+    def close(self) -> None:
+        self.free_slot()
+        for claim in self._claims:
+            claim.abandon()
 
-def _began(claim: Claim) -> int:
-    return claim.call.began
+    def _place(self, places: range | list[int], values: list[Any]) -> None:
+        if isinstance(places, range):
+            self._values[places.start : places.stop] = values
+        else:
+            for index, value in zip(places, values, strict=True):
+                self._values[index] = value
+
+    def _open(self, keys: list[str], answer: Answer, since: int) -> tuple[list[Any], dict[int, bool]]:
+        """As `skim`, for either kind of answer."""
+        engine, policy = self._engine, self._policy
+        now, version = engine.clock.now(), policy.version
+        if isinstance(answer, Unchecked):
+            return skim(keys, answer.stored, version, policy.tags, answer.tokens, now, policy.codec.decode)
+        values: list[Any] = []
+        misses = {}
+        for key, entry in zip(keys, answer, strict=True):
+            if type(entry) is Entry and now < entry.renew_at and entry.version == version:
+                try:
+                    values.append(policy.decode(entry, key))
+                except Undecodable:
+                    pass
+                else:
+                    engine.remember(key, entry, policy, values[-1], since)
+                    continue
+            misses[len(values)] = entry is None
+            values.append(None)
+        return values, misses
+
+    async def _claim_what_is_free(self) -> None:
+        calls, self._pending = self._pending, []
+        await together(calls, partial(read, wait=False, has_slot=True), self._sort)
+
+    async def _wait_for_others(self) -> None:
+        """Wait until all the pending keys have a value, or some load has fallen to us."""
+        calls, self._pending = self._pending, []
+        if not calls:
+            return
+        # Each needs a task: it may come to lead a flight, for which others wait whatever we do.
+        tasks: dict[asyncio.Task[Any], BatchCall] = {}
+        enough, errors = asyncio.Event(), []
+
+        def on_done(task: "asyncio.Task[Any]") -> None:
+            call = tasks.pop(task)
+            if task.cancelled():
+                self._pending.append(call)
+            elif error := task.exception():
+                errors.append(error)
+            else:
+                self._sort(call, task.result())
+            if is_left:
+                self.close()
+            if self._claims or errors or not tasks:
+                enough.set()
+
+        is_left = False
+        for call in calls:
+            task = asyncio.create_task(read(call, patience=self.patience(call), has_slot=True))
+            tasks[task] = call
+            task.add_done_callback(on_done)
+        try:
+            await enough.wait()
+            # Left to run, they could win locks that nobody loads while our loader is busy.
+            for task in tasks:
+                task.cancel()
+            if tasks:
+                await asyncio.wait(tasks)
+        finally:
+            is_left = True
+            for task in tasks:
+                task.cancel()
+        if errors:
+            raise errors[0]
+
+    def _sort(self, call: BatchCall, found: Any) -> None:
+        call.has_just_missed = False
+        if type(found) is Claim:
+            self._claims.append(found)
+        elif found is BUSY:
+            self._pending.append(call)
+        else:
+            self._values[call.index] = found
+
+    def _try_slot(self) -> bool:
+        parent, slots = LOADING.get(), self._policy.slots
+        if parent is not None and parent.is_loading:
+            return True
+        self._slots = slots if slots.try_take() else None
+        return self._slots is not None
+
+    async def _queue_for_slot(self) -> None:
+        """Queue with no lock in hand, and only for keys that have no value to serve meanwhile."""
+        calls, self._pending = self._pending, []
+        for claim in self._claims:
+            claim.abandon()
+            calls.append(_call_of(claim))
+        self._claims = []
+        await together(calls, BatchCall.look)
+        for call in calls:
+            if call.can_be_served():
+                self._values[call.index] = call.serve()
+            elif call.is_rejected:
+                self._policy.rejected += 1
+                self._values[call.index] = None
+            else:
+                self._pending.append(call)
+        if self._pending:
+            slots = self._policy.slots
+            await slots.take()
+            self._slots = slots
 
 
-def _note(finished: list["asyncio.Task[Any]"], event: asyncio.Event, task: "asyncio.Task[Any]") -> None:
-    finished.append(task)
-    event.set()
+def index_of(claim: Claim) -> int:
+    return _call_of(claim).index
 
 
-def _abandon_result(task: "asyncio.Task[Any]") -> None:
-    if not task.cancelled() and task.exception() is None and type(claim := task.result()) is Claim:
-        claim.abandon()
+def _call_of(claim: Claim) -> BatchCall:
+    assert type(claim.call) is BatchCall
+    return claim.call

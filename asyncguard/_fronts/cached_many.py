@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from asyncguard._engine.call import LOADING
 from asyncguard._engine.claim import Claim
-from asyncguard._engine.many import ManyRead
+from asyncguard._engine.many import ManyRead, index_of
 from asyncguard._engine.policy import Policy
 from asyncguard._engine.portal import PORTAL
+from asyncguard._engine.together import together
 from asyncguard._fronts.family import Family
-from asyncguard._fronts.loader import Args, Kwargs, Loader, refuse_awaitable, start_jobs_in_apps_loop
+from asyncguard._fronts.loader import Args, Kwargs, Loader, patience, refuse_awaitable
 from asyncguard._pure.keys import BatchKeyPlan
 from asyncguard._tiers.redis.ledger import Change
 
@@ -28,7 +30,7 @@ class CachedBatch(Family):
                 return await func(*args, **kwargs)
             batch = _Batch(self, args, kwargs)
             try:
-                while not batch.is_complete and (arguments := await batch.advance()):
+                while not batch.read.is_complete and (arguments := await batch.advance()):
                     loading = LOADING.set(batch.claims[0])
                     try:
                         outcome = await func(*arguments[0], **arguments[1])
@@ -45,11 +47,11 @@ class CachedBatch(Family):
             if not self.engine.settings.enabled:
                 return func(*args, **kwargs)
             batch = _Batch(self, args, kwargs)
-            if batch.is_complete:
+            if batch.read.is_complete:
                 return batch.result()
-            start_jobs_in_apps_loop(self.engine)
+            batch.read.patience = partial(patience, loop=asyncio._get_running_loop())
             try:
-                while arguments := PORTAL.run(batch.advance()):
+                while arguments := self.loader.wait_for(batch.advance()):
                     loading = LOADING.set(batch.claims[0])
                     try:
                         outcome = refuse_awaitable(func(*arguments[0], **arguments[1]))
@@ -57,7 +59,7 @@ class CachedBatch(Family):
                         outcome = error
                     finally:
                         LOADING.reset(loading)
-                    PORTAL.run(batch.conclude(outcome))
+                    self.loader.wait_for(batch.conclude(outcome))
             finally:
                 PORTAL.call_soon(batch.read.close)
             return batch.result()
@@ -73,68 +75,86 @@ class _Batch:
     """One call."""
 
     def __init__(self, family: CachedBatch, args: Args, kwargs: Kwargs) -> None:
-        self.read = ManyRead(family.engine, family.policy)
-        self.claims: list[Claim] = []
         self._family = family
         self._args = args
         self._kwargs = kwargs
         self._ids = family.batch_plan.ids(args, kwargs)
-        self._keys = self._keys_of(self._ids)
-        self._unread = self.read.recall(self._keys)
-        self._id_by_key: dict[str, Any] = {}
-        self.is_complete = not self._unread
+        self._has_looked = False
+        self.read = ManyRead(family.engine, family.policy, self._keys_of(self._ids))
+        self.claims: list[Claim] = []
 
     async def advance(self) -> tuple[Args, Kwargs] | None:
         """The arguments of the next call of the loader, if one is needed."""
-        if self._unread:
-            keys, self._unread = self._unread, []
-            family = self._family
-            tags = [family.policy.tags] * len(keys)
-            if family.plan.tags is not None:
-                tags = [family.tags(*self._single(key)) for key in keys]
-            await self.read.look(keys, tags, lambda key: family.member(*self._single(key)))
+        family = self._family
+        if not self._has_looked:
+            self._has_looked = True
+            await self.read.look(None if family.plan.tags is None else self._tags, self._member)
         self.claims = await self.read.advance()
         if not self.claims:
             return None
-        ids = [self._id(claim.call.key) for claim in self.claims]
-        return self._family.batch_plan.with_ids(self._args, self._kwargs, ids)
+        self.claims[0].companions = {claim.call.key for claim in self.claims}
+        ids = [self._ids[index_of(claim)] for claim in self.claims]
+        return family.batch_plan.with_ids(self._args, self._kwargs, ids)
 
     async def conclude(self, outcome: Any) -> None:
-        loader, keys = self._family.loader, [claim.call.key for claim in self.claims]
+        """End the claims with what the loader has returned or raised."""
+        self.read.free_slot()
         if isinstance(outcome, Mapping):
-            # By key, so that a row under 42 answers a request for "42".
-            rows = dict(zip(self._keys_of(list(outcome)), outcome.values(), strict=True))
-            endings = [
-                loader.commit(claim, rows.get(key), *self._single(key))
-                for key, claim in zip(keys, self.claims, strict=True)
-            ]
+            await self._commit(outcome)
+        elif isinstance(outcome, Exception):
+            await self._fail(outcome)
         else:
-            if not isinstance(outcome, Exception):
-                name, kind = self._family.policy.name, type(outcome).__name__
-                outcome = TypeError(f"{name} must return a dict from id to value, not a {kind}")
-            endings = [loader.fail(claim, outcome, log=claim is self.claims[0]) for claim in self.claims]
-        for key, value in zip(keys, await asyncio.gather(*endings, return_exceptions=True), strict=True):
-            if isinstance(value, BaseException):
-                raise value
-            self.read.values[key] = value
+            name, kind = self._family.policy.name, type(outcome).__name__
+            await self._fail(TypeError(f"{name} must return a dict from id to value, not a {kind}"))
 
     def result(self) -> dict[Any, Any]:
-        values = self.read.values
         return {
-            id: value
-            for id, key in zip(self._ids, self._keys, strict=True)
-            if (value := values[key]) is not None
+            id: value for id, value in zip(self._ids, self.read.values(), strict=True) if value is not None
         }
+
+    async def _commit(self, loaded: Mapping[Any, Any]) -> None:
+        # By key, so that a row under 42 answers a request for "42".
+        rows = dict(zip(self._keys_of(list(loaded)), loaded.values(), strict=True))
+        errors: list[Exception] = []
+
+        async def commit(claim: Claim) -> None:
+            try:
+                value = await self._family.loader.commit(
+                    claim, rows.get(claim.call.key), *self._single(index_of(claim))
+                )
+            except Exception as error:  # from `ttl` or a tag, which is no reason to lose the other rows
+                errors.append(error)
+            else:
+                self.read.give(claim, value)
+
+        await together(self.claims, commit)
+        if errors:
+            raise errors[0]
+
+    async def _fail(self, error: Exception) -> None:
+        """Raise the error, unless every id has an older value that may hide it."""
+        is_hidden: list[bool] = []
+        first = self.claims[0]
+        await together(
+            self.claims,
+            lambda claim: claim.fail(error, log=claim is first),
+            lambda _, hides: is_hidden.append(hides),
+        )
+        if not all(is_hidden):
+            raise error
+        for claim in self.claims:
+            self.read.give(claim, claim.former)
 
     def _keys_of(self, ids: list[Any]) -> list[str]:
         keys = self._family.batch_plan.keys(self._args, self._kwargs, ids)
         prefix = self._family.engine.prefix()
         return [prefix + key for key in keys] if prefix else keys
 
-    def _id(self, key: str) -> Any:
-        if not self._id_by_key:
-            self._id_by_key = dict(zip(reversed(self._keys), reversed(self._ids), strict=True))
-        return self._id_by_key[key]
+    def _tags(self, index: int) -> tuple[str, ...]:
+        return self._family.tags(*self._single(index))
 
-    def _single(self, key: str) -> tuple[Args, Kwargs]:
-        return self._family.batch_plan.with_id(self._args, self._kwargs, self._id(key))
+    def _member(self, index: int) -> bytes | None:
+        return self._family.member(*self._single(index))
+
+    def _single(self, index: int) -> tuple[Args, Kwargs]:
+        return self._family.batch_plan.with_id(self._args, self._kwargs, self._ids[index])
