@@ -6,6 +6,8 @@ import contextvars
 import logging
 import threading
 from collections.abc import Callable, Coroutine
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 logger = logging.getLogger("asyncguard")
@@ -22,7 +24,6 @@ class Job:
         self._background = background
         self._run = run
         self._context = contextvars.copy_context()  # where it was declared, for its partition
-        self._task: asyncio.Task[Any] | None = None
 
     def cancel(self) -> None:
         """Stop it in this process."""
@@ -34,40 +35,44 @@ class Background:
 
     def __init__(self) -> None:
         self.is_waiting = False  # some job would start if it had a loop
+        self.is_stopped = False
         self.home: asyncio.AbstractEventLoop | None = None  # that of the lifespan
-        self._jobs: dict[Job, None] = {}
+        self._idle: dict[Job, None] = {}
+        self._running: dict[Job, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._is_stopped = False
         self._lock = threading.RLock()
 
     def add(self, run: Callable[[], Coroutine[Any, Any, None]]) -> Job:
         job = Job(self, run)
-        with self._lock:
-            self._jobs[job] = None
-            self.is_waiting = not self._is_stopped
-        if loop := self.home or asyncio._get_running_loop():
-            loop.call_soon_threadsafe(self.start)
+        self._queue(job, self.home or asyncio._get_running_loop())
         return job
 
     def remove(self, job: Job) -> None:
         with self._lock:
-            self._jobs.pop(job, None)
-            if job._task is not None:
-                _cancel(job._task)
+            self._idle.pop(job, None)
+            if (task := self._running.pop(job, None)) is not None:
+                _cancel(task)
 
     def open(self) -> None:
-        self.home, self._is_stopped = asyncio.get_running_loop(), False
+        self.home, self.is_stopped = asyncio.get_running_loop(), False
+        with self._lock:
+            # Begun by a blocking call before the lifespan, they move to the loop of the app's pools.
+            for task in self._running.values():
+                if task.get_loop() is not self.home:
+                    _cancel(task)
         self.start()
 
     def start(self) -> None:
         with self._lock:
             self.is_waiting = False
             if self.home is not None and self.home is not asyncio.get_running_loop():
-                self.home.call_soon_threadsafe(self.start)
+                _call_soon(self.home, self.start)
                 return
-            for job in self._jobs:
-                if job._task is None and not self._is_stopped:
-                    job._task = self.spawn(job._run(), job._context.copy())
+            if not self.is_stopped:
+                jobs, self._idle = self._idle, {}
+                for job in jobs:
+                    task = self._running[job] = self.spawn(job._run(), job._context.copy())
+                    task.add_done_callback(partial(self._on_job_done, job))
 
     def spawn(
         self, work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
@@ -78,31 +83,48 @@ class Background:
         return task
 
     async def stop(self) -> None:
-        self.home, self._is_stopped, self.is_waiting = None, True, False
-        loop = asyncio.get_running_loop()
-        tasks = list(self._tasks)
-        for task in tasks:
-            _cancel(task)
-        if here := [task for task in tasks if task.get_loop() is loop]:
-            await asyncio.wait(here)
+        """Cancel all the work, in any loop, and wait until it has let go of the app's resources."""
+        self.home, self.is_stopped, self.is_waiting = None, True, False
+        deadline = monotonic() + 2 * _PATIENCE_AT_SHUTDOWN
+        cancelled: set[asyncio.Task[Any]] = set()
+        # Again and again, as a job may spawn once more before its cancellation arrives.
+        while tasks := {task for task in self._tasks.copy() if task.get_loop().is_running()}:
+            for task in tasks - cancelled:
+                _cancel(task)
+            cancelled |= tasks
+            if monotonic() > deadline:
+                logger.warning("%d background load(s) ignore their cancellation and are left", len(tasks))
+                break
+            await asyncio.sleep(0.001)
+        for task in self._tasks.copy() - cancelled:
+            _cancel(task)  # for when its loop runs again
 
     def forget_tasks(self) -> None:
         """In the child of a fork, where the parent's loops do not run."""
         self._lock = threading.RLock()
-        self._tasks, self.home = set(), None
-        for job in self._jobs:
-            job._task = None
-        self.is_waiting = bool(self._jobs) and not self._is_stopped
+        self._idle = dict.fromkeys([*self._running, *self._idle])
+        self._running, self._tasks, self.home = {}, set(), None
+        self.is_waiting = bool(self._idle) and not self.is_stopped
+
+    def _queue(self, job: Job, loop: asyncio.AbstractEventLoop | None) -> None:
+        with self._lock:
+            self._idle[job] = None
+            self.is_waiting = not self.is_stopped
+        if loop is not None:
+            _call_soon(loop, self.start)
 
     def _on_done(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("background work failed", exc_info=error)
+
+    def _on_job_done(self, job: Job, task: "asyncio.Task[None]") -> None:
         with self._lock:
-            for job in self._jobs if task.cancelled() else ():
-                if job._task is task:
-                    # Its loop has ended. The next loop that reads carries on.
-                    job._task, self.is_waiting = None, not self._is_stopped
+            if self._running.get(job) is task:
+                del self._running[job]
+                if task.cancelled():
+                    # Its loop has ended. The lifespan's, or else the next that reads, carries on.
+                    self._queue(job, None if self.home is task.get_loop() else self.home)
 
 
 async def in_thread(function: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
@@ -118,5 +140,9 @@ async def in_thread(function: Callable[[], T], stop: Callable[[], None] | None =
 
 
 def _cancel(task: "asyncio.Task[Any]") -> None:
-    with contextlib.suppress(RuntimeError):  # its loop is closed
-        task.get_loop().call_soon_threadsafe(task.cancel)
+    _call_soon(task.get_loop(), task.cancel)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    with contextlib.suppress(RuntimeError):  # it is closed
+        loop.call_soon_threadsafe(callback)

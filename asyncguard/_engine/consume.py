@@ -21,9 +21,12 @@ _RETRY = 0.5
 class StreamRefresher:
     """A message is acknowledged after a refresh that began after it arrived, so none is lost."""
 
-    def __init__(self, engine: Engine, stream: str, name: str, claim_after: float, parse: Parse) -> None:
+    def __init__(
+        self, engine: Engine, stream: str, group: str, name: str, claim_after: float, parse: Parse
+    ) -> None:
         self._engine = engine
         self._stream = stream
+        self._group = group
         self._name = name
         self._claim_after = claim_after
         self._parse = parse
@@ -36,7 +39,9 @@ class StreamRefresher:
             logger.warning("%s cannot be refreshed from %r: the cache has no Redis", self._name, self._stream)
         while True:
             if self._engine.redis is not None:
-                await self._consume(Consumer(self._engine.redis, self._stream, self._name, self._claim_after))
+                await self._consume(
+                    Consumer(self._engine.redis, self._stream, self._group, self._claim_after)
+                )
             await asyncio.sleep(_RETRY)
 
     async def _consume(self, consumer: Consumer) -> None:
@@ -62,28 +67,25 @@ class StreamRefresher:
 
     def _accept(self, consumer: Consumer, message: Message) -> None:
         try:
-            key, refresh = self._parse(
-                {
-                    name.decode(): text.decode(errors="surrogateescape")
-                    for name, text in message.fields.items()
-                }
-            )
+            key, refresh = self._parse({_text(name): _text(text) for name, text in message.fields.items()})
         except Exception as error:
             logger.error("%s skips the message %s of %r: %r", self._name, message.id, self._stream, error)
             consumer.acknowledge([message.id])
             return
         self._unfinished.add(message.id)
-        if key not in self._queued:
-            self._queued[key] = []
+        if key in self._queued:
+            self._queued[key].append(message.id)
+        else:
+            self._queued[key] = [message.id]
             self._engine.background.spawn(self._refresh(consumer, key, refresh))
-        self._queued[key].append(message.id)
 
     async def _refresh(self, consumer: Consumer, key: str, refresh: Refresh) -> None:
         queued, unfinished = self._queued, self._unfinished
+        await asyncio.sleep(0)  # even an eager task lets the rest of a burst join
         while ids := queued[key]:
             queued[key] = []
             try:
-                await refresh()
+                await consumer.run_in_turn(key, refresh)
             except Exception:
                 logger.exception(
                     "%s could not be refreshed from %r, and will be tried again", key, self._stream
@@ -92,3 +94,7 @@ class StreamRefresher:
                 consumer.acknowledge(ids)
             unfinished.difference_update(ids)
         del queued[key]
+
+
+def _text(field: bytes) -> str:
+    return field.decode(errors="surrogateescape")

@@ -1,22 +1,21 @@
 """`@cache.cached`."""
 
-import logging
+import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, ClassVar
 
 from asyncguard._engine.background import Job, in_thread
+from asyncguard._engine.call import Call
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.consume import StreamRefresher
-from asyncguard._engine.portal import PORTAL
+from asyncguard._engine.partition import follows_context
 from asyncguard._engine.read import claim_for_refresh, read
-from asyncguard._engine.warm import keep_warm
+from asyncguard._engine.warm import Keeper
 from asyncguard._fronts.family import Family
 from asyncguard._fronts.loader import Args, Kwargs
 from asyncguard._pure.lifetimes import is_client_error
 from asyncguard._pure.options import Duration, seconds
-
-logger = logging.getLogger("asyncguard")
 
 
 class CachedFunction(Family):
@@ -41,7 +40,7 @@ class CachedFunction(Family):
                 return answer(await func(*args, **kwargs))
             found = await read(call(key, args, kwargs))
             if type(found) is Claim:
-                if may_detach and found.call.can_be_served():
+                if may_detach and self._can_detach(found, args, kwargs):
                     found = self._detach(found, args, kwargs)
                 else:
                     found = await loader.load(found, func, args, kwargs)
@@ -61,7 +60,7 @@ class CachedFunction(Family):
 
     async def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         """Void earlier loads, load again and return the value. Readers get the former one meanwhile."""
-        return self.loader.answer(await self._refresh(args, kwargs))
+        return self.loader.answer(await self._refresh(self.func, args, kwargs))
 
     @property
     def _refresh_blocking(self) -> Callable[..., Any] | None:
@@ -72,8 +71,8 @@ class CachedFunction(Family):
         self._refuse_background("keep_warm")
         period = seconds("every", every, allow_zero=False)
         key = self._key(args, kwargs)
-        reload = partial(self._reload, key, args, kwargs)
-        return self.engine.background.add(partial(keep_warm, self.engine, key, period, reload))
+        new_call, reload = partial(self.call, key, args, kwargs), partial(self._reload, args, kwargs)
+        return self.engine.background.add(lambda: Keeper(self.engine, key, period, new_call, reload).run())
 
     def refresh_from(self, /, *args: Any, stream: str | None = None) -> Job:
         """Have one process refresh on each message of a Redis Stream, whose fields are the arguments."""
@@ -82,30 +81,55 @@ class CachedFunction(Family):
         if not isinstance(stream, str) or not stream or len(bound) != self.plan.is_method:
             raise TypeError('refresh_from takes the name of a stream, as in f.refresh_from("user-updates")')
 
+        prefix = self.engine.prefix()
+
         def parse(fields: dict[str, str]) -> tuple[str, Callable[[], Awaitable[None]]]:
             args, kwargs = self.plan.from_text(fields)
             args = (*bound, *args)
-            return self._key(args, kwargs), partial(self._refresh_on_message, args, kwargs)
+            key = prefix + self.plan.key(*args, **kwargs)
+            return key, partial(self._refresh_on_message, key, args, kwargs)
 
-        refresher = StreamRefresher(self.engine, stream, self.policy.name, self.policy.lock_ttl, parse)
+        # Each partition, and each object, needs every message: a group that they shared would split them.
+        group, policy = prefix + self._family_name(bound), self.policy
+        refresher = StreamRefresher(self.engine, stream, group, policy.name, policy.lock_ttl, parse)
         return self.engine.background.add(refresher.run)
 
     def _key(self, args: Args, kwargs: Kwargs) -> str:
         return self.engine.prefix() + self.plan.key(*args, **kwargs)
 
-    def _refuse_background(self, method: str) -> None:
-        if self.plan.ignored:
-            raise TypeError(
-                f"{method} cannot load {self.policy.name} in the background: its ignored argument"
-                f" {self.plan.ignored[0]!r} may belong to a request."
-                " Cache a function that opens its own session"
-            )
+    def _family_name(self, bound: list[Any]) -> str:
+        """For a method, its key with None for every argument but `self`."""
+        if not bound:
+            return self.plan.scope
+        parameters = list(inspect.signature(self.func).parameters.values())[1:]
+        args = [None for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return self.plan.key(*bound, *args, **{p.name: None for p in parameters if p.kind is p.KEYWORD_ONLY})
 
-    async def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function from the engine's side, where a plain one needs a thread."""
-        return await (
-            self.func(*args, **kwargs) if self.is_async else in_thread(partial(self.func, *args, **kwargs))
+    def _refuse_background(self, method: str) -> None:
+        plan = self.plan
+        if plan.ignored:
+            culprit = f"its ignored argument {plan.ignored[0]!r}"
+        elif not plan.takes_only_values and not plan.binds_self:
+            culprit = "an object of which its key reads a part"
+        else:
+            return
+        raise TypeError(
+            f"{method} cannot load {self.policy.name} in the background: {culprit} may belong to a request."
+            " Cache a function that takes ids and opens its own session"
         )
+
+    async def _run_for_job(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function with no caller, so a plain one needs a thread."""
+
+        def run() -> Any:
+            if self._key(args, kwargs) != key:
+                raise RuntimeError(
+                    f"{self.policy.name} would load another value than that of {key}: keep the partition in a"
+                    " ContextVar, configure it first, and do not change the arguments of background work"
+                )
+            return self.func(*args, **kwargs)
+
+        return await (run() if self.is_async else in_thread(run))
 
     async def _claim_for_refresh(self, args: Args, kwargs: Kwargs) -> Claim | None:
         if not self.engine.settings.enabled:
@@ -115,36 +139,57 @@ class CachedFunction(Family):
         await self.engine.change(self.additions(args, kwargs))
         return await claim_for_refresh(call)
 
-    async def _refresh(self, args: Args, kwargs: Kwargs) -> Any:
+    async def _refresh(self, func: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs) -> Any:
         claim = await self._claim_for_refresh(args, kwargs)
-        return await (
-            self.loader.load(claim, self._run, args, kwargs) if claim else self._run(*args, **kwargs)
-        )
+        return await (self.loader.load(claim, func, args, kwargs) if claim else func(*args, **kwargs))
 
     def _refresh_in_this_thread(self, /, *args: Any, **kwargs: Any) -> Any:
-        claim = PORTAL.run(self._claim_for_refresh(args, kwargs))
+        claim = self.loader.wait_for(self._claim_for_refresh(args, kwargs))
         value = (
             self.loader.load_blocking(claim, self.func, args, kwargs) if claim else self.func(*args, **kwargs)
         )
         return self.loader.answer(value)
 
-    async def _refresh_on_message(self, args: Args, kwargs: Kwargs) -> None:
+    async def _refresh_on_message(self, key: str, args: Args, kwargs: Kwargs) -> None:
+        if self.engine.settings.enabled:
+            await self._unattended(key, self._refresh(partial(self._run_for_job, key), args, kwargs))
+        else:
+            await self.engine.change(self._changes(args, kwargs))
+
+    async def _reload(self, args: Args, kwargs: Kwargs, call: Call) -> None:
+        if type(claim := await read(call, wait=False)) is Claim:
+            load = self.loader.load(claim, partial(self._run_for_job, call.key), args, kwargs)
+            await (load if call.entry is None else self._unattended(call.key, load))
+
+    async def _unattended(self, key: str, load: Awaitable[Any]) -> None:
+        """A 4xx is an answer that no caller would hear, so the former value goes and the next one asks."""
         try:
-            await self._refresh(args, kwargs)
+            await load
         except Exception as error:
             if not is_client_error(error):
                 raise
-            # Trying again would not help, and the former value is outdated.
-            await self.engine.change(self._changes(args, kwargs))
+            await self.engine.invalidate_key(key, self.policy)
 
-    async def _reload(self, key: str, args: Args, kwargs: Kwargs) -> None:
-        call = self.call(key, args, kwargs)
-        call.is_reload = True
-        if type(claim := await read(call, wait=False)) is Claim:
-            await self.loader.load(claim, self._run, args, kwargs)
+    def _can_detach(self, claim: Claim, args: Args, kwargs: Kwargs) -> bool:
+        """Not if the load would outlive the lifespan, or if the caller could change what it loads."""
+        try:
+            hash((args, *kwargs.values()))
+        except TypeError:
+            return False
+        engine = self.engine
+        return (
+            claim.call.can_be_served()
+            and follows_context(engine.partition)
+            and not engine.background.is_stopped
+        )
 
     def _detach(self, claim: Claim, args: Args, kwargs: Kwargs) -> Any:
         """Reload in the background, and serve the old value to this caller too."""
-        task = self.engine.background.spawn(self.loader.load(claim, self.func, args, kwargs))
+
+        async def reload() -> None:
+            await self._unattended(claim.call.key, self.loader.load(claim, self.func, args, kwargs))
+
+        value = claim.call.serve()  # first, as an eager task may fail and look again at once
+        task = self.engine.background.spawn(reload())
         task.add_done_callback(lambda _: claim.abandon())  # if it is cancelled before it starts
-        return claim.call.serve()
+        return value

@@ -1,18 +1,21 @@
 """One consumer of a Redis Stream. Its reads block, so it has connections of its own."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis import script
-from asyncguard._tiers.redis.batch import Batch
+from asyncguard._tiers.redis.batch import Batch, Call
 from asyncguard._tiers.redis.circuit import Circuit
 from asyncguard._tiers.redis.discovery import discover
 from asyncguard._tiers.redis.tier import RedisTier
 
+_MERGE_REFRESH = script.Script("merge_refresh")
 _BLOCK = 0.5
+_POLL = 0.02
 # A new group also takes the messages of the last minute, such as those sent during start-up.
 _LOOK_BACK = 60
 
@@ -25,6 +28,7 @@ class Message(NamedTuple):
 class Consumer:
     def __init__(self, tier: RedisTier, stream: str, name: str, claim_after: float) -> None:
         self.tier = tier
+        self._loop = asyncio.get_running_loop()
         self._stream = stream
         self._group = tier.names.prefix + name
         self._name = new_token() + tier.signature
@@ -32,6 +36,7 @@ class Consumer:
         self._circuit: Circuit | None = None
         self._heard_at = tier.clock.now()
         self._tended_at = 0.0
+        tier.link()
 
     async def receive(self, most: int, unfinished: Iterable[str]) -> list[Message]:
         """Wait briefly for messages, new or a dead consumer's. Raises if Redis is away or refuses."""
@@ -49,12 +54,47 @@ class Consumer:
 
     def acknowledge(self, ids: list[str]) -> None:
         """If this is lost, the message is only handled again."""
-        self.tier.link().batch().send(self._stream, "XACK", self._stream, self._group, *ids)
+        self._batch().send(self._stream, "XACK", self._stream, self._group, *ids)
+
+    async def run_in_turn(self, key: str, refresh: Callable[[], Awaitable[object]]) -> None:
+        """Run `refresh`, unless another consumer begins one for the key from now on, and succeeds.
+
+        Refreshes that overlap void each other, so under a flow of messages none would be stored.
+        """
+        token, earlier, ending = new_token().encode(), None, "fail"
+        try:
+            while True:
+                batch = self._batch()
+                call = self._merge(batch, key, token, "begin")
+                await batch.wait()
+                runner, done = call.reply or (token, b"")
+                earlier = earlier or (runner, done, b"")
+                if done not in earlier:
+                    return
+                if runner == token:
+                    await refresh()
+                    ending = "succeed"
+                    return
+                await asyncio.sleep(_POLL)
+        finally:
+            self._merge(self._batch(), key, token, ending)
 
     async def close(self) -> None:
         circuit, self._circuit = self._circuit, None
         if circuit is not None:
             await circuit.close()
+
+    def _batch(self) -> Batch:
+        """A link that has closed is not opened again: what is asked of it fails, as in an outage."""
+        if (link := self.tier.links.get(self._loop)) is not None and not self._loop.is_closed():
+            return link.batch()
+        batch = Batch(self._loop)
+        batch.finish(False)
+        return batch
+
+    def _merge(self, batch: Batch, key: str, token: bytes, step: str) -> Call:
+        state = f"{self._group}:refreshing:{{{key}}}"
+        return batch.run(_MERGE_REFRESH, (state,), (token, step, milliseconds(self._claim_after)))
 
     async def _tend(self, circuit: Circuit, unfinished: Iterable[str]) -> list[Message]:
         if monotonic() < self._tended_at + _BLOCK:

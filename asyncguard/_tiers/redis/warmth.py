@@ -1,22 +1,38 @@
 """Which keys some process keeps warm, and whose turn it is to reload them."""
 
+import asyncio
+
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.link import Link
+from asyncguard._tiers.redis.tier import RedisTier
+
+_STOP_KEEPING = script.Script("stop_keeping")
+# Readers apply `ttl` themselves. Until this has passed, a keeper that restarts finds the value.
+_LINGER = 3600
 
 
-async def take_turn(link: Link, key: str, period: float, *, alive_for: float) -> float | None:
-    """0 if this process reloads now, else the seconds until the next turn. None if Redis is away."""
+async def take_turn(
+    link: Link, key: str, keeper: str, *, alive_for: float, period: float, patience: float
+) -> float | None:
+    """0 if this keeper reloads now, else the seconds until it may. None if Redis is away or full."""
     batch = link.batch()
-    args = (milliseconds(alive_for), milliseconds(period))
+    args = (keeper, milliseconds(alive_for), milliseconds(period), milliseconds(patience))
     call = batch.run(script.TAKE_TURN, link.tier.names.warm_and_turn(key), args)
     await batch.wait()
     return None if call.reply is None else float(call.reply / 1000)
 
 
+def stop_keeping(tier: RedisTier, loop: asyncio.AbstractEventLoop, key: str, keeper: str) -> None:
+    """Queued, as the keeper is being cancelled. A link that has closed is not opened again for it."""
+    if (link := tier.links.get(loop)) is not None and not loop.is_closed():
+        keys = (*tier.names.warm_and_turn(key), tier.names.prefix + key)
+        link.batch().run(_STOP_KEEPING, keys, (keeper, milliseconds(_LINGER)))
+
+
 async def is_kept_warm(link: Link, key: str) -> bool:
     batch = link.batch()
     name = link.tier.names.warm_and_turn(key)[0]
-    batch.reads[name] = None
+    call = batch.send(name, b"EXISTS", name)
     await batch.wait()
-    return batch.reads[name] is not None
+    return bool(call.reply)

@@ -2,7 +2,7 @@
 -- are long gone, and claims and returns the messages that others have left idle.
 -- KEYS: stream
 -- ARGV: group, consumer, start_id, idle_ms, own_ids
-redis.pcall('XGROUP', 'CREATE', stream, group, start_id, 'MKSTREAM')
+redis.pcall('XGROUP', 'CREATE', stream, group, redis.call('XLEN', stream) == 0 and '0' or start_id, 'MKSTREAM')
 for id in own_ids:gmatch('%S+') do redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID') end
 for _, pairs in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
   local info = {}
