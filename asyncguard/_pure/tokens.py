@@ -18,4 +18,4 @@ tick = itertools.count(1).__next__
 
 
 def new_token() -> str:
-    return _random.randbytes(TOKEN_LENGTH // 2).hex()
+    return _random.getrandbits(TOKEN_LENGTH * 4).to_bytes(TOKEN_LENGTH // 2).hex()

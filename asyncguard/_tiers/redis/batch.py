@@ -1,6 +1,7 @@
 """The commands of one turn of the event loop, which travel together and succeed or fail together."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ class Batch:
         self.reads: dict[str, bytes | None] = {}
         self.gathered: dict[object, Any] = {}  # by whom; see `before_start`
         self._loop = loop
-        self._calls: dict[Script, dict[object, Call]] = {}
+        self._calls: defaultdict[Script, dict[object, Call]] = defaultdict(dict)
         self._plain: list[tuple[bool, Call]] = []
         self._preparations: list[Callable[[Batch], None]] = []
         self._callbacks: list[Callable[[Batch], None]] = []
@@ -46,12 +47,12 @@ class Batch:
 
     def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Call:
         call = Call(keys, args, size)
-        self._calls.setdefault(script, {})[call] = call
+        self._calls[script][call] = call
         return call
 
     def run_once(self, script: Script, key: str, *args: Any) -> Call:
         """Share one item among all who ask for the same."""
-        calls = self._calls.setdefault(script, {})
+        calls = self._calls[script]
         call = calls.get((key, args))
         if call is None:
             call = calls[key, args] = Call((key,), args)

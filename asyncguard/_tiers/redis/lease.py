@@ -11,11 +11,14 @@ from asyncguard._pure.lifetimes import REST, milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.held_tags import HeldTags, hold_tags
 from asyncguard._tiers.redis.link import Link
 
 # Fences and tags outlive the lock, so that a loader that blocks its event loop is still stored.
-_LOAD_ALLOWANCE = 256
+_LOAD_ALLOWANCE = 255
 _WARM_TAG_SECONDS = 30 * 86400
+# The bits of what renew.lua, commit.lua and release.lua return.
+_FENCE_STANDS, _HAS_WAITERS = 1, 2
 
 # lock: take the lock if it is free.  spare: the same, unless a reload has just failed.
 # unlocked: only read the fence.      force: take the lock from anyone, and void earlier loads.
@@ -36,21 +39,24 @@ class Held(NamedTuple):
 
 
 class Lease:
+    """For one `take`, and what follows if that is granted."""
+
+    tags: tuple[str, ...] = ()
+    tokens = b""
+    settles_at = math.inf
+    is_in_doubt = False  # it asked for the lock, and heard no answer
+    _fence: str | bytes = ""
+    _former = b""  # the mark of the entry that a refresh replaces
+    _log_position = b""
+    _asked_at = 0.0
+
     def __init__(self, link: Link, key: str, token: str) -> None:
         self.link = link
-        self.tags: tuple[str, ...] = ()
-        self.tokens = b""
-        self.settles_at = math.inf
-        self.is_in_doubt = False  # it asked for the lock, and heard no answer
         self._key = key
         self._token = token + link.tier.signature
         self._names = link.tier.names
         self._keys = self._names.entry_lock_fence(key)
         self._shard = self._names.shard(key) if self._names.shards > 1 else 0
-        self._fence: str | bytes = ""
-        self._former = b""
-        self._log_position = b""
-        self._asked_at = 0.0
 
     async def take(
         self,
@@ -67,9 +73,8 @@ class Lease:
         self._fence = new_token()
         args = (self._token, self._fence, seen, milliseconds(lock_ttl), _LOAD_ALLOWANCE * 1000, mode)
         claim = batch.run(script.CLAIM, self._keys, args)
-        held = self._hold(batch, tags, _LOAD_ALLOWANCE)
+        held = self._hold(batch, tags)
         log = batch.run_once(script.LOG_TAG, self._names.tag_log, "") if expects_more_tags else None
-        self.tags, self.tokens, self.settles_at = (), b"", math.inf
         self._asked_at = self.link.tier.clock.now()
         was_sent = batch.succeeded is None
         self.is_in_doubt = not await batch.wait() and was_sent
@@ -86,7 +91,8 @@ class Lease:
                 return Held(holder, left / 1000)
             case [_, fence, settle_ms, mark]:
                 self._fence, self._former = fence, mark if mode == "force" else b""
-                self._settle(self._asked_at, settle_ms)
+                if settle_ms >= 0:
+                    self.settles_at = self._asked_at + settle_ms / 1000
         if not self._adopt(tags, held, self._asked_at) or (log is not None and log.reply is None):
             self.release()
             return Answer.AWAY
@@ -97,16 +103,14 @@ class Lease:
         batch = self.link.batch()
         args = (self._token, self._fence, milliseconds(lock_ttl), _LOAD_ALLOWANCE * 1000)
         renewal = batch.run(script.RENEW, self._keys[1:], args)
-        expected, held = self.tokens, self._hold(batch, self.tags, _LOAD_ALLOWANCE)
-        batch.then(
-            lambda _: if_refused() if _answer(renewal.reply, held, expected) is Answer.REFUSED else None
-        )
+        held = self._hold(batch, self.tags)
+        batch.then(lambda _: if_refused() if self._verdict(renewal, held) is Answer.REFUSED else None)
 
     async def add_tags(self, tags: tuple[str, ...]) -> Answer:
         """Take on tags that were unknown before the load. The log tells if one was invalidated since."""
         batch = self.link.batch()
         asked_at = self.link.tier.clock.now()
-        held = self._hold(batch, tags, _LOAD_ALLOWANCE)
+        held = self._hold(batch, tags)
         await batch.wait()
         if not self._adopt(tags, held, asked_at):
             return Answer.AWAY
@@ -143,7 +147,7 @@ class Lease:
         else:
             batch.then(partial(self._wake_waiters, commit))
         await batch.wait()
-        return _answer(commit.reply, held, self.tokens)
+        return self._verdict(commit, held)
 
     def release(self, *, rest: bool = False) -> None:
         """Queue the release and return, as a cancelled task cannot count on awaiting it."""
@@ -153,36 +157,22 @@ class Lease:
         batch.then(lambda _: None if batch.succeeded else self.link.when_up(self.release))
 
     def _wake_waiters(self, call: Call, batch: Batch) -> None:
-        if call.reply is not None and call.reply & 2:
+        if call.reply is not None and call.reply & _HAS_WAITERS:
             self.link.tier.announce(self.link.batch(), released=[self._key])
 
-    def _hold(self, batch: Batch, tags: tuple[str, ...], life: float) -> list[Call]:
-        # Rounded up to a power of two, so that the loads of a batch share one call.
-        life_ms = 1000 << int(max(life, _LOAD_ALLOWANCE - 1)).bit_length()
-        return [batch.run_once(script.HOLD_TAG, self._names.tag(tag, self._shard), life_ms) for tag in tags]
+    def _hold(self, batch: Batch, tags: tuple[str, ...], life: float = 0) -> HeldTags:
+        life = life if life > _LOAD_ALLOWANCE else _LOAD_ALLOWANCE
+        return hold_tags(batch, self._names, tags, self._shard, life)
 
-    def _adopt(self, tags: tuple[str, ...], held: list[Call], asked_at: float) -> bool:
-        for call in held:
-            if call.reply is None:
-                return False
-            token, settle_ms = call.reply
-            self.tokens += token
-            self._settle(asked_at, settle_ms)
-        self.tags = self.tags + tags if self.tags else tags
+    def _adopt(self, tags: tuple[str, ...], held: HeldTags, asked_at: float) -> bool:
+        if held.tokens is None:
+            return False
+        self.tags += tags
+        self.tokens += held.tokens
+        self.settles_at = min(self.settles_at, asked_at + held.settles_in)
         return True
 
-    def _settle(self, asked_at: float, settle_ms: int) -> None:
-        if settle_ms >= 0:
-            self.settles_at = min(self.settles_at, asked_at + settle_ms / 1000)
-
-
-def _answer(reply: int | None, held: list[Call], expected: bytes) -> Answer:
-    """Bit 0 of a script's reply says that the fence stood."""
-    tokens = b""
-    for call in held:
-        if call.reply is None:
+    def _verdict(self, call: Call, held: HeldTags) -> Answer:
+        if call.reply is None or held.tokens is None:
             return Answer.AWAY
-        tokens += call.reply[0]
-    if reply is None:
-        return Answer.AWAY
-    return Answer.GRANTED if reply & 1 and tokens == expected else Answer.REFUSED
+        return Answer.GRANTED if call.reply & _FENCE_STANDS and held.tokens == self.tokens else Answer.REFUSED

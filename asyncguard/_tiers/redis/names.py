@@ -19,6 +19,7 @@ class Names:
         self.tag_log = f"{namespace}:{{tag-log}}"
         self.write_test = f"{namespace}:{{write-test}}"
         self.shards = _CLUSTER_SHARDS if is_cluster else 1
+        self._broad: dict[tuple[tuple[str, ...], int], list[str]] = {}
 
     def entry_lock_fence(self, key: str) -> tuple[str, str, str]:
         prefix = self.prefix
@@ -34,6 +35,15 @@ class Names:
 
     def tag(self, tag: str, shard: int) -> str:
         return f"{self.prefix}tag:{{{shard}}}{tag}" if is_broad(tag) else f"{self.prefix}tag:{{{tag}}}"
+
+    def tags(self, tags: tuple[str, ...], shard: int) -> list[str]:
+        """Every read asks for the same few broad tags, so those are remembered."""
+        names = self._broad.get((tags, shard))
+        if names is None:
+            names = [self.tag(tag, shard) for tag in tags]
+            if all(map(is_broad, tags)):
+                self._broad[tags, shard] = names
+        return names
 
     def all_shards(self, tag: str) -> list[str]:
         return [self.tag(tag, shard) for shard in range(self.shards if is_broad(tag) else 1)]
