@@ -9,6 +9,14 @@ from asyncguard import Cache
 from tests.support import eventually
 from tests.support.waiting import PATIENCE
 
+INVALIDATIONS = {
+    "key": lambda app: app.get.invalidate(1),
+    "plain key": lambda app: app.cache.invalidate("row:1"),
+    "tag": lambda app: app.cache.invalidate_tags("row:1"),
+    "function": lambda app: app.get.clear(),
+    "cache": lambda app: app.cache.clear(),
+}
+
 
 class App:
     """Stands for one process. Apps that are given the same `rows` share a database."""
@@ -17,15 +25,34 @@ class App:
         self.cache = Cache(redis, **{"memory_bytes": 0, "settle": 0} | options)
         self.rows = defaultdict(lambda: "old") if rows is None else rows
         self.loads = 0
+        self._pauses = []
 
         @self.cache.cached(key="row:{id}", tags="row:{id}", ttl=600)
         async def get(id: int) -> str:
             self.loads += 1
             row = self.rows[id]
-            await asyncio.sleep(0.01)
+            await (self._pauses.pop()() if self._pauses else asyncio.sleep(0.01))
             return row
 
-        self.get = get
+        @self.cache.cached(key="bystander", ttl=600)
+        async def bystander() -> str:
+            self.loads += 1
+            return "another function"
+
+        self.get, self._bystander = get, bystander
+
+    async def paused_get(self, id):
+        """Give a call whose loader has read the row, and the event that lets it go on."""
+        has_read, resume = asyncio.Event(), asyncio.Event()
+
+        async def pause():
+            has_read.set()
+            await resume.wait()
+
+        self._pauses.append(pause)
+        call = asyncio.create_task(self.get(id))
+        await has_read.wait()
+        return call, resume
 
     async def update(self, id, row="new"):
         self.rows[id] = row
@@ -35,6 +62,17 @@ class App:
         before = self.loads
         await self.get(id)
         return self.loads == before
+
+    async def bystander_is_cached(self):
+        before = self.loads
+        await self._bystander()
+        return self.loads == before
+
+    async def comes_to_read(self, id, row, *, within):
+        async def reads_it():
+            return await self.get(id) == row
+
+        await eventually(reads_it, within=within)
 
     async def caches(self, id=1000):
         """Wait until Redis holds the row and serves it."""

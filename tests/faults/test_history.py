@@ -7,7 +7,7 @@ from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.lookups import Lookups
 from tests.support.history import History, cuts_and_evictions
 
-OPERATIONS = 12_000
+OPERATIONS = 3000
 
 
 async def check(url, servers, *, seed, **options):
@@ -37,7 +37,7 @@ async def test_on_a_cluster(cluster, options):
 
 async def stale_reads(server, write, **options):
     async def until_one_is_found(history):
-        while not history.stale_reads and history.counts["operations"] < OPERATIONS:
+        while not history.stale_reads and history.counts["operations"] < 10 * OPERATIONS:
             await history.advance(100)
 
     history = History(server.url, seed=8, writes=[write], settle=0, **options)

@@ -6,16 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asyncguard._tiers.redis import ledger
-from tests.faults.app import App, running
+from tests.faults.app import INVALIDATIONS, App, running
 from tests.support import AclRedisServer, Proxy, eventually
-
-INVALIDATIONS = {
-    "key": lambda app: app.get.invalidate(1),
-    "plain key": lambda app: app.cache.invalidate("row:1"),
-    "tag": lambda app: app.cache.invalidate_tags("row:1"),
-    "function": lambda app: app.get.clear(),
-    "cache": lambda app: app.cache.clear(),
-}
 
 
 async def delivered(app):
@@ -25,19 +17,6 @@ async def delivered(app):
 async def fresh_process_reads(server, rows, id):
     async with running(server.url, rows) as app:
         return await app.get(id)
-
-
-async def bystander_loads(app):
-    """How often another function of the same cache had to load for this call."""
-    loads = []
-
-    @app.cache.cached(key="bystander", ttl=600)
-    async def bystander():
-        loads.append(1)
-        return 1
-
-    await bystander()
-    return len(loads)
 
 
 @pytest.mark.parametrize("kind", INVALIDATIONS)
@@ -56,9 +35,6 @@ async def test_an_invalidation_made_during_an_outage_arrives_within_two_seconds(
 
 
 async def test_a_replay_drops_the_memory_copies_of_other_processes(redis):
-    async def is_new():
-        return await other.get(1) == "new"
-
     with Proxy(redis.port) as proxy:
         options = {"memory_bytes": 1 << 20, "memory_ttl": 600}
         async with running(proxy.url) as app, running(redis.url, app.rows, **options) as other:
@@ -67,7 +43,7 @@ async def test_a_replay_drops_the_memory_copies_of_other_processes(redis):
             assert await app.update(1) is False
             assert await other.get(1) == "old"
             proxy.heal()
-            await eventually(is_new, within=2)
+            await other.comes_to_read(1, "new", within=2)
 
 
 async def test_a_full_queue_arrives_within_two_seconds(own_redis):
@@ -96,7 +72,7 @@ async def test_a_steady_flow_of_invalidations_does_not_keep_redis_away(own_redis
 async def test_overflow_clears_the_function_concerned_and_no_other(own_redis, monkeypatch):
     monkeypatch.setattr(ledger, "MOST_CHANGES", 10)
     async with running(own_redis.url) as app:
-        await asyncio.gather(*map(app.get, range(50)), bystander_loads(app))
+        await asyncio.gather(*map(app.get, range(50)), app.bystander_is_cached())
         own_redis.freeze()
         await app.becomes("away")
         for id in range(50):
@@ -105,7 +81,7 @@ async def test_overflow_clears_the_function_concerned_and_no_other(own_redis, mo
         own_redis.thaw()
         await app.becomes("up")
         assert await asyncio.gather(*map(app.get, range(50))) == ["new"] * 50
-        assert await bystander_loads(app) == 0
+        assert await app.bystander_is_cached()
 
 
 async def test_overflow_of_tags_clears_the_cache(own_redis, monkeypatch):

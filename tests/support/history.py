@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from asyncguard import Cache
 
+from .waiting import PATIENCE, eventually
+
 ROWS, GROUPS = 48, 8
 FUNCTIONS = ("by_group", "by_owner")
 WRITES = ("key", "tag", "result tag", "function", "cache")
@@ -60,6 +62,10 @@ class History:
         loaders = [stats for cache in self.caches for stats in cache.stats().loaders.values()]
         return sum(stats.memory_hits + stats.redis_hits for stats in loaders)
 
+    @property
+    def is_up(self):
+        return all(cache.stats().redis == "up" for cache in self.caches)
+
     async def run(self, disturb, *, tasks=8):
         """Go on, with `tasks` for each cache, for as long as `await disturb(self)` takes."""
         async with AsyncExitStack() as opened:
@@ -76,6 +82,12 @@ class History:
         goal = self.counts["operations"] + operations
         while self.counts["operations"] < goal:  # noqa: ASYNC110
             await asyncio.sleep(0.002)
+
+    async def recover(self):
+        """Wait until every cache uses Redis again, and go on a little longer."""
+        confirmed = self.counts["confirmed"]
+        await eventually(lambda: self.counts["confirmed"] > confirmed + 50 and self.is_up, within=PATIENCE)
+        await self.advance(500)
 
     def _decorate(self, cache):
         options = {"ttl": 0.3, "stale_while_revalidate": 5, "stale_if_error": 5, "lock_ttl": 0.3}
@@ -147,10 +159,12 @@ def cuts_and_evictions(servers, operations, *, seed):
     choices = random.Random(seed)
 
     async def disturb(history):
-        while history.counts["operations"] < operations:
-            await history.advance(choices.randrange(50, 150))
+        next_cut = 0
+        while (done := history.counts["operations"]) < operations:
+            await history.advance(choices.randrange(20, 100))
             server = choices.choice(servers)
-            if choices.random() < 0.07 and all(cache.stats().redis == "up" for cache in history.caches):
+            if done >= next_cut and history.is_up:
+                next_cut = done + choices.randrange(400, 1200)
                 server.cut_connections()
                 history.counts["cuts"] += 1
             for _ in range(3):

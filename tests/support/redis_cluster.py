@@ -71,7 +71,15 @@ class RedisCluster(Service):
 
     def node_of(self, key):
         """The primary that owns the key's slot."""
-        return self._owners_of(key)[0]
+        return self.owners_of(key)[0]
+
+    def owners_of(self, key):
+        """That primary, and then its replicas."""
+        slot, by_port = _slot_of(key), {node.port: node for node in self.nodes}
+        for first, last, primary, replicas in self._running_nodes[0].slot_map():
+            if first <= slot <= last:
+                return [by_port[port] for port in (primary, *replicas)]
+        raise LookupError(f"no node owns slot {slot}")
 
     def commands(self):
         return sum((node.commands() for node in self._running_nodes), Counter())
@@ -104,7 +112,7 @@ class RedisCluster(Service):
         """Replace the key's primary, by killing it or else by command, and return the new one."""
         if not self._replicas:
             raise ValueError("a failover needs RedisCluster(replicas=1)")
-        former, *replicas = self._owners_of(key)
+        former, *replicas = self.owners_of(key)
         if kill:
             former.kill()
         else:
@@ -117,13 +125,6 @@ class RedisCluster(Service):
     @property
     def _running_nodes(self):
         return [node for node in self.nodes if node.running]
-
-    def _owners_of(self, key):
-        slot, by_port = _slot_of(key), {node.port: node for node in self.nodes}
-        for first, last, primary, replicas in self._running_nodes[0].slot_map():
-            if first <= slot <= last:
-                return [by_port[port] for port in (primary, *replicas)]
-        raise LookupError(f"no node owns slot {slot}")
 
     def _assign_slots(self):
         for index, node in enumerate(self.nodes):

@@ -33,7 +33,7 @@ class RedisServer(Service):
         self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="redis-")))
         self.port = self._cleanup.enter_context(reserved_port(also_at_offset=self._second_port_offset))
         self.client = redis.Redis(
-            **self._client_options(), protocol=2, socket_timeout=10, retry=Retry(NoBackoff(), 0)
+            **self.client_options(), protocol=2, socket_timeout=10, retry=Retry(NoBackoff(), 0)
         )
         self._cleanup.callback(self.kill)
 
@@ -48,6 +48,9 @@ class RedisServer(Service):
     @property
     def running(self):
         return self._program is not None and self._program.running
+
+    def client_options(self):
+        return {"host": self.host, "port": self.port}
 
     def start(self):
         """Start it unless it is running, on the same port as before, with the snapshot if there is one."""
@@ -102,6 +105,11 @@ class RedisServer(Service):
     def make_writable(self):
         self.client.replicaof("NO", "ONE")
 
+    def stop_replicating(self, primary):
+        """Miss what the primary writes from now on, and remain its replica."""
+        self.client.config_set("masterauth", "refused")
+        primary.client.client_kill_filter(_type="replica")
+
     def is_primary(self):
         return self._info("replication")["role"] == "master"
 
@@ -138,9 +146,6 @@ class RedisServer(Service):
 
     def _config(self):
         return [f"bind {self.host}", f"port {self.port}", 'save ""', "repl-diskless-sync-delay 0"]
-
-    def _client_options(self):
-        return {"host": self.host, "port": self.port}
 
     def _answers(self):
         with suppress(redis.ConnectionError):

@@ -37,8 +37,8 @@ class TlsRedisServer(RedisServer):
             "tls-auth-clients no",
         ]
 
-    def _client_options(self):
-        return {**super()._client_options(), "ssl": True, "ssl_ca_certs": str(self.certificate)}
+    def client_options(self):
+        return {**super().client_options(), "ssl": True, "ssl_ca_certs": str(self.certificate)}
 
 
 class AclRedisServer(RedisServer):
@@ -59,8 +59,8 @@ class AclRedisServer(RedisServer):
     def url(self):
         return f"redis://{self.username}:{quote(self.password, safe='')}@{self.address}/0"
 
-    def _client_options(self):
-        return {**super()._client_options(), "username": "admin", "password": "admin"}
+    def client_options(self):
+        return {**super().client_options(), "username": "admin", "password": "admin"}
 
 
 class UnixRedisServer(RedisServer):
@@ -75,5 +75,5 @@ class UnixRedisServer(RedisServer):
     def _config(self):
         return [*super()._config(), "port 0", f"unixsocket {self.socket_path.name}"]
 
-    def _client_options(self):
+    def client_options(self):
         return {"unix_socket_path": str(self.socket_path)}

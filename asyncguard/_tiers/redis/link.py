@@ -8,10 +8,12 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+from collections import deque
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from redis.exceptions import ClusterDownError, RedisError, ResponseError
+from redis.exceptions import ClusterDownError, NoPermissionError, RedisError, ResponseError
 
 from asyncguard._pure.tokens import random_share
 from asyncguard._tiers.redis import script
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 _PROBE_EVERY = 0.25
 _HEARTBEAT = 1.0
 _BEATS_PER_ROUND = 30
+_MOST_DEFERRED = 10_000
 
 
 class Link:
@@ -40,6 +43,7 @@ class Link:
         self._batch.is_sealed = True
         self._lookups: Lookups | None = None
         self._sleepers: dict[str, set[asyncio.Future[None]]] = {}
+        self._deferred: deque[Callable[[], None]] = deque(maxlen=_MOST_DEFERRED)
         self._task = loop.create_task(self._run(), name="asyncguard link", context=contextvars.Context())
         self._task.add_done_callback(self._on_closed)
 
@@ -79,6 +83,10 @@ class Link:
         for future in self._sleepers.get(key, ()):
             if not future.done():
                 future.set_result(None)
+
+    def when_up(self, callback: Callable[[], None]) -> None:
+        """Call back once the next circuit is up. If there are many, the oldest are dropped."""
+        self._deferred.append(callback)
 
     def reconnect(self, reason: str) -> None:
         if self._circuit is not None:
@@ -149,6 +157,8 @@ class Link:
         tier.on_up()
         if not self._batch.is_sealed:
             circuit.submit(self._batch)
+        for _ in range(len(self._deferred)):
+            self._deferred.popleft()()
         return subscription
 
     async def _keep_watch(self, circuit: Circuit, subscription: Wire, witness: Wire | None) -> None:
@@ -223,7 +233,7 @@ class Link:
             return
         if isinstance(batch.refusal, ClusterDownError) or "read only replica" in str(batch.refusal):
             self.reconnect(str(batch.refusal))
-        else:
+        elif self.is_subscribed or not isinstance(batch.refusal, NoPermissionError):  # that was logged
             self.tier.on_refusal(batch.refusal)
 
     def _on_message(self, message: bytes) -> None:
