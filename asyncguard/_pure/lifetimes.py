@@ -76,5 +76,13 @@ def milliseconds(duration: float) -> int:
 
 def is_client_error(error: BaseException) -> bool:
     """A 4xx is an answer, not an outage, so no stale value may hide it."""
-    status = getattr(error, "status_code", None)
-    return isinstance(status, int) and 400 <= status < 500
+    return 400 <= (status_of(error) or 0) < 500
+
+
+def status_of(error: BaseException) -> int | None:
+    """Where Starlette, aiohttp, httpx and Werkzeug keep it."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status_code", "status", "code"):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status
+    return None

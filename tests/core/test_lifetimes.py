@@ -2,6 +2,8 @@ import asyncio
 import time
 from datetime import timedelta
 
+import httpx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,3 +88,18 @@ def test_deadlines_are_ordered_and_never_longer_than_asked(lifetime, jitter, loa
     times = deadlines(lifetime, 0, jitter, load_time, settles_at)
     assert list(times) == sorted(times)
     assert times[1] / 2 <= times[0] and times[1] <= lifetime.fresh and times[-1] <= settles_at
+
+
+@pytest.mark.parametrize(("status", "is_hidden"), [(403, False), (503, True)])
+async def test_stale_if_error_does_not_hide_an_http_clients_4xx(cache, status, is_hidden):
+    responses = [httpx.Response(code, request=httpx.Request("GET", "/")) for code in (status, 200)]
+
+    async def load():
+        return responses.pop().raise_for_status().status_code
+
+    options = {"ttl": 0.001, "stale_if_error": 60}
+    await cache.get_or_load("key", load, **options)
+    await asyncio.sleep(0.002)
+    (outcome,) = await asyncio.gather(cache.get_or_load("key", load, **options), return_exceptions=True)
+    assert not responses
+    assert outcome == 200 if is_hidden else type(outcome) is httpx.HTTPStatusError
