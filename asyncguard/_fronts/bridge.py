@@ -16,7 +16,7 @@ T = TypeVar("T")
 def run_engine(engine: Engine, work: Coroutine[Any, Any, T], discard: Callable[[T], None] | None = None) -> T:
     """Wait for work that calls no loader."""
     if engine.background.is_waiting:
-        start_jobs_in_apps_loop(engine)
+        _start_jobs(engine)
     try:
         return PORTAL.run(work, context=context_with(engine.partition), discard=discard)
     except RuntimeError as error:
@@ -46,7 +46,7 @@ def run_loader(engine: Engine, begin: Callable[[], Coroutine[Any, Any, T]]) -> T
     return LOADERS.run(work(), _apps_loop(engine))
 
 
-def start_jobs_in_apps_loop(engine: Engine) -> None:
+def _start_jobs(engine: Engine) -> None:
     """Jobs call loaders too, so they must not be left to start on the engine's portal."""
     if not engine.background.is_waiting:
         return

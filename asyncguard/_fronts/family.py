@@ -13,6 +13,7 @@ from asyncguard._engine.policy import Policy
 from asyncguard._fronts.blocking import Blocking
 from asyncguard._fronts.loader import Args, Kwargs, Loader
 from asyncguard._fronts.method import Method
+from asyncguard._fronts.signatures import resolve_annotations
 from asyncguard._pure.keys import KeyPlan
 from asyncguard._tiers.redis.ledger import Change
 
@@ -76,7 +77,7 @@ class Family:
     def equip(self, wrapper: Any, *, is_classmethod: bool) -> Any:
         """Give the wrapper the function's looks and the family's methods."""
         functools.update_wrapper(wrapper, self.func)
-        _resolve_annotations(wrapper, self.func)
+        resolve_annotations(wrapper, self.func)
         blocking = Blocking(self, self.engine, wrapper)
         for name in (*self.METHODS, "clear"):
             setattr(wrapper, name, getattr(self if self.is_async else blocking, name))
@@ -85,26 +86,6 @@ class Family:
             return wrapper
         bound = {name for name, takes_all in self.METHODS.items() if takes_all or self.plan.binds_self}
         return Method.around(wrapper, frozenset(bound), is_classmethod)
-
-
-def _resolve_annotations(wrapper: Any, func: Callable[..., Any]) -> None:
-    """Older FastAPI looks up quoted annotations in the wrapper's module, where it would find none."""
-    try:
-        signature = inspect.signature(func)
-    except NameError:  # Python 3.14 evaluates them here
-        return
-    names = getattr(inspect.unwrap(func), "__globals__", {})
-
-    def resolved(annotation: Any) -> Any:
-        try:
-            return eval(annotation, names) if isinstance(annotation, str) else annotation
-        except Exception:  # a name that only type checkers see, or that comes later
-            return annotation
-
-    parameters = [p.replace(annotation=resolved(p.annotation)) for p in signature.parameters.values()]
-    plain = signature.replace(parameters=parameters, return_annotation=resolved(signature.return_annotation))
-    if any(isinstance(annotation, str) for annotation in getattr(func, "__annotations__", {}).values()):
-        wrapper.__signature__ = plain
 
 
 def is_async(func: Callable[..., Any]) -> bool:

@@ -10,7 +10,6 @@ from asyncguard._engine.claim import Claim
 from asyncguard._engine.engine import Engine
 from asyncguard._engine.read import read
 from asyncguard._fronts.bridge import run_engine
-from asyncguard._fronts.bridge import start_jobs_in_apps_loop as start_jobs_in_apps_loop
 from asyncguard._fronts.not_found import NotFound
 from asyncguard._pure.lifetimes import LifetimeRule
 

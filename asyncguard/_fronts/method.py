@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from asyncguard._fronts.signatures import signature_of
+
 
 class Method(functools.partial[Any]):
     """Binds `self` for `obj.get.refresh(42)` too, which a plain function cannot.
@@ -31,9 +33,9 @@ class Method(functools.partial[Any]):
         return wrapper if instance is None else self._of(wrapper, instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__wrapped__", "__signature__"):  # which still have `self`
-            raise AttributeError(name)
         wrapper: Any = self.func
+        if name == "__signature__":  # or `inspect` would take the wrapper's code for this object's
+            return signature_of(functools.partial(wrapper, *self.args))
         if name == "sync" and self.args:
             return wrapper.sync.bound(self.args, wrapper._bound_methods)
         found = getattr(wrapper, name)

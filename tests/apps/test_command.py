@@ -1,0 +1,139 @@
+import dataclasses
+import json
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from asyncguard import Cache
+from asyncguard._fronts.cli import main
+from tests.support import AclRedisServer
+from tests.support.ports import reserved_port
+
+HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\n[red]\x7f"
+
+
+@dataclasses.dataclass
+class Row:
+    id: int
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, redis):
+    """Runs it in this process, and gives its output, or the one line of its failure."""
+    monkeypatch.setenv("REDIS_URL", redis.url)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["asyncguard", *arguments])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capsys.readouterr()
+        assert (exit.value.code, len(err.splitlines())) == (status, bool(status)), err
+        assert (out + err).replace("\n", "").isprintable()
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    yield run
+    logging.getLogger("asyncguard").disabled = False
+
+
+def test_the_installed_command_shows_another_processs_entry(on_redis, redis):
+    on_redis().sync.get_or_load("row", lambda: Row(1), ttl=600, tags="rows")
+    result = subprocess.run(
+        [Path(sys.executable).with_name("asyncguard"), "inspect", "row"],
+        env={**os.environ, "REDIS_URL": redis.url},
+        capture_output=True,
+        text=True,
+    )
+    rows = dict(map(str.strip, line.split("  ", 1)) for line in result.stdout.splitlines())
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (rows["state"], rows["tags"], rows["value"]) == ("fresh", "rows", "(not plain data)")
+
+
+def test_inspect_shows_the_lock_holder_and_then_the_value(command, on_redis):
+    seen = []
+
+    def load():
+        seen.append(command("inspect", "user:1", "--json")["lock_holder"])
+        return {"name": "Ann", (1, 2): {b"x"}, "ratio": float("nan")}
+
+    on_redis().sync.get_or_load("user:1", load, ttl=600, jitter=0)
+    assert seen[0].endswith(f":{os.getpid()}")
+    info = command("inspect", "user:1", "--json")
+    assert info["value"] == {"name": "Ann", "(1, 2)": ["b'x'"], "ratio": "nan"}
+    assert info["age"] + info["life_left"] == pytest.approx(600, abs=1)
+    assert "'name': 'Ann'" in command("inspect", "user:1")
+
+
+def test_stored_text_cannot_control_the_terminal(command, on_redis, redis):
+    on_redis().sync.get_or_load("k", lambda: HOSTILE, ttl=60, tags=HOSTILE, version=HOSTILE)
+    redis.client.set("asyncguard:lock:{asyncguard:k}", f"token@{HOSTILE}")
+    redis.client.set(f"asyncguard:filter:{{{HOSTILE}}}", "junk")
+    assert len(command("inspect", "k").splitlines()) == 9
+    assert command("inspect", "k", "--json")["value"] == HOSTILE
+    assert len(command("filters").splitlines()) == 2
+    command("inspect", HOSTILE, status=1)
+
+
+@pytest.mark.parametrize("target", [("key", "k"), ("tag", "team:1")])
+def test_invalidate_acts_within_its_namespace_and_partition(command, on_redis, target):
+    cache = on_redis(namespace="shop", partition=lambda: 7, memory_bytes=0)
+
+    def get(value):
+        return cache.sync.get_or_load("k", lambda: value, ttl=60, tags="team:1")
+
+    assert get("old") == "old"
+    command("invalidate", *target, "--namespace", "shop", "--partition", "8")
+    assert get("new") == "old"
+    command("invalidate", *target, "--namespace", "shop", "--partition", "7")
+    assert get("new") == "new"
+
+
+def test_filters_are_listed_with_their_health_on_a_cluster_too(command, redis, cluster):
+    for url in (redis.url, cluster.url):
+        cache = Cache(url, namespace="a[b]*", redis_timeout=10)
+        for name in ("orders", "users", "posts"):
+            assert cache.bloom(name, capacity=1000).sync.rebuild(range(100))
+        infos = command("filters", "--json", "--redis", url, "--namespace", "a[b]*")
+        assert [info["name"] for info in infos if info["whole"]] == ["orders", "posts", "users"]
+        assert command("filters", "--json", "--redis", url) == []
+        assert "failed" not in command("doctor", "--redis", url)
+
+
+def test_doctor_finds_a_full_or_read_only_server(command, own_redis):
+    url = ("--redis", own_redis.url)
+    checks = {check["check"]: check["status"] for check in command("doctor", "--json", *url)}
+    assert list(checks) == ["reachability", "latency", "version", "eviction", "writes", "pub/sub"]
+    assert (checks["eviction"], checks["pub/sub"]) == ("warning", "ok")
+    own_redis.fill()
+    assert "a full server stores nothing" in command("doctor", *url, status=1)
+    own_redis.unfill()
+    own_redis.make_read_only()
+    assert "read only" in command("doctor", *url, status=1)
+    assert "was not invalidated" in command("invalidate", "path", "/a", *url, status=1)
+
+
+def test_doctor_finds_a_missing_permission_and_a_wrong_password(command):
+    with AclRedisServer(rules="~* resetchannels +@all") as server:
+        assert "pub/sub" in command("doctor", "--redis", server.url, status=1)
+        for arguments in (["doctor"], ["inspect", "k"], ["invalidate", "key", "k"]):
+            line = command(*arguments, "--redis", f"redis://app:hunter2@{server.address}", status=1)
+            assert "password" in line and "hunter2" not in line
+
+
+@pytest.mark.parametrize("arguments", [["doctor"], ["filters"], ["inspect", "k"], ["invalidate", "tag", "t"]])
+def test_an_unreachable_server_is_one_line(command, arguments):
+    with reserved_port() as port:
+        assert f"127.0.0.1:{port}" in command(*arguments, "--redis", f"redis://127.0.0.1:{port}", status=1)
+
+
+def test_mistakes_are_one_line(command, monkeypatch):
+    assert "--namespace" in command("inspect", "nothing", status=1)
+    assert "Leave the namespace out" in command("inspect", "asyncguard:k", status=1)
+    assert 'begins with "/"' in command("invalidate", "path", "products", status=1)
+    assert "--help" in command("invalidate", "everything", "now", status=2)
+    assert "doctor" in command()
+    monkeypatch.delenv("REDIS_URL")
+    assert "REDIS_URL" in command("doctor", status=1)
