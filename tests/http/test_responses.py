@@ -292,3 +292,38 @@ async def test_no_stale_response_hides_a_refusal(cache):
     origin.respond = forbidden
     with pytest.raises(HTTPException):
         await get(app, "/")
+
+
+@pytest.mark.parametrize("window", [0, 60])
+async def test_a_304_for_another_etag_does_not_renew_the_former_body(cache, window):
+    version = "old"
+
+    def by_date_alone(request):
+        headers = {"etag": f'"{version}"', "last-modified": "Sun, 06 Nov 1994 08:49:37 GMT"}
+        if "if-modified-since" in request.headers:
+            return Response(None, 304, headers)
+        return Response(version, 200, headers)
+
+    app = cached(Origin(by_date_alone), cache, ttl=0.1, stale_while_revalidate=window)
+    await get(app, "/")
+    version = "new"
+    await expiry()
+    assert [(await get(app, "/")).text for _ in range(2)] == ["old" if window else "new", "new"]
+
+
+@pytest.mark.parametrize(
+    "headers", [{"cache-control": "no-store"}, {"cache-control": "no-cache", "etag": '"a"'}]
+)
+async def test_a_request_that_reaches_the_app_is_no_hit_in_the_statistics(cache, other_cache, headers):
+    origin = Origin(headers=headers)
+    app, other_app = (cached(origin, each) for each in (cache, other_cache))
+    origin.open.clear()
+    crowd = [get(app, "/") for _ in range(3)]
+    await waiting(cache, 2)
+    origin.open.set()
+    await asyncio.gather(*crowd)
+    for each in (app, other_app):
+        await get(each, "/")
+    for each in (cache, other_cache):
+        counts = each.stats().loaders["/"]
+        assert (counts.memory_hits, counts.redis_hits, counts.merged, counts.stale) == (0, 0, 0, 0)

@@ -216,3 +216,13 @@ def test_a_rule_that_cannot_work(path, options, message):
 def test_a_middleware_that_cannot_work(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         CacheMiddleware(Origin(), **{"cache": Cache(), **options})
+
+
+@pytest.mark.parametrize(
+    ("header", "tag"), [("café", "café"), ("café".encode().decode("latin-1"), "café"), ('5", b', "b")]
+)
+async def test_cache_tags_with_accents_or_quotes(cache, header, tag):
+    app = CacheMiddleware(Origin(headers={"cache-tag": header}), cache, [Rule("/", ttl=60)])
+    assert await texts(app, "/", "/") == "11"
+    await cache.invalidate_tags(tag)
+    assert await texts(app, "/") == "2"

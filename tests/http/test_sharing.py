@@ -264,3 +264,28 @@ async def test_an_unfamiliar_header_is_logged_once_and_the_log_cannot_be_flooded
     for number in range(300):
         await get(app, "/", {f"x-{number}": "1"})
     assert len(caplog.records) <= 100
+
+
+@pytest.mark.parametrize(
+    "control", ["private; max-age=0", "public; No-Store", "no-cache no-store", "private;"]
+)
+async def test_a_restriction_with_the_wrong_separator_still_counts(cache, control):
+    app = CacheMiddleware(Origin(headers={"cache-control": control}), cache, [Rule("/", ttl=60)])
+    assert [(await get(app, "/")).text for _ in range(2)] == ["1", "2"]
+
+
+@pytest.mark.parametrize("status", [406, 415, 426, 451])
+async def test_a_refusal_of_one_client_is_not_stored(cache, status):
+    app = CacheMiddleware(Origin(status=status, headers={"cache-control": "max-age=60"}), cache)
+    assert [(await get(app, "/")).text for _ in range(2)] == ["1", "2"]
+
+
+async def test_a_server_that_keeps_the_capitals_of_header_names(cache):
+    app = CacheMiddleware(Origin(), cache, [Rule("/", ttl=60, anyone=True)])
+    assert [(await get(app, "/", {"X-Forwarded-Host": host})).text for host in "ab"] == ["1", "2"]
+
+
+async def test_a_catch_all_rule_cannot_read_the_pages_of_another_apps_rule(cache):
+    admin = CacheMiddleware(Origin(lambda request: PlainTextResponse("all")), cache, [Rule("/users", ttl=60)])
+    public = CacheMiddleware(Origin(), cache, [Rule("/{path:path}", ttl=60)])
+    assert [(await get(app, "/users")).text for app in (admin, public)] == ["all", "1"]

@@ -151,3 +151,35 @@ async def test_a_stale_page_is_sent_and_then_reloaded_beside_other_middleware(st
     await reloading.answered.wait()
     origin.open.set()
     assert [(await reloading).text, (await get(app, "/")).text] == ["1", "2"]
+
+
+@pytest.mark.parametrize("tag", ["from-header", "from-rule:7"])
+@pytest.mark.parametrize("inner", [{"ttl": 60}, {}], ids=["same key", "own key"])
+async def test_an_outer_cache_keeps_the_tags_of_an_inner_one(cache, inner, tag):
+    origin = Origin(headers={"cache-tag": "from-header", "cache-control": "max-age=60"})
+    inside = CacheMiddleware(origin, cache, [Rule("/{id}", tags=["from-rule:{id}"], **inner)])
+    app = CacheMiddleware(inside, cache, [Rule("/{id}", ttl=60)])
+    for text in "12":
+        if not inner:
+            await get(inside, "/7")  # The outer fill is then an inner hit.
+        replies = [await get(app, "/7") for _ in range(2)]
+        assert [(reply.text, "cache-tag" in reply.headers) for reply in replies] == [(text, False)] * 2
+        await cache.invalidate_tags(tag)
+
+
+@pytest.mark.parametrize("control", ["max-age=60", "no-store"])
+async def test_outer_middleware_sees_the_route_of_a_miss_when_the_head_arrives(cache, control):
+    app = FastAPI()
+    app.add_middleware(CacheMiddleware, cache=cache)
+
+    @app.middleware("http")
+    async def label(request, call_next):
+        response = await call_next(request)
+        response.headers["x-route"] = request.scope["route"].path
+        return response
+
+    @app.get("/p/{id}")
+    async def product(id: int):
+        return PlainTextResponse("page", headers={"cache-control": control})
+
+    assert (await get(app, "/p/7")).headers["x-route"] == "/p/{id}"

@@ -243,3 +243,16 @@ async def test_a_gigabyte_passes_in_constant_memory(cache, headers):
         tracemalloc.stop()
     assert received == 1 << 30
     assert peak < (2 if headers else 20) << 20
+
+
+async def test_a_crashed_stream_whose_compressor_held_everything_back(cache):
+    async def origin(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": b"", "more_body": True})
+        await send({"type": "http.response.body", "body": b"the first half"})
+        raise ZeroDivisionError
+
+    app = CacheMiddleware(origin, cache, [Rule("/", ttl=60)])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            await get(app, "/")

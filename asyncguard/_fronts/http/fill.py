@@ -12,12 +12,14 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
+from msgspec.structs import replace
 from starlette.types import ASGIApp, Message, Receive, Scope
 
 from asyncguard._engine.call import LOADING
 from asyncguard._fronts.http.client import BODY, START, Client, NobodyListens
 from asyncguard._fronts.http.identity import session_state, unkeyed_credential
 from asyncguard._fronts.http.load import PageLoad
+from asyncguard._fronts.http.nesting import FILLING, Filling
 from asyncguard._pure.http.cache_status import cache_status
 from asyncguard._pure.http.fields import Headers, content_length, field, lower_cased, without
 from asyncguard._pure.http.freshness import FAILED, Freshness, assess
@@ -27,8 +29,6 @@ from asyncguard._pure.lifetimes import is_client_error
 
 logger = logging.getLogger("asyncguard")
 
-FILLING = "asyncguard.filling"
-
 _HOLD = 1.0
 _HOLD_AFTER_THE_END = 0.25
 _REWRITTEN = ("extensions", "headers", "query_string", FILLING)
@@ -36,6 +36,7 @@ _BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
 
 
 class Fill:
+    _filling: Filling
     _own_scope: Scope
     _head: Message
     _freshness: Freshness
@@ -54,18 +55,20 @@ class Fill:
         self._session = session_state(scope)
         self._began = monotonic()
         self._held: bytearray | None = None
+        self._is_stream = False  # the held body came in several messages
         self._has_ended = False  # the last message of the held body has come
         self._is_decided = False  # it is too late for an older response to stand in
         self._has_served_its_own = False  # the client got this call's response, by way of the store
-        self._wants_another_call = False
+        self._ask_again: str | None = None  # why this call's response is of no use to its client
         self._may_hear_the_client = asyncio.Event()
         self._turn = asyncio.Lock()  # between the app's messages and the timer's release
         self._timer: asyncio.TimerHandle | None = None
         self._release: asyncio.Task[None] | None = None
 
-    async def run(self, app: ASGIApp, page_key: str | None, patience: float | None) -> bool:
-        """False if the client is still unanswered, and the app must see its request as it came."""
-        self._own_scope = self._scope_for_everyone(page_key)
+    async def run(self, app: ASGIApp, page_key: str | None, patience: float | None) -> str | None:
+        """Gives a reason if the client is still unanswered, and the app must see its request as it came."""
+        self._filling = Filling(page_key)
+        self._own_scope = self._scope_for_everyone()
         if not self._client.is_answered:
             # Once nobody waits for it any more, a long poll should learn that its client has left.
             wait = self._section.policy.takeover if patience is None else patience
@@ -90,10 +93,9 @@ class Fill:
                 if pending is not None:
                     pending.cancel()
             self._may_hear_the_client.set()
-            if not self._wants_another_call:
-                # Outer middleware reads what the router leaves in the scope, to label metrics and errors.
-                self._scope.update(item for item in self._own_scope.items() if item[0] not in _REWRITTEN)
-        return not self._wants_another_call
+            if self._ask_again is None:
+                self._show_routing()
+        return self._ask_again
 
     def fresh_receive(self) -> Receive:
         """An empty request, then silence: one client's leaving must not cut short what others wait for."""
@@ -110,7 +112,7 @@ class Fill:
 
         return receive
 
-    def _scope_for_everyone(self, page_key: str | None) -> Scope:
+    def _scope_for_everyone(self) -> Scope:
         scope, former = self._scope, self._load.former
         extensions = scope.get("extensions") or {}
         return {
@@ -118,12 +120,16 @@ class Fill:
             "headers": [*without(scope["headers"], CONDITIONS), *(former.validators if former else ())],
             "query_string": self._section.query(scope),
             "extensions": {name: value for name, value in extensions.items() if name not in _BODILESS_SENDS},
-            FILLING: page_key,
+            FILLING: self._filling,
         }
+
+    def _show_routing(self) -> None:
+        """Outer middleware reads what the app leaves in the scope, often as soon as the head arrives."""
+        self._scope.update(item for item in self._own_scope.items() if item[0] not in _REWRITTEN)
 
     async def _send(self, message: Message) -> None:
         async with self._turn:
-            if message["type"] == START and not self._wants_another_call:
+            if message["type"] == START and self._ask_again is None:
                 await self._on_head({**message, "headers": lower_cased(message.get("headers", ()))})
             elif message["type"] == BODY and self._held is not None:
                 await self._on_chunk(self._held, message.get("body", b""), message.get("more_body", False))
@@ -143,15 +149,15 @@ class Fill:
             self._release_in(_HOLD)
         elif reason == "too-large" and self._client.wants_less(status, head["headers"]):
             # The app can seek to a range, where we would have to read a gigabyte to reach it.
-            await self._load.keep_private(status, reason, self._scope["path"])
-            self._wants_another_call = self._is_decided = True
-            self._client.hang_up()
+            await self._discard(reason)
             raise NobodyListens
         else:
             await self._let_go(reason)
 
     async def _renew(self, former: Stored) -> None:
         """With the headers of its 304, the former response is judged as a new one: they may set a cookie."""
+        if not former.is_confirmed_by(self._head["headers"]):
+            return await self._discard("validator")
         headers = former.updated_by(self._head["headers"])
         self._head = {"type": START, "status": former.status, "headers": headers}
         self._held, self._has_ended = bytearray(former.body), True
@@ -181,11 +187,12 @@ class Fill:
             return await self._client.relay({"type": BODY, "body": chunk, "more_body": more})
         held += chunk
         if more:
+            self._is_stream = True
             return
         self._has_ended = True
         if self._length is not None:
             await (self._store() if self._length == len(held) else self._give_up())
-        elif 0 < len(chunk) == len(held) or self._head["status"] == 204:  # It was never a stream.
+        elif (chunk and not self._is_stream) or self._head["status"] == 204:
             await self._store()
         else:
             # BaseHTTPMiddleware ends a stream that crashed in just this way, and raises afterwards. Only a
@@ -225,9 +232,12 @@ class Fill:
         head, body, freshness = self._head, self._stop_holding(), self._freshness
         now = section.engine.clock.now()
         stored = Stored.of(head["status"], head["headers"], body, self._scope["headers"], freshness, now)
+        if inner := self._filling.tags:
+            stored = replace(stored, tags=tuple(sorted(inner.union(stored.tags))))
         self._has_served_its_own = not self._client.is_answered
         is_stored = await self._load.share(stored, freshness, self._scope["path"])
         status = cache_status(f"{self._outcome}; stored" if is_stored else self._outcome)
+        self._show_routing()
         await self._client.answer(stored, status, freshness.age or None)
         self._may_hear_the_client.set()
 
@@ -241,9 +251,17 @@ class Fill:
         body = self._stop_holding()
         await self._load.keep_private(self._head["status"], reason, self._scope["path"])
         self._may_hear_the_client.set()
+        self._show_routing()
         await self._client.start(self._head, cache_status(self._outcome, reason))
         if body or self._has_ended:
             await self._client.relay({"type": BODY, "body": body, "more_body": not self._has_ended})
+
+    async def _discard(self, reason: str) -> None:
+        self._is_decided = True
+        await self._load.keep_private(self._head["status"], reason, self._scope["path"])
+        if not self._client.is_answered:
+            self._ask_again = reason
+        self._client.hang_up()
 
     def _stop_holding(self) -> bytes:
         held, self._held, self._is_decided = self._held, None, True

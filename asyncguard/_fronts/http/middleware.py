@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asyncguard._fronts.cache import Cache
 from asyncguard._fronts.http.client import labelling, send_stored
 from asyncguard._fronts.http.identity import unkeyed_credential
+from asyncguard._fronts.http.nesting import FILLING
 from asyncguard._fronts.http.rule import Rule, texts
 from asyncguard._fronts.http.section import Section, Sections, route_path
 from asyncguard._fronts.http.visit import Visit
@@ -65,13 +66,14 @@ class CacheMiddleware:
         if section is None:
             return await self.app(scope, receive, send)
         engine, method, request = self._engine, scope["method"], scope["headers"]
+        app = section.inside(scope, self.app) if (is_nested := FILLING in scope) else self.app
 
         if section.is_excluded:
             status = cache_status("fwd=bypass", "rule")
         elif method != "GET" and method != "HEAD":
             # With a copy of the scope, which routing edits.
             invalidate = None if method in _SAFE_METHODS else partial(section.invalidate, dict(scope))
-            return await self.app(scope, receive, labelling(send, _METHOD, invalidate))
+            return await app(scope, receive, labelling(send, _METHOD, invalidate))
         elif not engine.settings.enabled:
             status = cache_status("fwd=bypass", "disabled")
         elif isinstance(screened := section.screen.sort(request), bytes):
@@ -81,9 +83,8 @@ class CacheMiddleware:
         else:
             keyed, conditions = screened
             key, hints = section.key(scope, keyed), section.hints
-            make = engine.memory.hit(
-                hints.variant_key(key, request) if key in hints.occupants else key, section.policy
-            )
+            variant = hints.variant_key(key, request) if key in hints.occupants else key
+            make = None if is_nested else engine.memory.hit(variant, section.policy)
             page = make and make()
             if type(page) is Stored and page.is_reusable and (not page.vary or page.is_for(request)):
                 age = engine.clock.now() - page.born
@@ -91,9 +92,9 @@ class CacheMiddleware:
             if page is not None:
                 section.policy.memory_hits -= 1  # It answers no request.
             if type(page) is not Unshared:
-                return await Visit(self.app, section, scope, receive, send, keyed, conditions).serve(key)
+                return await Visit(app, section, scope, receive, send, keyed, conditions).serve(key)
             status = cache_status("fwd=uri-miss", page.reason)
-        await self.app(scope, receive, labelling(send, status))
+        await app(scope, receive, labelling(send, status))
 
     def _refuse(self, header: bytes) -> Header:
         name = printable_name(header)

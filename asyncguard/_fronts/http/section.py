@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from starlette.types import Scope
+from starlette.types import ASGIApp, Scope
 
 from asyncguard._engine.engine import Engine
 from asyncguard._fronts.http.hints import Hints
 from asyncguard._fronts.http.identity import user_id
+from asyncguard._fronts.http.nesting import FILLING, Filling
 from asyncguard._fronts.http.rule import Rule
 from asyncguard._pure.http.fields import Headers
 from asyncguard._pure.http.memo import Memo
@@ -41,6 +42,13 @@ def route_path(scope: Scope) -> str:
     return path
 
 
+class Place(NamedTuple):
+    """What follows from a request's path alone."""
+
+    tags: tuple[str, ...]
+    member: bytes | None
+
+
 class Section:
     """The part of a site that one rule covers."""
 
@@ -63,6 +71,7 @@ class Section:
         self.caps_loads = rule._caps_loads
         self.not_found = rule._not_found
         self.hints = Hints()
+        self._places = Memo(self._place)
         has_ttl = self.defaults.ttl is not None
         self.screen = Screen(
             vary=rule._vary,
@@ -73,9 +82,9 @@ class Section:
         )
         self._ignored_query = matching(rule._ignore_query) if rule._ignore_query else None
         # A deploy that narrows who may share must not serve what was stored under the wider terms.
-        self._terms = digest(
-            [has_ttl, rule._anyone, sorted(rule._vary), sorted(ignore_headers), sorted(ignore_cookies)]
-        )
+        # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
+        names = sorted(rule._vary), sorted(ignore_headers), sorted(ignore_cookies)
+        self._terms = digest([rule._format, has_ttl, rule._anyone, *names])
 
     def key(self, scope: Scope, keyed: Headers) -> str:
         query = scope.get("query_string")
@@ -98,40 +107,52 @@ class Section:
             return query
         return b"&".join(pair for pair in query.split(b"&") if not ignored.fullmatch(pair.partition(b"=")[0]))
 
-    def parameters(self, scope: Scope) -> dict[str, Any] | None:
+    def place(self, scope: Scope) -> Place | None:
         """None if a converter refuses its text, as `int` does with thousands of digits."""
-        found = self._rule._regex.match(route_path(scope))
+        root = scope.get("root_path", "")
+        return self._places[self.engine.prefix(), root, scope.get("app_root_path", root), route_path(scope)]
+
+    def inside(self, scope: Scope, app: ASGIApp) -> ASGIApp:
+        """The app to call while an outer middleware is filling."""
+        outer: Filling = scope[FILLING]
+        if (parameters := self._parameters(route_path(scope))) is not None:
+            outer.tags.update(self._named_tags(parameters))
+        return outer.watching(app)
+
+    async def invalidate(self, scope: Scope) -> None:
+        root, path = scope.get("root_path", ""), route_path(scope)
+        spellings = self._spellings(path, self._parameters(path))
+        await self.engine.invalidate_tags(self.engine.path_tag(root + each) for each in spellings)
+
+    def _place(self, where: tuple[str, str, str, str]) -> Place | None:
+        _partition, root, app_root, path = where  # The engine puts the partition into each tag itself.
+        if (parameters := self._parameters(path)) is None:
+            return None
+        # `invalidate_path` finds a page by its whole path, its path in the app, or that in its mount.
+        prefixes = {root, root.removeprefix(app_root), ""}
+        paths = sorted({prefix + each for each in self._spellings(path, parameters) for prefix in prefixes})
+        named = self.engine.tags(self._named_tags(parameters))
+        return Place((*self.policy.tags, *map(self.engine.path_tag, paths), *named), self._member(parameters))
+
+    def _parameters(self, path: str) -> dict[str, Any] | None:
+        found, converters = self._rule._regex.match(path), self._rule._converters
         assert found is not None
         try:
-            return {
-                name: converter.convert(found[name]) for name, converter in self._rule._converters.items()
-            }
+            return {name: converter.convert(found[name]) for name, converter in converters.items()}
         except ValueError:
             return None
 
-    def tags(self, scope: Scope, parameters: dict[str, Any]) -> tuple[str, ...]:
-        """`invalidate_path` finds a page by its whole path, its path in the app, or that in its mount."""
-        whole = scope.get("root_path", "")
-        roots = {whole, whole.removeprefix(scope.get("app_root_path", whole)), ""}
-        paths = sorted({root + path for path in self._spellings(scope, parameters) for root in roots})
-        named = dict.fromkeys(template.render(parameters) for template in self._rule._tags)
-        return (*self.policy.tags, *map(self.engine.path_tag, paths), *self.engine.tags(named))
+    def _named_tags(self, parameters: dict[str, Any]) -> list[str]:
+        return list(dict.fromkeys(template.render(parameters) for template in self._rule._tags))
 
-    def member(self, parameters: dict[str, Any]) -> bytes | None:
-        template = self._rule._member
-        return (
-            None
-            if self.filter is None or template is None
-            else self.filter.member(template.value(parameters))
-        )
+    def _member(self, parameters: dict[str, Any]) -> bytes | None:
+        if self.filter is None or self._rule._member is None:
+            return None
+        return self.filter.member(self._rule._member.value(parameters))
 
-    async def invalidate(self, scope: Scope) -> None:
-        root, paths = scope.get("root_path", ""), self._spellings(scope, self.parameters(scope))
-        await self.engine.invalidate_tags(self.engine.path_tag(root + path) for path in paths)
-
-    def _spellings(self, scope: Scope, parameters: dict[str, Any] | None) -> set[str]:
+    def _spellings(self, path: str, parameters: dict[str, Any] | None) -> set[str]:
         """The path as it came and as the app would write it: /products/007 must go with /products/7."""
-        paths, converters = {route_path(scope)}, self._rule._converters
+        paths, converters = {path}, self._rule._converters
         if parameters:
             with suppress(AssertionError, NotImplementedError, ValueError):
                 texts = {name: converters[name].to_string(value) for name, value in parameters.items()}

@@ -10,8 +10,9 @@ from asyncguard._engine.call import Call
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.read import read
 from asyncguard._fronts.http.client import Client, labelling, send_stored
-from asyncguard._fronts.http.fill import FILLING, Fill
+from asyncguard._fronts.http.fill import Fill
 from asyncguard._fronts.http.load import AppFailed, PageLoad
+from asyncguard._fronts.http.nesting import FILLING, Filling
 from asyncguard._fronts.http.section import Section
 from asyncguard._pure.http.cache_status import HIT, cache_status
 from asyncguard._pure.http.fields import Header, Headers
@@ -20,6 +21,20 @@ from asyncguard._pure.http.stored import Page, Stored, Unshared
 _MOST_LOOKUPS = 4  # each after the first is for an app whose Vary differs between responses
 _HEAD_START = 0.05
 _NOT_FOUND = PlainTextResponse("Not Found", 404)
+
+
+class _Lookup(Call):
+    """Counts a hit only for a page that answers the request, which a mark or another variant does not."""
+
+    request: Headers
+    has_served = False
+
+    def answers(self, page: Page | None) -> bool:
+        return type(page) is Stored and page.is_reusable and (not page.vary or page.is_for(self.request))
+
+    def serve(self) -> Any:
+        self.has_served = True
+        return super().serve() if self.answers(self.value) else self.value
 
 
 class Visit:
@@ -43,24 +58,27 @@ class Visit:
         self._is_head = scope["method"] == "HEAD"
         self._miss = "fwd=uri-miss"
         self._patience: float | None = None
+        self._outer: Filling | None = scope.get(FILLING)
 
     async def serve(self, page_key: str) -> None:
         section, request = self._section, self._scope["headers"]
-        if (parameters := section.parameters(self._scope)) is None:
+        if (place := section.place(self._scope)) is None:
             return await self._forward(cache_status("fwd=bypass", "path"))
-        if self._scope.get(FILLING) == page_key:  # It would wait for the lock of the middleware around it.
+        if self._outer is not None and self._outer.page_key == page_key:  # It would wait for the outer lock.
             return await self._forward(cache_status("fwd=bypass", "nested"))
-        tags, member = section.tags(self._scope, parameters), section.member(parameters)
         for _ in range(_MOST_LOOKUPS):
             key = section.hints.variant_key(page_key, request)
             if key != page_key:
                 self._miss = "fwd=vary-miss"
-            call = Call(section.engine, section.policy, key, tags, member)
+            call = _Lookup(section.engine, section.policy, key, place.tags, place.member)
+            call.request = request
             try:
                 found = await self._read(call)
             except AppFailed:
                 break
             claim, page = (found, found.former) if isinstance(found, Claim) else (None, found)
+            if self._outer is not None and isinstance(page, Stored):
+                self._outer.tags.update(page.tags)
             try:
                 if not isinstance(page, Stored) or page.is_for(request):
                     return await (self._use(call, page) if claim is None else self._load(claim, page_key))
@@ -70,11 +88,14 @@ class Visit:
             section.hints.note_other_variant(key, page)
         await self._forward(cache_status(self._miss))
 
-    async def _read(self, call: Call) -> Any:
+    async def _read(self, call: _Lookup) -> Any:
         section = self._section
         if section.defaults.ttl is None:
             self._patience = section.hints.patience(call.key, self._scope["path"])
-        return await read(call, patience=self._patience, has_slot=not section.caps_loads)
+        found = await read(call, patience=self._patience, has_slot=not section.caps_loads)
+        if not call.has_served and isinstance(found, Page) and not call.answers(found):
+            section.policy.merged -= 1  # It waited for another's load, which gave it nothing to send.
+        return found
 
     async def _use(self, call: Call, page: Page | None) -> None:
         if page is None:
@@ -121,9 +142,9 @@ class Visit:
     async def _fill(self, load: PageLoad, client: Client, page_key: str | None) -> None:
         miss = self._miss if load.former is None else "fwd=stale"
         fill = Fill(load, client, self._scope, self._receive, self._keyed, miss)
-        if not await fill.run(self._app, page_key, self._patience):
+        if (reason := await fill.run(self._app, page_key, self._patience)) is not None:
             self._receive = fill.fresh_receive()
-            await self._forward(cache_status(miss, "too-large"))
+            await self._forward(cache_status(miss, reason))
 
     async def _answer(self, call: Call, stored: Stored) -> None:
         now, status = call.engine.clock.now(), HIT

@@ -15,6 +15,7 @@ TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 _LONGEST_DELTA = 2**31
 _MEMBER = re.compile(rb'(?:[^,"]++|"(?:[^"\\]++|\\.)*+"?)++', re.DOTALL)
+_RESTRICTION = re.compile(rb"(?<![^;\s])(?:no-cache|no-store|private)(?![^;\s=])")
 _MONTHS = b"jan feb mar apr may jun jul aug sep oct nov dec".split()
 _TIME = rb"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)"
 _DATE_FORMS = (
@@ -63,6 +64,9 @@ def directives(value: bytes | None) -> dict[bytes, bytes]:
     for member in members(value):
         name, _, argument = member.partition(b"=")
         found.setdefault(name.rstrip().lower(), argument.removeprefix(b'"').removesuffix(b'"'))
+        # Read strictly, "private; max-age=0" is one unknown directive, and a rule's ttl would share the page.
+        for restriction in _RESTRICTION.findall(member.partition(b'"')[0].lower()):
+            found.setdefault(restriction, b"")
     return found
 
 

@@ -17,8 +17,11 @@ FAILED = frozenset({500, 502, 503, 504})
 
 # Parts of a response, and verdicts on one client or one request. A blanket `max-age` on a 429 would
 # otherwise lock out everybody.
-_NEVER_STORED = frozenset({206, 304, 401, 403, 407, 408, 412, 416, 421, 428, 429, 431, 511})
+_NEVER_STORED = frozenset(
+    {206, 304, 401, 403, 406, 407, 408, 412, 415, 416, 421, 426, 428, 429, 431, 451, 511}
+)
 _UNDERSTOOD = frozenset(HTTPStatus)
+_ENDLESS = (b"text/event-stream", b"multipart/x-mixed-replace")
 _FORBID_STALE = frozenset({b"must-revalidate", b"no-cache", b"proxy-revalidate"})
 
 
@@ -97,13 +100,8 @@ def _refusal(status: int, headers: Headers, control: dict[bytes, bytes]) -> str 
         return "no-store"
     if varies_on(headers) is None:
         return "vary"
-    if (
-        (field(headers, b"content-type") or b"")
-        .lower()
-        .startswith((b"text/event-stream", b"multipart/x-mixed-replace"))
-    ):
-        return "stream"
-    return None
+    media_type = (field(headers, b"content-type") or b"").lower()
+    return "stream" if media_type.startswith(_ENDLESS) else None
 
 
 def _stated_lifetime(

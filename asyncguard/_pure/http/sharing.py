@@ -103,10 +103,10 @@ class Screen:
             elif name in FOR_THE_APP:
                 if (name, value) != (b"content-length", b"0"):
                     return name
-            elif not (
-                self._anyone
-                or (self._only_ignored_cookies(value) if name == b"cookie" else self._ignored.learn(name))
-            ):
+            elif self._anyone:
+                if name != name.lower():  # ASGI lets a server keep capitals: "Host" would miss the key.
+                    return name
+            elif not (self._only_ignored_cookies(value) if name == b"cookie" else self._ignored.learn(name)):
                 return name
         return keyed, conditions
 

@@ -10,7 +10,7 @@ from typing import Annotated, TypeAlias
 from msgspec import Meta, MsgspecError, Struct, msgpack
 
 from asyncguard._pure.codec import Undecodable
-from asyncguard._pure.http.fields import Header, Headers, end_to_end, field, members, without
+from asyncguard._pure.http.fields import Header, Headers, end_to_end, field, without
 from asyncguard._pure.http.freshness import Freshness
 from asyncguard._pure.http.variants import selector, varies_on
 from asyncguard._pure.lifetimes import Lifetime
@@ -61,7 +61,7 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True):
             now - freshness.age,
             vary,
             selector(vary, request),
-            tuple(tag.decode(errors="replace") for tag in members(field(headers, b"cache-tag"))),
+            cache_tags(headers),
             validators(status, headers),
             freshness.is_reusable,
             now + freshness.stale_if_error if freshness.stale_if_error else 0.0,
@@ -76,6 +76,11 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True):
             # To the engine it is a mark: requests that each have to ask the app must not queue.
             return _MARK._replace(keep=max(keep, freshness.stale_if_error))
         return Lifetime(freshness.fresh, freshness.stale_while_revalidate, freshness.stale_if_error, keep)
+
+    def is_confirmed_by(self, not_modified: Headers) -> bool:
+        """A 304 that names another ETag is about another body (RFC 9111, section 4.3.4)."""
+        ours, theirs = field(self.validators, b"if-none-match"), field(not_modified, b"etag")
+        return not ours or not theirs or ours.removeprefix(b"W/") == theirs.removeprefix(b"W/")
 
     def updated_by(self, not_modified: Headers) -> list[Header]:
         """Its headers after a 304 (RFC 9111, section 3.2)."""
@@ -96,6 +101,19 @@ def validators(status: int, headers: Headers) -> tuple[Header, ...]:
         return ()
     pairs = ((b"if-none-match", b"etag"), (b"if-modified-since", b"last-modified"))
     return tuple((condition, value) for condition, name in pairs if (value := field(headers, name)))
+
+
+def cache_tags(headers: Headers) -> tuple[str, ...]:
+    """Tags have no quoting: every comma separates two."""
+    tags = map(bytes.strip, (field(headers, b"cache-tag") or b"").split(b","))
+    return tuple(_text(tag) for tag in tags if tag)
+
+
+def _text(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")  # as Starlette writes headers
 
 
 class PageCodec:
