@@ -5,6 +5,8 @@ import copy
 from collections.abc import MutableMapping
 from typing import NoReturn
 
+from asyncguard._pure.lifetimes import status_of
+
 
 class NotFound:
     def __init__(self, example: Exception | type[Exception]) -> None:
@@ -14,10 +16,10 @@ class NotFound:
         if not isinstance(example, Exception):
             raise TypeError(f"not_found must be an exception, such as HTTPException(404), not {example!r}")
         self._example = example
-        self._status = _status(example)
+        self._status = status_of(example)
 
     def matches(self, error: Exception) -> bool:
-        return isinstance(error, type(self._example)) and _status(error) == self._status
+        return isinstance(error, type(self._example)) and status_of(error) == self._status
 
     def throw(self) -> NoReturn:
         # A new object each time, as a shared one gathers tracebacks. Its __init__ may take anything.
@@ -28,12 +30,3 @@ class NotFound:
             # A handler may add to its headers.
             vars(error)[name] = copy.copy(value) if isinstance(value, MutableMapping | list) else value
         raise error
-
-
-def _status(error: Exception) -> int | None:
-    """Where Starlette, aiohttp, httpx and Werkzeug keep it."""
-    for holder in (error, getattr(error, "response", None)):
-        for name in ("status_code", "status", "code"):
-            if isinstance(status := getattr(holder, name, None), int):
-                return status
-    return None
