@@ -240,7 +240,9 @@ class Filter:
 
     def _scan_for(self, build: Build) -> Scan:
         # The former count includes additions that the source lacks, and that the journal brings back.
-        expected = 0 if build.former is None else build.former.members
+        # The bound is for a damaged header.
+        former = build.former
+        expected = 0 if former is None else min(former.members, 64 * former.bits)
         return Scan(self.name, self._capacity, self._error_rate, expected)
 
     def _start_keeper(self) -> None:

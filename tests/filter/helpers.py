@@ -38,8 +38,10 @@ class Table:
             yield id
 
     async def insert(self, users, id):
+        """Commit last: whoever watches `ids` may count on an id only once its add has returned."""
+        is_delivered = await users.add(id)
         self.ids.add(id)
-        return await users.add(id)
+        return is_delivered
 
 
 async def whole(users, where=lambda info: True):

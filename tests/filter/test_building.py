@@ -7,7 +7,8 @@ import pytest
 from asyncguard import Cache
 from asyncguard._tiers import bitmap as local_bitmap
 from asyncguard._tiers.redis import bitmap as redis_bitmap
-from tests.support import Event, Worker, eventually, fleet
+from asyncguard._tiers.redis import upload
+from tests.support import AclRedisServer, Event, TlsRedisServer, UnixRedisServer, Worker, eventually, fleet
 from tests.support.waiting import PATIENCE
 
 from .helpers import BITMAP, JOURNAL, OPTIONS, Table, assert_heals, never_rejecting, rejected, whole
@@ -111,6 +112,34 @@ async def test_a_bitmap_of_megabytes(redis, monkeypatch, is_over_one_command):
         assert await users.rebuild(range(5000))
         await assert_heals(users, ["journalled", *range(5000)])
     assert redis.client.ttl(BITMAP) == -1
+
+
+@pytest.mark.parametrize("server", [AclRedisServer, TlsRedisServer, UnixRedisServer])
+async def test_a_large_upload_reaches_redis_as_the_cache_does(server):
+    with server() as redis:
+        async with Cache(redis.url.replace(f"{redis.port}/0", f"{redis.port}/3"), **OPTIONS) as cache:
+            users = cache.bloom("users", capacity=3_000_000)
+            assert await users.rebuild(range(100))
+            await assert_heals(users, range(100))
+
+
+async def test_a_rebuild_cancelled_during_a_large_upload_leaves_nothing(redis, monkeypatch):
+    def pieces_then_cancel(data):
+        yield bytes(data[:1000])
+        rebuilding.cancel()
+        yield bytes(data[1000:2000])
+
+    async with Cache(redis.url, **OPTIONS) as cache:
+        users = cache.bloom("users", capacity=3_000_000)
+        await users.rebuild([1])
+        connections = len(redis.client.client_list())
+        monkeypatch.setattr(upload, "pieces_of", pieces_then_cancel)
+        rebuilding = asyncio.create_task(users.rebuild([2]))
+        await asyncio.wait([rebuilding])
+        assert rebuilding.cancelled()
+        assert await users.contains_many([1, 2]) == [True, False]
+        assert sorted(redis.client.keys(BITMAP + "*")) == [BITMAP.encode(), JOURNAL.encode()]
+        await eventually(lambda: len(redis.client.client_list()) <= connections, within=PATIENCE)
 
 
 async def test_a_deleted_row_leaves_once_its_addition_is_a_minute_old(redis, monkeypatch):

@@ -41,11 +41,10 @@ async def test_at_one_percent(cache, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "members", "error_rate"),
-    [("int", MEMBERS, 1e-4), ("uuid", MEMBERS, 1e-4), ("text", MEMBERS, 1e-4), ("int", 450, 1e-4)],
+    ("kind", "members"), [("int", MEMBERS), ("uuid", MEMBERS), ("text", MEMBERS), ("int", 450)]
 )
-async def test_at_a_hundredth_of_a_percent(redis, kind, members, error_rate):
-    lookups = 1_500_000
+async def test_at_a_hundredth_of_a_percent(redis, kind, members):
+    error_rate, lookups = 1e-4, 1_500_000
     async with Cache(redis.url, **OPTIONS) as cache:
         filters = [each.bloom("users", capacity=members, error_rate=error_rate) for each in (cache, Cache())]
         for users in filters:

@@ -188,19 +188,18 @@ def turns_of_the_loop():
     """Processor time, which a busy machine does not stretch. A collection is not the filter's doing."""
     turns, loop = [], asyncio.get_running_loop()
 
-    def note(before):
-        nonlocal handle
-        now = time.thread_time()
-        turns.append(now - before)
-        handle = loop.call_later(0.001, note, now)
+    def note():
+        nonlocal handle, before
+        turns.append(time.thread_time() - before)
+        handle, before = loop.call_later(0.001, note), time.thread_time()
 
-    handle = loop.call_soon(note, time.thread_time())
+    handle, before = loop.call_soon(note), time.thread_time()
     gc.disable()
     try:
         yield turns
     finally:
         gc.enable()
-        note(handle._args[0])
+        turns.append(time.thread_time() - before)
         handle.cancel()
 
 

@@ -1,6 +1,6 @@
 -- The header and the positions are those of _pure/bloom.py.
 local HEADER_BYTES, HEADER_BITS, DIGEST = 88, 704, '<I6xxI4I4'
--- Redis would format a number itself, but as a float, which takes longer.
+-- Offsets go through `format`: Redis would write a number as a float, which may have an exponent.
 local call, format, unpack_struct = redis.call, string.format, struct.unpack
 
 local function read_header(bitmap)
