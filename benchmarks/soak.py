@@ -50,7 +50,7 @@ class Reading(NamedTuple):
 
 
 # How far above the middle third the last may be: a factor, and then an amount.
-LEEWAY = {"megabytes": (1.05, 2), "objects": (1.05, 0), "bookkeeping_keys": (1.25, 50)}
+LEEWAY = {"megabytes": (1.05, 2), "objects": (1.02, 0), "bookkeeping_keys": (1.05, 50)}
 
 
 class Row(NamedTuple):
@@ -167,10 +167,8 @@ async def soak(server, seconds):
 def growth(readings):
     third = len(readings) // 3
     for name, values in zip(Reading._fields, zip(*readings, strict=True), strict=True):
-        middle, last = (
-            statistics.median_high(values[-2 * third : -third]),
-            statistics.median_low(values[-third:]),
-        )
+        # What is bounded rises and falls, so the usual of the last third faces the peak of the middle one.
+        middle, last = max(values[-2 * third : -third]), statistics.median_low(values[-third:])
         factor, amount = LEEWAY.get(name, (1, 0))
         if last > middle * factor + amount:
             yield f"{name} grew from {middle:,} to {last:,}"

@@ -105,7 +105,9 @@ class TlsClusterNode(TlsRedisServer):
 
 async def test_a_cluster_over_tls_with_a_user_with_few_rights(caplog):
     user = f"user app on >secret {LEAST_RULES} +cluster|slots +asking"
-    with TlsClusterNode("cluster-enabled yes", "tls-cluster yes", user) as node:
+    with TlsClusterNode(
+        "cluster-enabled yes", "tls-cluster yes", "tls-ca-cert-file certificate.pem", user
+    ) as node:
         node.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
         await eventually(lambda: b":ok" in node.client.execute_command("CLUSTER", "INFO"), within=PATIENCE)
         await assert_works(node.url.replace("rediss://", "rediss+cluster://app:secret@"))

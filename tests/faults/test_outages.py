@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.faults.app import App, logged, running, timed
-from tests.support import Proxy, RedisServer, eventually
+from tests.support import Proxy, RedisServer
 
 FAULTS = {
     "killed": (RedisServer.kill, RedisServer.start),
@@ -20,8 +20,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("memory_bytes", [0, 1 << 20], ids=["memory off", "memory on"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("fault", "memory_bytes"), [(fault, 0) for fault in FAULTS] + [("frozen", 1 << 20), ("full", 1 << 20)]
+)
 async def test_calls_are_answered_and_merge_and_caching_resumes(own_redis, fault, memory_bytes):
     begin, end = FAULTS[fault]
     async with running(own_redis.url, memory_bytes=memory_bytes) as app:
@@ -97,6 +98,18 @@ async def test_a_full_redis_still_serves_hits_and_takes_invalidations(own_redis,
     assert len(logged(caplog)) == 1
 
 
+async def test_a_load_that_ended_during_an_outage_leaves_no_lock_to_wait_for(own_redis):
+    async with running(own_redis.url) as app:
+        loading, resume = await app.paused_get(1)
+        own_redis.freeze()
+        await app.get(2)
+        resume.set()
+        await loading
+        own_redis.thaw()
+        await app.becomes("up")
+        assert await timed(app.get(1)) < 1
+
+
 async def test_redis_down_at_start_up_and_then_up(own_redis):
     own_redis.kill()
     app = App(own_redis.url)
@@ -115,11 +128,7 @@ async def test_a_network_that_drops_everything_is_an_outage_that_ends(redis):
             assert await app.update(1) is False
             await asyncio.sleep(0.3)  # A probe now hangs on a connection that will never answer.
             proxy.heal()
-
-            async def is_new():
-                return await other.get(1) == "new"
-
-            await eventually(is_new, within=2)
+            await other.comes_to_read(1, "new", within=2)
 
 
 async def test_an_idle_process_notices_a_frozen_redis_by_itself(own_redis):

@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import redis
@@ -100,7 +101,7 @@ class RedisServer(Service):
 
     def make_read_only(self):
         """Become the replica of a primary that never answers, and so keep the data."""
-        self.client.replicaof(self.host, self._cleanup.enter_context(reserved_port()))
+        self.client.replicaof(self.host, self._silent_port)
 
     def make_writable(self):
         self.client.replicaof("NO", "ONE")
@@ -138,6 +139,10 @@ class RedisServer(Service):
         self.client.flushall()
         self.client.script_flush()
         self.reset_commands()
+
+    @cached_property
+    def _silent_port(self):
+        return self._cleanup.enter_context(reserved_port())
 
     def _info(self, section):
         info = self.client.info(section)

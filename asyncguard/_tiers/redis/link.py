@@ -128,6 +128,8 @@ class Link:
             if self._circuit is None or isinstance(error, TimeoutError):
                 self._go_away()
                 self.tier.on_away(error)
+            else:
+                self.tier.on_cut(error)
         finally:
             self._circuit = None
             self._wake_all()

@@ -212,6 +212,9 @@ class RedisTier:
                 _without_password(error),
             )
 
+    def on_cut(self, error: Exception) -> None:
+        logger.debug("Reconnecting to Redis at %s (%s)", self.address, _without_password(error))
+
     def on_refusal(self, error: Exception) -> None:
         if not isinstance(error, TryAgainError):
             reason = _without_password(error)
