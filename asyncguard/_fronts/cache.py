@@ -1,5 +1,6 @@
 """`Cache`: the one object that an application makes."""
 
+import atexit
 import dataclasses
 import enum
 import functools
@@ -10,6 +11,7 @@ from typing import Any, Self, TypeVar, Unpack, cast
 from urllib.parse import unquote, urlsplit
 
 from asyncguard._engine.counters import Stats
+from asyncguard._engine.farewell import settle_debts
 from asyncguard._engine.filter import Filter
 from asyncguard._engine.scan import Source
 from asyncguard._engine.settings import Settings
@@ -26,6 +28,8 @@ from asyncguard._pure.tags import EVERYTHING
 from asyncguard._tiers.redis.address import Client, address_of
 
 T = TypeVar("T")
+
+atexit.register(settle_debts)
 
 
 class _Omitted(enum.Enum):

@@ -123,6 +123,14 @@ def test_doctor_finds_a_missing_permission_and_a_wrong_password(command):
             assert "password" in line and "hunter2" not in line
 
 
+def test_the_documented_rights_are_enough(command):
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    (rules,) = [line for line in manual.splitlines() if line.startswith("~asyncguard")]
+    with AclRedisServer(rules=rules) as server:
+        for arguments in (["doctor"], ["filters"], ["invalidate", "tag", "t"]):
+            assert "unknown" not in command(*arguments, "--redis", server.url)
+
+
 @pytest.mark.parametrize("arguments", [["doctor"], ["filters"], ["inspect", "k"], ["invalidate", "tag", "t"]])
 def test_an_unreachable_server_is_one_line(command, arguments):
     with reserved_port() as port:

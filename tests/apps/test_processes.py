@@ -58,6 +58,13 @@ def test_a_script_that_cannot_deliver_names_what_is_lost(script, ending):
     assert "has not received 1 invalidation(s): key 'user:42'" in lost
 
 
+def test_so_does_a_script_that_leaves_its_event_loop_open(script):
+    ending = "asyncio.new_event_loop().run_until_complete(cache.invalidate('user:42'))"
+    with reserved_port() as port:
+        result = script(START + ending, url=f"redis://127.0.0.1:{port}")
+    assert result.stderr.count("has not received 1 invalidation(s): key 'user:42'") == 1
+
+
 def test_a_queued_invalidation_is_delivered_at_exit_if_redis_is_back(script, own_redis):
     own_redis.client.set("asyncguard:user:42", "old")
     own_redis.make_read_only()

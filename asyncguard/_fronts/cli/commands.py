@@ -61,7 +61,7 @@ def run() -> int:
         return int(app(sys.argv[1:] or ["--help"], prog_name="asyncguard", standalone_mode=False) or 0)
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error, whose class moves between Typer's versions
-            print_error(f"{error.format_message()} See --help.")
+            print_error(f"{error.format_message().rstrip('.')}. See --help")
             return 2
         print_error(str(error) or type(error).__name__)
         return 1
@@ -75,7 +75,7 @@ def inspect(
     partition: Partition = None,
     json: Json = False,
 ) -> None:
-    """Show an entry: its age, life left, tags, lock holder and value."""
+    """Show an entry's age, life, tags, lock holder and value."""
 
     async def work(cache: Cache, tier: RedisTier) -> EntryInfo:
         engine = cache._engine
@@ -147,7 +147,7 @@ def filters(redis: Url = "", namespace: Namespace = Settings.namespace, json: Js
 
 @app.command()
 def doctor(redis: Url = "", namespace: Namespace = Settings.namespace, json: Json = False) -> None:
-    """Check reachability, latency, version, eviction policy, writes and pub/sub."""
+    """Check that Redis is reachable and fit for the cache."""
     checks = _with_cache(lambda cache, tier: examine(tier), redis, namespace)
     if json:
         print_json([check._asdict() for check in checks])
@@ -209,7 +209,7 @@ def _filter_row(info: FilterInfo) -> list[str]:
         "whole",
         f"{info.members:,}",
         f"{info.capacity:,}",
-        f"{info.error_rate:.2%}",
+        f"{100 * (info.error_rate or 0):.2g}%",
         size((info.bits or 0) // 8),
         duration(info.age or 0),
     ]

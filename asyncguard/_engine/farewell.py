@@ -1,0 +1,20 @@
+"""A link delivers or logs its queued invalidations as it closes. This sees to those that never close."""
+
+from asyncguard._engine.engine import ENGINES
+from asyncguard._engine.portal import LOADERS, PORTAL
+from asyncguard._tiers.redis.tier import RedisTier
+
+
+def settle_debts() -> None:
+    """At exit, for a script that has left its event loop open, as `run_until_complete` does."""
+    LOADERS.end_tasks()
+    PORTAL.end_tasks()
+    for engine in list(ENGINES):
+        if (tier := engine.redis) is not None and tier.ledger.queued and tier.links:
+            PORTAL.run(_replace_links(tier))
+            PORTAL.end_tasks()
+
+
+async def _replace_links(tier: RedisTier) -> None:
+    tier.links.clear()
+    tier.link()
