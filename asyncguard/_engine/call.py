@@ -56,8 +56,8 @@ class Call:
         if self.entry is None and engine.redis is not None:
             self.from_memory = False
             lookups = engine.redis.link().lookups()
-            guard = policy.filter.shared if self.member and policy.filter else None
-            found = await lookups.one(key, self.tags, (guard, self.member) if guard and self.member else None)
+            guard = policy.filter.shared if policy.filter else None
+            found = await lookups.one(key, self.tags, guard, self.member)
             self.take(found, lookups.since)
         elif self.entry is None and self.member and policy.filter:
             self.is_rejected = not policy.filter.local.may_contain(self.member)

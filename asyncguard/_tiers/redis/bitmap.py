@@ -23,6 +23,7 @@ _DONE, _LOST = 0, -1
 class RedisBitmap:
     def __init__(self, tier: RedisTier, name: str, on_due: Callable[[], None]) -> None:
         self.built_ms = 0
+        self.is_rejecting = False
         self.members_per_probe = 64  # until a header tells what one costs
         self._tier = tier
         self._keys = tier.names.filter(name)

@@ -56,7 +56,7 @@ class Lease:
         self._token = token + link.tier.signature
         self._names = link.tier.names
         self._keys = self._names.entry_lock_fence(key)
-        self._shard = self._names.shard(key) if self._names.shards > 1 else 0
+        self._shard = self._names.shard(self._keys[0]) if self._names.shards > 1 else 0
 
     async def take(
         self,

@@ -2,7 +2,7 @@
 
 import asyncio
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from asyncguard._pure.entry import MARK, NOT_AN_ENTRY, Entry, unpack_entry
@@ -29,76 +29,87 @@ Probe: TypeAlias = Callable[[], Sequence[int]]
 
 
 class Guard(Protocol):
+    is_rejecting: bool  # it turned an id away when it was last asked
+
     def probe(self, batch: Batch, digests: list[bytes]) -> Probe: ...
 
 
-Member: TypeAlias = tuple[Guard, bytes]
-
-
 class Lookups:
+    """A filter is asked in the second trip, about the misses alone: on a cluster its one key would
+    otherwise serve every read. While it is turning ids away, it is asked in the first.
+    """
+
     def __init__(self, link: "Link") -> None:
-        self.batch = link.batch()
+        self.batch = batch = link.batch()
         self.since = tick()  # nothing was read before this
         self._link = link
         self._names = link.tier.names
         self._keys: list[str] = []
         self._tags: list[Tags] = []
-        self._members: dict[int, Member] = {}
         self._waiters: list[tuple[asyncio.Future[Any], int | slice]] = []
+        self._members: dict[Guard, dict[int, bytes]] = {}  # by the index of the key; not yet asked about
+        self._probes: list[tuple[Guard, Iterable[int], Probe]] = []
         self._found: list[Found] = []
+        self._unchecked: list[tuple[int, Entry]] = []
+        self._values = batch.reads
         self._shards: list[int] = []
-        self._values: dict[str, bytes | None] = {}
-        self._tokens: dict[tuple[Tags, int], bytes | None] = {}
-        self._unchecked: list[int] = []
-        self._probes: list[tuple[list[int], Probe]] = []
-        self.batch.before_start(self._ask)
-        self.batch.then(self._on_entries)
+        self._tag_keys: dict[tuple[Tags, int], list[str]] = {}
+        batch.before_start(self._ask)
+        batch.then(self._on_entries)
 
-    def one(self, key: str, tags: Tags, member: Member | None) -> "asyncio.Future[Found]":
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def one(
+        self, key: str, tags: Tags, guard: Guard | None = None, member: bytes | None = None
+    ) -> "asyncio.Future[Found]":
         """`tags` are those that the entry must carry."""
         future: asyncio.Future[Found] = self._link.loop.create_future()
         if self.batch.succeeded is False:
             future.set_result(None)
             return future
         index = len(self._keys)
-        self._keys.append(key)
+        self._keys.append(self._names.prefix + key)
         self._tags.append(tags)
-        if member is not None:
-            self._members[index] = member
         self._waiters.append((future, index))
+        if guard is not None and member is not None:
+            if guard not in self._members:
+                self._members[guard] = {}
+            self._members[guard][index] = member
         return future
 
-    async def many(self, keys: list[str], tags: list[Tags]) -> list[Found]:
-        if self.batch.succeeded is False:
-            return [None] * len(keys)
+    def many(self, keys: list[str], tags: list[Tags]) -> "asyncio.Future[list[Found]]":
         future: asyncio.Future[list[Found]] = self._link.loop.create_future()
-        start = len(self._keys)
-        self._keys += keys
+        if self.batch.succeeded is False:
+            future.set_result([None] * len(keys))
+            return future
+        start, prefix = len(self._keys), self._names.prefix
+        self._keys += [prefix + key for key in keys]
         self._tags += tags
         self._waiters.append((future, slice(start, len(self._keys))))
-        return await future
+        return future
 
     def _ask(self, batch: Batch) -> None:
         self.since = tick()
-        names = self._names
+        names, reads = self._names, batch.reads
         self._shards = [0] * len(self._keys) if names.shards == 1 else list(map(names.shard, self._keys))
-        self._keys = list(map(names.prefix.__add__, self._keys))
-        reads = batch.reads
         reads.update(dict.fromkeys(self._keys))
-        for tags, shard in set(zip(self._tags, self._shards, strict=True)):
-            for tag in tags:
-                reads[names.tag(tag, shard)] = None
+        for group in dict.fromkeys(zip(self._tags, self._shards, strict=True)):
+            tag_keys = self._tag_keys[group] = names.tags(*group)
+            for name in tag_keys:
+                reads[name] = None
+        if self._members:
+            for guard in [guard for guard in self._members if guard.is_rejecting]:
+                self._probe(batch, guard, self._members.pop(guard))
 
     def _on_entries(self, batch: Batch) -> None:
         if not batch.succeeded:
             self._found = [None] * len(self._keys)
             self._answer()
             return
-        values = self._values = batch.reads
-        found = self._found
-        last_tags, last_shard, tokens = None, 0, None
-        for key, tags, shard in zip(self._keys, self._tags, self._shards, strict=True):
-            stored = values[key]
+        found, last_tags, last_shard, tokens = self._found, None, 0, None
+        values = map(self._values.__getitem__, self._keys)
+        for stored, tags, shard in zip(values, self._tags, self._shards, strict=True):
             if stored is None:
                 found.append(None)
                 continue
@@ -109,66 +120,66 @@ class Lookups:
                 continue
             if entry.tags == tags:
                 if tags is not last_tags or shard != last_shard:
-                    last_tags, last_shard, tokens = tags, shard, self._current_tokens(tags, shard)
+                    last_tags, last_shard = tags, shard
+                    tokens = self._current_tokens(self._tag_keys[tags, shard])
                 entry.tags = tags  # one tuple for many copies
                 found.append(entry if entry.tokens == tokens else stored[MARK])
             elif set(entry.tags).issuperset(tags):
-                self._unchecked.append(len(found))
+                self._unchecked.append((len(found), entry))
                 found.append(entry)
             else:
                 found.append(stored[MARK])
-        self._follow_up()
+        if self._members or self._unchecked:
+            self._follow_up()
+        else:
+            self._answer()
 
     def _follow_up(self) -> None:
-        """Read the tags that only the entries knew of, and ask the filters about the misses.
-
-        A hit never touches a filter, whose one key would otherwise serve every read of a cluster.
-        """
-        guarded: dict[Guard, list[int]] = {}
-        for index, (guard, _) in self._members.items():
-            if type(self._found[index]) is not Entry:
-                guarded.setdefault(guard, []).append(index)
-        if not guarded and not self._unchecked:
+        """Read the tags that only the entries knew of, and ask the filters about the misses."""
+        found = self._found
+        missed = [
+            (guard, misses)
+            for guard, members in self._members.items()
+            if (misses := {at: member for at, member in members.items() if type(found[at]) is not Entry})
+        ]
+        if not missed and not self._unchecked:
             self._answer()
             return
         batch = self._link.batch()
-        for guard, indexes in guarded.items():
-            self._probes.append((indexes, guard.probe(batch, [self._members[index][1] for index in indexes])))
-        for index in self._unchecked:
-            for tag in self._entry(index).tags:
-                if (name := self._names.tag(tag, self._shards[index])) not in self._values:
+        for guard, misses in missed:
+            self._probe(batch, guard, misses)
+        for index, entry in self._unchecked:
+            for name in self._names.tags(entry.tags, self._shards[index]):
+                if name not in self._values:
                     batch.reads[name] = None
         batch.then(self._on_follow_up)
 
     def _on_follow_up(self, batch: Batch) -> None:
         if self._unchecked:
             self._values = batch.reads | self._values
-        for index in self._unchecked:
-            entry = self._entry(index)
-            if entry.tokens != self._current_tokens(entry.tags, self._shards[index]):
+        for index, entry in self._unchecked:
+            if entry.tokens != self._current_tokens(self._names.tags(entry.tags, self._shards[index])):
                 self._found[index] = entry.mark.encode()
-        for indexes, probe in self._probes:
-            for index, may_exist in zip(indexes, probe(), strict=True):
-                if not may_exist:
-                    self._found[index] = REJECTED
         self._answer()
 
-    def _entry(self, index: int) -> Entry:
-        entry = self._found[index]
-        assert type(entry) is Entry
-        return entry
+    def _probe(self, batch: Batch, guard: Guard, members: dict[int, bytes]) -> None:
+        self._probes.append((guard, members, guard.probe(batch, list(members.values()))))
 
-    def _current_tokens(self, tags: Tags, shard: int) -> bytes | None:
+    def _current_tokens(self, tag_keys: list[str]) -> bytes | None:
         """None if a token is missing, which no entry matches."""
-        if (tags, shard) not in self._tokens:
-            tokens = [self._values[self._names.tag(tag, shard)] for tag in tags]
-            self._tokens[tags, shard] = b"".join(filter(None, tokens)) if all(tokens) else None
-        return self._tokens[tags, shard]
+        tokens: list[Any] = list(map(self._values.__getitem__, tag_keys))
+        return b"".join(tokens) if all(tokens) else None
 
     def _answer(self) -> None:
         found = self._found
+        for guard, indexes, probe in self._probes:
+            verdicts = probe()
+            guard.is_rejecting = 0 in verdicts
+            for index, may_exist in zip(indexes, verdicts, strict=True):
+                if not may_exist and type(found[index]) is not Entry:
+                    found[index] = REJECTED
         for future, where in self._waiters:
             if not future.done():
                 future.set_result(found[where])
-        # The link keeps its latest batch, which must not keep the values.
-        self._found, self._values, self._waiters = [], {}, []
+        # The link keeps its latest lookups, which must not keep the values.
+        self._found, self._waiters, self._unchecked = [], [], []

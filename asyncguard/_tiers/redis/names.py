@@ -30,8 +30,8 @@ class Names:
         entry = self.prefix + key
         return f"{self.prefix}warm:{{{entry}}}", f"{self.prefix}turn:{{{entry}}}"
 
-    def shard(self, key: str) -> int:
-        return crc32(key.encode()) % self.shards
+    def shard(self, entry: str) -> int:
+        return crc32(entry.encode()) % self.shards
 
     def tag(self, tag: str, shard: int) -> str:
         return f"{self.prefix}tag:{{{shard}}}{tag}" if is_broad(tag) else f"{self.prefix}tag:{{{tag}}}"
