@@ -15,9 +15,8 @@ from asyncguard._engine.slots import Slots
 from asyncguard._engine.together import together
 from asyncguard._pure.codec import Undecodable
 from asyncguard._pure.entry import Entry
-from asyncguard._pure.skim import skim
-from asyncguard._tiers.redis.bulk import Answer, Unchecked, read_in_pieces
-from asyncguard._tiers.redis.lookups import Tags
+from asyncguard._tiers.redis.bulk import read_in_pieces
+from asyncguard._tiers.redis.lookups import Found, Tags
 
 _UNKNOWN = object()
 
@@ -79,7 +78,7 @@ class ManyRead:
         if engine.background.is_waiting:
             engine.background.start()
         keys = self._keys if isinstance(places, range) else [self._keys[index] for index in places]
-        tags = policy.tags if tags_of is None else list(map(tags_of, places))
+        tags = [policy.tags] * len(keys) if tags_of is None else list(map(tags_of, places))
         calls: dict[str, BatchCall] = {}
 
         def want(position: int) -> BatchCall:
@@ -87,9 +86,8 @@ class ManyRead:
             if (call := calls.get(key)) is not None:
                 self._repeats.append((index, call.index))
                 return call
-            its_tags = tags if isinstance(tags, tuple) else tags[position]
             member = member_of(index) if policy.filter else None
-            call = calls[key] = BatchCall(engine, policy, key, its_tags, member)
+            call = calls[key] = BatchCall(engine, policy, key, tags[position], member)
             call.index = index
             return call
 
@@ -97,9 +95,7 @@ class ManyRead:
             for position in range(len(keys)):
                 want(position)
         else:
-            has_memory = engine.settings.memory_bytes > 0
-            pieces = read_in_pieces(engine.redis.link(), keys, tags, needs_entries=has_memory)
-            async with aclosing(pieces):
+            async with aclosing(read_in_pieces(engine.redis.link(), keys, tags)) as pieces:
                 async for piece, answer, since in pieces:
                     values, misses = self._open(keys[piece], answer, since)
                     policy.redis_hits += len(values) - len(misses)
@@ -146,22 +142,22 @@ class ManyRead:
             for index, value in zip(places, values, strict=True):
                 self._values[index] = value
 
-    def _open(self, keys: list[str], answer: Answer, since: int) -> tuple[list[Any], dict[int, bool]]:
-        """As `skim`, for either kind of answer."""
+    def _open(self, keys: list[str], found: list[Found], since: int) -> tuple[list[Any], dict[int, bool]]:
+        """Give a value for each key, and for each offset that is no hit, whether nothing is stored there."""
         engine, policy = self._engine, self._policy
-        now, version = engine.clock.now(), policy.version
-        if isinstance(answer, Unchecked):
-            return skim(keys, answer.stored, version, policy.tags, answer.tokens, now, policy.codec.decode)
+        now, version, decode = engine.clock.now(), policy.version, policy.codec.decode
+        has_memory = engine.settings.memory_bytes > 0
         values: list[Any] = []
         misses = {}
-        for key, entry in zip(keys, answer, strict=True):
+        for key, entry in zip(keys, found, strict=True):
             if type(entry) is Entry and now < entry.renew_at and entry.version == version:
                 try:
-                    values.append(policy.decode(entry, key))
+                    values.append(None if entry.payload is None else decode(entry.payload, key))
                 except Undecodable:
                     pass
                 else:
-                    engine.remember(key, entry, policy, values[-1], since)
+                    if has_memory:
+                        engine.remember(key, entry, policy, values[-1], since)
                     continue
             misses[len(values)] = entry is None
             values.append(None)
