@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import json
 import logging
@@ -6,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
+from starlette.responses import PlainTextResponse
 
-from asyncguard import Cache
+from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._fronts.cli import main
 from tests.support import AclRedisServer
 from tests.support.ports import reserved_port
@@ -89,6 +92,19 @@ def test_invalidate_acts_within_its_namespace_and_partition(command, on_redis, t
     assert get("new") == "old"
     command("invalidate", *target, "--namespace", "shop", "--partition", "7")
     assert get("new") == "new"
+
+
+def test_invalidate_drops_a_paths_responses(command, on_redis):
+    cache = on_redis(memory_bytes=0)
+
+    async def get(text):
+        app = CacheMiddleware(PlainTextResponse(text), cache, [Rule("/page", ttl=60)])
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            return (await http.get("http://test/page?a=1")).text
+
+    assert [asyncio.run(get(text)) for text in ("old", "new")] == ["old", "old"]
+    assert command("invalidate", "path", "/page", "--json")["invalidated"] == "path"
+    assert asyncio.run(get("new")) == "new"
 
 
 def test_filters_are_listed_with_their_health_on_a_cluster_too(command, redis, cluster):
