@@ -50,7 +50,7 @@ async def test_an_invalidation_holds_while_its_slot_is_moving(cluster, moving):
     async with running(cluster.url) as app, running(cluster.url, app.rows) as other:
         await app.cache.invalidate_tags("another")
         await app.get(1)
-        assert cluster.client.exists(moving)
+        assert cluster.node_of(moving).client.exists(moving)
         with cluster.migrating(moving):
             app.rows[1] = "new"
             is_confirmed = await (app.update(1) if moving == ENTRY else app.cache.invalidate_tags("row:1"))

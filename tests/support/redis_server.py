@@ -109,7 +109,7 @@ class RedisServer(Service):
     def stop_replicating(self, primary):
         """Miss what the primary writes from now on, and remain its replica."""
         self.client.config_set("masterauth", "refused")
-        primary.client.client_kill_filter(_type="replica")
+        primary.client.client_kill_filter(_type="slave")
 
     def is_primary(self):
         return self._info("replication")["role"] == "master"

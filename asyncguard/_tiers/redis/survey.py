@@ -15,7 +15,7 @@ from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch
 from asyncguard._tiers.redis.circuit import Circuit
 from asyncguard._tiers.redis.discovery import discover
-from asyncguard._tiers.redis.tier import RedisTier, _without_password
+from asyncguard._tiers.redis.tier import RedisTier, without_password
 from asyncguard._tiers.redis.wire import Wire
 
 _PINGS = 21
@@ -51,7 +51,7 @@ class Survey:
         try:
             await self._circuit.execute(batch)
         except ResponseError as error:
-            return _without_password(error)
+            return without_password(error)
         return None
 
     async def refusal_to_relay(self) -> str | None:
@@ -64,7 +64,7 @@ class Survey:
             await circuit.ask(listener, "SUBSCRIBE", channel)
             await circuit.ask(self._wires[-1], "PUBLISH", channel, message)
         except ResponseError as error:
-            return _without_password(error)
+            return without_password(error)
         try:
             await asyncio.wait_for(heard.wait(), self._tier.timeout)
         except TimeoutError:
@@ -121,6 +121,6 @@ async def survey(tier: RedisTier) -> AsyncIterator[Survey]:
         await discover(circuit)
         yield Survey(tier, circuit)
     except (RedisError, OSError) as error:
-        raise SurveyError(f"Redis at {tier.address}: {_without_password(error)}") from None
+        raise SurveyError(f"Redis at {tier.address}: {without_password(error)}") from None
     finally:
         await circuit.close()

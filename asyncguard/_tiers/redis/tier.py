@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -202,22 +203,23 @@ class RedisTier:
 
     def on_away(self, error: Exception) -> None:
         is_users_mistake = isinstance(error, AuthenticationError) and not self.has_answered
-        self._refused_credentials = _without_password(error) if is_users_mistake else None
+        self._refused_credentials = without_password(error) if is_users_mistake else None
         if not self.is_away:
             self.is_away = True
             self.outages += 1
             logger.warning(
                 "Redis at %s is away (%s). Calls go to their loaders, and invalidations are queued",
                 self.address,
-                _without_password(error),
+                without_password(error),
             )
 
     def on_cut(self, error: Exception) -> None:
-        logger.debug("Reconnecting to Redis at %s (%s)", self.address, _without_password(error))
+        logger.debug("Reconnecting to Redis at %s (%s)", self.address, without_password(error))
 
     def on_refusal(self, error: Exception) -> None:
         if not isinstance(error, TryAgainError):
-            reason = _without_password(error)
+            # Redis 6.2 begins with the script's line, which would make each line a topic of its own.
+            reason = re.sub(r"^@user_script: \d+: -?", "", without_password(error))
             self.warn_once(
                 reason[:20], f"Redis at {self.address} refuses a command ({reason}), which costs loads"
             )
@@ -239,7 +241,7 @@ class RedisTier:
             link.reconnect(f"an invalidation failed: {batch.refusal}")
 
 
-def _without_password(error: Exception) -> str:
+def without_password(error: Exception) -> str:
     # A server that does not know AUTH quotes its arguments.
     text = str(error).partition(", with args beginning with")[0]
     return " ".join(text.split()) or type(error).__name__
