@@ -101,7 +101,7 @@ def test_importing_starts_no_thread_and_loads_nothing_optional(script):
         import sys, threading, asyncguard
         asyncguard.Cache("redis://127.0.0.1").bloom("ids", capacity=10)
         assert threading.active_count() == 1
-        optional = {"numpy", "typer", "pytest", "pydantic", "prometheus_client"}
+        optional = {"numpy", "starlette", "typer", "pytest", "pydantic", "prometheus_client"}
         assert not optional & sys.modules.keys(), optional & sys.modules.keys()
     """
     script(source)
