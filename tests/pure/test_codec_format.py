@@ -1,6 +1,7 @@
 """Stored entries must open in every later release, so these bytes never change: only add to them."""
 
 import pytest
+from sqlalchemy import quoted_name
 
 from asyncguard._pure.codec import BUILT_IN, SignedPickle
 
@@ -11,6 +12,7 @@ VALUES = [
     *STANDARD_VALUES,
     *[record for record in RECORDS if type(record) is not Account],
     [Item(1), Item(2)],
+    quoted_name("id", None),
 ]
 PAYLOADS = [
     "82a16197c0c301ffcb3ff8000000000000a2c3a9c4017802cfffffffffffffffff",
@@ -66,6 +68,7 @@ PAYLOADS = [
     "c7110196c4082a238eb90bba6aa79101c001c0c0",
     "c70f0194c408d576bf27711c0c7c910101c0",
     "c7140294c408649c5d17425a830c92010292c0c092c0c0",
+    "c706019345a26964c0",
 ]
 
 

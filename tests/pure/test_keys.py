@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import hashlib
 import ipaddress
 import subprocess
 import sys
@@ -268,8 +269,8 @@ def test_an_annotation_that_cannot_be_resolved_does_not_affect_the_others():
         (Size.SMALL, f"{__name__}.Size.SMALL", "1"),
         (
             datetime(2024, 1, 2, tzinfo=BERLIN),
-            "datetime(2024-01-02T00%3A00%3A00%2B01%3A00@Europe%2FBerlin)",
-            "2024-01-02T00%3A00%3A00%2B01%3A00@Europe%2FBerlin",
+            "datetime(2024-01-02T00%3A00%3A00+01%3A00@Europe%2FBerlin)",
+            "2024-01-02T00%3A00%3A00+01%3A00@Europe%2FBerlin",
         ),
         ([], "[]", "%v4f53cda18c2baa0c0354bb5f9a3ecbe5ed12ab4d8e11ba873c2f11161202b945"),
     ],
@@ -280,9 +281,11 @@ def test_the_format_of_values_is_fixed(value, typed, in_template):
 
 
 def test_the_format_of_containers_and_long_keys_is_fixed():
-    assert default_key()(Box({"b": {2, 1}, "a": (b"\xff", int)})) == (
-        f"{__name__}.one(value={__name__}.Box(item=dict(['a':(b'ff',type(builtins.int)),'b':set([1,2])])))"
-    )
+    item = {"b": {2, 1}, "a": (b"\xff", int)}
+    text = "dict(['a':(b'ff',type(builtins.int)),'b':set([1,2])])"
+    hashed = hashlib.sha256(f"item={text}".encode()).hexdigest()
+    assert default_key()(item) == f"{__name__}.one(value={text})"
+    assert default_key()(Box(item)) == f"{__name__}.one(value={__name__}.Box(%v{hashed}))"
     assert KeyPlan(one, key="{value}").key("a" * 1_000_000) == (
         "a" * 128 + "%#cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
     )

@@ -42,7 +42,9 @@ def test_different_values_never_share_a_default_key(distinct):
     assert len({key(a, b) for a in distinct for b in distinct}) == len(distinct) ** 2
 
 
-@pytest.mark.parametrize("between", [":", "-", "_", ".", "@", "/", "--", "a-", "-a", "a_a", "2-D", "é,"])
+@pytest.mark.parametrize(
+    "between", [":", "-", "_", ".", "@", "+", "'", "/", "--", "a-", "-a", "a_a", "2-D", "é,"]
+)
 def test_different_texts_never_share_a_template_key(between):
     key = KeyPlan(two, key=f"{{a}}{between}{{b}}").key
     fields = [None, "None", "%none", "%empty", *spellings({*between, "a", "%", "%2D"}, 2)]

@@ -64,7 +64,7 @@ def test_a_mistake_is_explained_at_decoration(options, message):
 def test_a_field_cannot_reach_into_the_keys_of_a_longer_template():
     def load(name): ...
 
-    for separator in ":/-._@":
+    for separator in ":/-._@+'":
         short = KeyPlan(load, key=f"user{separator}{{name}}")
         long = KeyPlan(load, key=f"user{separator}{{name}}{separator}posts")
         assert short.key(f"ann{separator}posts") != long.key("ann")

@@ -1,11 +1,11 @@
 """Values to bytes and back, so that a hit equals a miss in value and in type."""
 
-from .contract import Codec, Undecodable, Unencodable
-from .copying import copier
-from .learning import allows_none, learn_return_type
-from .payload import BUILT_IN
-from .signed_pickle import SignedPickle
-from .sizing import footprint
+from asyncguard._pure.codec.contract import Codec, Undecodable, Unencodable
+from asyncguard._pure.codec.copying import copier
+from asyncguard._pure.codec.learning import allows_none, learn_return_type
+from asyncguard._pure.codec.payload import BUILT_IN
+from asyncguard._pure.codec.signed_pickle import SignedPickle
+from asyncguard._pure.codec.sizing import footprint
 
 __all__ = [
     "BUILT_IN",

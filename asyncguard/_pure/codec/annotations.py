@@ -8,7 +8,7 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, NamedTuple, Union, get_args, get_origin
 
-from .contract import name_of
+from asyncguard._pure.codec.contract import name_of
 
 UNIONS = (Union, UnionType)
 

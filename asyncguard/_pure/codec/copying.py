@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from typing import Any
 
-from .payload import NATIVE
-from .standard import STANDARD
-from .table import TABLE
+from asyncguard._pure.codec.payload import NATIVE
+from asyncguard._pure.codec.standard import STANDARD
+from asyncguard._pure.codec.table import TABLE
 
 Copy = Callable[[], Any]
 
@@ -109,9 +109,11 @@ class _Planner:
                 return None
             self._claim(items)
             return lambda: list(map(cls.copy, items))
-        self._claim(items)
         _, shape = TABLE.add(cls)
         columns = [self.many(column) or repeat(column).__next__ for column in shape.columns(items)]
+        if not columns:  # records with no fields, which nothing would count
+            return None
+        self._claim(items)
         return lambda: list(map(shape.build, *[column() for column in columns]))
 
     def _rows(self, rows: list[dict[Any, Any]]) -> Copy | None:

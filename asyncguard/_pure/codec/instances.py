@@ -13,7 +13,7 @@ from keyword import iskeyword
 from types import MemberDescriptorType
 from typing import Any
 
-from .shape import Shape
+from asyncguard._pure.codec.contract import Shape
 
 _FIELDS_SET = "__pydantic_fields_set__"
 # A hash that is kept on the instance would be wrong under another process's hash seed.

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import NoneType
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_origin, is_typeddict
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin, is_typeddict
 
-from . import libraries
-from .annotations import (
+from asyncguard._pure.codec import libraries
+from asyncguard._pure.codec.annotations import (
     UNIONS,
     Scope,
     Unresolved,
@@ -18,10 +18,9 @@ from .annotations import (
     subexpressions,
     type_arguments,
 )
-from .contract import Undecodable, name_of
-from .records import field_names, is_discarded_draft
-from .shape import Shape
-from .table import TABLE, Tag
+from asyncguard._pure.codec.contract import Shape, Undecodable, name_of
+from asyncguard._pure.codec.records import field_names, is_discarded_draft
+from asyncguard._pure.codec.table import TABLE, Tag
 
 # What may turn up later: names that did not resolve, and new subclasses of the records that did.
 _unresolved: dict[tuple[str, int], Scope] = {}
@@ -31,7 +30,10 @@ _learned: set[type] = set()
 def learn_return_type(func: Callable[..., Any]) -> None:
     """Enter every record and enum that `func` may return. Raises `TypeError` for an ORM-mapped class."""
     walk = _Walk()
-    walk.visit(*_return_annotation(func))
+    hint, scope = _return_annotation(func)
+    walk.visit(hint, scope)
+    if Self in walk.seen:  # the method's class, which does not exist yet while its body runs
+        walk.visit(getattr(func, "__qualname__", "").rpartition(".")[0] or "None", scope)
     if walk.orm_classes:
         row = walk.orm_classes[0]
         raise TypeError(
@@ -131,6 +133,8 @@ class _Walk:
         elif isinstance(hint, type):
             if self._is_new(hint):
                 self._visit_class(hint)
+        elif hint is Self:
+            self.seen.add(hint)
         elif isinstance(hint, TypeVar):
             if self._is_new(hint):
                 with suppress(NameError):  # a bound is evaluated lazily

@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-from .contract import Codec, Undecodable, Unencodable, name_of
-from .learning import find_shape
-from .table import TABLE
+from asyncguard._pure.codec.contract import Codec, Undecodable, Unencodable, name_of
+from asyncguard._pure.codec.learning import find_shape
+from asyncguard._pure.codec.table import TABLE
 
 ONE = 1
 MANY = 2
@@ -37,10 +37,17 @@ class _Lowering:
             raise Unencodable(name_of(cls), f"it is in a cycle, or nested more than {MAX_DEPTH} deep")
         if cls is list:
             return self._lower_list(value, depth + 1)
-        if cls is dict and (unchecked.issuperset(map(type, value)) or all(map(_is_native, value))):
-            if unchecked.issuperset(map(type, value.values())):
-                return value
-            return {key: self.lower(item, depth + 1) for key, item in value.items()}
+        if cls is dict:
+            for key in value:
+                if type(key) not in unchecked and not _is_native(key):
+                    break
+            else:
+                lowered = value
+                for key, item in value.items():
+                    if type(item) not in unchecked:
+                        lowered = value.copy() if lowered is value else lowered
+                        lowered[key] = self.lower(item, depth + 1)
+                return lowered
         if _is_native(value) or (cls is datetime and _is_timestamp(value)):
             return value
         tag, shape = TABLE.add(cls)

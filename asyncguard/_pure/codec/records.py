@@ -1,6 +1,7 @@
 """Which classes are records or enums, their shapes, and the fingerprints that name them in a payload."""
 
 import dataclasses
+import sys
 from enum import Enum, Flag
 from functools import cached_property
 from hashlib import blake2b
@@ -9,11 +10,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from . import libraries
-from .annotations import describe, own_annotations
-from .contract import Unencodable, name_of
-from .instances import instance_shape, slots_of
-from .shape import Shape
+from asyncguard._pure.codec import libraries
+from asyncguard._pure.codec.annotations import describe, own_annotations
+from asyncguard._pure.codec.contract import Shape, Unencodable, name_of
+from asyncguard._pure.codec.instances import instance_shape, slots_of
 
 
 def field_names(cls: Any) -> list[str] | None:
@@ -52,11 +52,11 @@ def record_shape(cls: type) -> Shape:
         raise Unencodable(name_of(cls), "it is mapped by an ORM; copy its columns to a plain record")
     names = field_names(cls)
     if names is None:
-        raise Unencodable(name_of(cls))
+        raise Unencodable(name_of(cls), f"it is not a supported type; return {libraries.what_to_return(cls)}")
     if issubclass(cls, Flag):
         return Shape(lambda flags: (flags._value_,), cls, (int,), frozen=True)
     if issubclass(cls, Enum):
-        return Shape(lambda member: (member._name_,), dict(cls.__members__).__getitem__, frozen=True)
+        return _enum_shape(cls)
     if issubclass(cls, tuple):
         return _named_tuple_shape(cls, len(names))
     if issubclass(cls, Struct):
@@ -66,11 +66,36 @@ def record_shape(cls: type) -> Shape:
     return instance_shape(cls, names, object.__new__, frozen=_is_frozen(cls))
 
 
+def is_module_level(cls: type) -> bool:
+    found: Any = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is cls
+
+
+def namesakes(cls: type) -> list[type]:
+    """The other classes of this name and base, as a factory makes."""
+    siblings: list[type] = type.__subclasses__(cls.__bases__[0])
+    alike = [other for other in siblings if other is not cls and other.__qualname__ == cls.__qualname__]
+    return [other for other in alike if not is_discarded_draft(other, siblings)]
+
+
 def is_discarded_draft(cls: type, siblings: list[type]) -> bool:
     """slots=True replaces a class, and the first draft lingers until it is collected."""
     return "__slots__" not in vars(cls) and any(
         other.__qualname__ == cls.__qualname__ and "__slots__" in vars(other) for other in siblings
     )
+
+
+def _enum_shape(cls: type[Enum]) -> Shape:
+    members = dict(cls.__members__)
+
+    def split(member: Enum) -> tuple[str]:
+        if members.get(member._name_) is not member:
+            raise Unencodable(name_of(cls), "`_missing_` made up this member; return its value")
+        return (member._name_,)
+
+    return Shape(split, members.__getitem__, frozen=True)
 
 
 def _struct_shape(cls: type[Struct], names: list[str]) -> Shape:

@@ -4,7 +4,7 @@ import hmac
 import pickle
 from typing import Any
 
-from .contract import Undecodable, Unencodable, name_of
+from asyncguard._pure.codec.contract import Undecodable, Unencodable, name_of
 
 _MIN_SECRET_BYTES = 16
 _SIGNATURE_BYTES = 32

@@ -14,8 +14,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import UNSET, UnsetType
 
-from .contract import Unencodable, name_of
-from .shape import Shape, text_shape
+from asyncguard._pure.codec.contract import Shape, Unencodable, name_of, text_shape
 
 _FACTORIES = {"None": None} | {cls.__name__: cls for cls in (list, set, dict, int, float, str, Decimal)}
 _UNKNOWN_SAFETY = SafeUUID.unknown

@@ -5,16 +5,13 @@ neither gets it: each has a random tag, which only this process can read.
 """
 
 import os
-import sys
 from collections import deque
 from threading import RLock
-from typing import Any
 
-from . import libraries
-from .contract import name_of
-from .records import fingerprint, is_discarded_draft, record_shape
-from .shape import Shape
-from .standard import STANDARD
+from asyncguard._pure.codec import libraries
+from asyncguard._pure.codec.contract import Shape, name_of
+from asyncguard._pure.codec.records import fingerprint, is_module_level, namesakes, record_shape
+from asyncguard._pure.codec.standard import STANDARD
 
 Tag = int | bytes
 
@@ -49,11 +46,12 @@ class Table:
     def _new_record(self, cls: type) -> tuple[Tag, Shape]:
         shape = record_shape(cls)
         tag = fingerprint(cls)
-        if _is_module_level(cls):
+        if is_module_level(cls):
             # After a reload, loaders return the new class, so entries of the old one must miss.
             self._forget(self._module_level.get(name_of(cls)))
             self._module_level[name_of(cls)] = cls
-        elif tag not in self._holders and _has_twin(cls, tag):
+        elif tag not in self._holders and tag in map(fingerprint, namesakes(cls)):
+            # The twin is not in this table, but another process may have entered it.
             self._holders[tag] = None
         if self._holders.setdefault(tag, cls) is cls:
             return tag, shape
@@ -69,20 +67,6 @@ class Table:
             del self.by_tag[tag]
             if tag in self._holders:
                 self._holders[tag] = None
-
-
-def _is_module_level(cls: type) -> bool:
-    found: Any = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found is cls
-
-
-def _has_twin(cls: type, tag: bytes) -> bool:
-    """Whether a class like this one exists outside the table, where another process may have entered it."""
-    siblings: list[type] = type.__subclasses__(cls.__bases__[0])
-    namesakes = [other for other in siblings if other is not cls and other.__qualname__ == cls.__qualname__]
-    return any(fingerprint(other) == tag and not is_discarded_draft(other, siblings) for other in namesakes)
 
 
 TABLE = Table()

@@ -4,10 +4,9 @@ A key is valid UTF-8 of at most 512 characters, with no brace, whitespace or con
 It is the same in every process, under every hash seed and on every version of Python.
 """
 
-from .batch import BatchKeyPlan
-from .escaping import text_key
-from .fields import escape
-from .plan import KeyPlan
-from .template import Template
+from asyncguard._pure.keys.batch import BatchKeyPlan
+from asyncguard._pure.keys.escaping import text_key
+from asyncguard._pure.keys.plan import KeyPlan
+from asyncguard._pure.keys.template import Template, escape
 
 __all__ = ["BatchKeyPlan", "KeyPlan", "Template", "escape", "text_key"]

@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from .codegen import VARIADIC, FunctionBuilder
-from .hints import id_type
-from .ids import CONVERTERS
+from asyncguard._pure.keys.codegen import VARIADIC, FunctionBuilder
+from asyncguard._pure.keys.hints import CONVERTERS, id_type
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
-from .arguments import Arguments
-from .codegen import VARIADIC, FunctionBuilder
-from .hints import id_type, item_annotation, parameters_of
-from .names import display_name
-from .plan import KeyPlan, ignored_names
-from .template import Field, Template
+from asyncguard._pure.keys.arguments import Arguments
+from asyncguard._pure.keys.codegen import VARIADIC, FunctionBuilder
+from asyncguard._pure.keys.hints import id_type, item_annotation, parameters_of
+from asyncguard._pure.keys.names import display_name
+from asyncguard._pure.keys.plan import KeyPlan, ignored_names
+from asyncguard._pure.keys.template import Field, Template
 
 
 class BatchKeyPlan:

@@ -5,20 +5,38 @@ general rule. The two must give the same text.
 """
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from .codegen import VARIADIC, FunctionBuilder, interleave
-from .escaping import MAX_KEY_LENGTH, shorten
-from .fields import field_text, tag_text
-from .hints import id_type
-from .ids import CONVERTERS
-from .scalars import uuid_text
-from .template import Field, Template
-from .typed import UnstableValueError, typed_text
-from .unstable import unstable_argument
+from asyncguard._pure.codec.libraries import library_names
+from asyncguard._pure.keys.codegen import VARIADIC, FunctionBuilder, interleave
+from asyncguard._pure.keys.escaping import MAX_KEY_LENGTH, shorten
+from asyncguard._pure.keys.hints import CONVERTERS, id_type
+from asyncguard._pure.keys.scalars import uuid_text
+from asyncguard._pure.keys.template import Field, Template, field_text, tag_text
+from asyncguard._pure.keys.typed import UnstableValueError, typed_text
+
+# Any other class may have a subclass that is a record, so only a call can tell.
+_NEVER_STABLE = frozenset(
+    {
+        "aiohttp.BaseRequest",
+        "aiohttp.ClientSession",
+        "asyncpg.Connection",
+        "asyncpg.Pool",
+        "httpx.BaseClient",
+        "sqlalchemy.AsyncConnection",
+        "sqlalchemy.AsyncSession",
+        "sqlalchemy.Connection",
+        "sqlalchemy.Session",
+        "sqlite3.Connection",
+        "starlette.BackgroundTasks",
+        "starlette.HTTPConnection",
+        "starlette.Response",
+    }
+)
 
 
 class KeyFormat(NamedTuple):
@@ -26,12 +44,21 @@ class KeyFormat(NamedTuple):
     fields: Sequence[Field]
     typed: bool
     separators: str = ""
+    # Ignored parameters of a function under another decorator, which may be supplying them itself.
+    maybe_injected: Sequence[str] = ()
 
 
 class Compiler(FunctionBuilder):
     """Makes one function: call one of the public methods, once."""
 
+    def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
+        super().__init__(name, parameters)
+        self._variables: dict[Field, str] = {}
+
     def key(self, form: KeyFormat) -> Callable[..., str]:
+        for name in form.maybe_injected:
+            if _is_never_stable(self.parameters[name]):
+                self.lines.append(f"{self.constant(partial(_refuse_shifted, self.name, name))}({name})")
         return self.returning(self._joined(form, [self._key_field(form, field) for field in form.fields]))
 
     def keys(self, form: KeyFormat, each: str) -> Callable[..., list[str]]:
@@ -47,7 +74,16 @@ class Compiler(FunctionBuilder):
         return self.returning(keys)
 
     def tags(self, templates: Sequence[Template]) -> Callable[..., tuple[str, ...]]:
-        return self.returning("".join(f"{self._unescaped(template)}, " for template in templates))
+        tags = self.assign("".join(f"{self._unescaped(template)}, " for template in templates))
+        # An f-string shows a member of `class Status(str, Enum)` by name, while a column or a
+        # message holds its value. The entry carries both tags.
+        for template in templates:
+            if values := [self._read(field) for field in template.fields]:
+                has_enum = " or ".join(map(self._is_enum, values))
+                by_name = interleave(template.literals, values)
+                self.lines.append(f"if ({has_enum}) and {by_name} not in {tags}:")
+                self.lines.append(f"    {tags} += ({by_name},)")
+        return self.returning(tags)
 
     def member(self, template: Template) -> Callable[..., Any]:
         if template.is_one_field:
@@ -61,6 +97,8 @@ class Compiler(FunctionBuilder):
         )
 
     def _key_field(self, form: KeyFormat, field: Field) -> str:
+        if not field.path and _is_never_stable(parameter := self.parameters[field.name]):
+            raise _unstable_argument(self.name, field, parameter.annotation)
         value, kind = self._read(field), self._id_type(field)
         has_hyphens = "-" in form.separators
         source = ""
@@ -89,7 +127,7 @@ class Compiler(FunctionBuilder):
             except UnstableValueError as error:
                 if value is sentinel:
                     return "%default"
-                raise unstable_argument(function, field, error.culprit) from None
+                raise _unstable_argument(function, field, error.culprit) from None
             except ValueError as error:
                 raise ValueError(f"{function}() cannot put {str(field)!r} in a key. {error}") from None
 
@@ -114,11 +152,41 @@ class Compiler(FunctionBuilder):
         )
 
     def _read(self, field: Field) -> str:
-        return self.assign(f"{self.constant(field.read)}({field.name})") if field.path else field.name
+        if field.path and field not in self._variables:
+            self._variables[field] = self.assign(f"{self.constant(field.read)}({field.name})")
+        return self._variables.get(field, field.name)
 
     def _id_type(self, field: Field) -> type | None:
         parameter = self.parameters[field.name]
         return None if field.path or parameter.kind in VARIADIC else id_type(parameter.annotation)
 
+    def _is_enum(self, value: str) -> str:
+        # The first test is the cheap one: few classes but enums have a metaclass.
+        has_metaclass = f"not {self._is(f'{self.constant(type)}({value})', type)}"
+        return f"{has_metaclass} and {self.constant(isinstance)}({value}, {self.constant(Enum)})"
+
     def _is(self, value: str, cls: type) -> str:
         return f"{self.constant(type)}({value}) is {self.constant(cls)}"
+
+
+def _is_never_stable(parameter: Parameter) -> bool:
+    cls = parameter.annotation
+    return isinstance(cls, type) and not _NEVER_STABLE.isdisjoint(library_names(cls))
+
+
+def _refuse_shifted(function: str, name: str, value: object) -> None:
+    """Where a decorator supplies the session, `f(2)` would ignore the 2 and use the default's key."""
+    if isinstance(value, (int, str, UUID, Enum)):
+        raise TypeError(
+            f"{function}() got a value of type {type(value).__qualname__} for {name!r}, which is ignored. "
+            f"If another decorator supplies {name!r}, put it above the caching one."
+        )
+
+
+def _unstable_argument(function: str, field: Field, culprit: type) -> TypeError:
+    return TypeError(
+        f"{function}() cannot put {str(field)!r} in a key: a value of type {culprit.__qualname__} has no "
+        f'stable text. If it does not affect the result, add ignore="{field.name}". If it does, name the '
+        f'part that matters, as in key="...:{{{field}.id}}". '
+        "A session that selects a tenant also needs Cache(partition=...)."
+    )

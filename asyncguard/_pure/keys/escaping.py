@@ -4,23 +4,26 @@
 
     %3A     a byte of an escaped character, in upper case
     %none   None                  %empty  the empty text       %default  a sentinel default
-    %h...   a hashed long text    %v...   a hashed container or record
+    %h...   a hashed text         %v...   a hashed container or record
     %#...   the hash that ends a shortened key
     %t      the end of a typed key that had to be escaped
     %s      a field, in a scope
 """
 
 import re
+import string
 from hashlib import sha256
 
 MAX_KEY_LENGTH = 512
 MAX_TEXT_LENGTH = 16_000_000
+# That of ids and email addresses, so that `cache.invalidate(f"user:{email}")` finds the entry.
+KEPT_PUNCTUATION = "-.@_+'"
 _KEPT_WHEN_SHORTENED = 128
 _TYPED_BY_HAND = "%t"
 
 # Spelt out, because what `str.isprintable` accepts changes with Python's version of Unicode.
 _UNSAFE = r"{}\x00-\x20\x7f-\xa0\u1680\u180e\u2000-\u200f\u2028-\u202f\u205f-\u206f\u3000\ud800-\udfff\ufeff"
-_PUNCTUATION = re.escape("!\"#$%&'()*+,/:;<=>?[\\]^`|~")  # all but - . @ _
+_PUNCTUATION = re.escape("".join(sorted(set(string.punctuation) - set(KEPT_PUNCTUATION))))
 
 _UNSAFE_IN_KEY = re.compile(f"[{_UNSAFE}]")
 _UNSAFE_IN_FIELD = re.compile(f"[{_UNSAFE}{_PUNCTUATION}]")
@@ -54,7 +57,7 @@ def _encode_match(match: re.Match[str]) -> str:
 
 
 def escape_text(text: str) -> str:
-    """Write text with no punctuation but `- . @ _` and escapes. Different texts stay different."""
+    """Write text with no punctuation but `KEPT_PUNCTUATION` and escapes. Different texts stay different."""
     if _UNSAFE_IN_FIELD.search(text) is None:
         return text
     if len(text) > MAX_KEY_LENGTH:

@@ -1,19 +1,21 @@
-"""What annotations say about parameters. One that cannot be resolved says nothing."""
+"""What annotations say about parameters, and ids converted to match. An unresolved one says nothing."""
 
 import builtins
 import collections.abc
 import datetime
 import decimal
 import inspect
+import re
 import sys
 import typing
 import uuid
-from collections.abc import Callable, Mapping
-from types import NoneType, UnionType
-from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin
+from collections.abc import Callable, Mapping, Sized
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
+from uuid import UUID
 
-from .ids import CONVERTERS
-from .names import module_globals
+from asyncguard._pure.codec.annotations import UNIONS, aliased, forward_text
+from asyncguard._pure.keys.names import module_globals
 
 # Linters move these imports under TYPE_CHECKING, and that must not change a key.
 _USUAL_NAMES = {
@@ -21,11 +23,15 @@ _USUAL_NAMES = {
     **{name: getattr(collections.abc, name) for name in ("Collection", "Iterable", "Sequence", "Set")},
     "typing": typing,
     "uuid": uuid,
-    "UUID": uuid.UUID,
+    "UUID": UUID,
     "date": datetime.date,
     "Decimal": decimal.Decimal,
 }
 _MAX_ALIASES = 16
+
+# Stricter than `int` and `UUID`, which would also read "4_2" and digits of other scripts.
+_INT = re.compile(r"[+-]?[0-9]{1,600}")
+_UUID = re.compile(r"(?:urn:uuid:)?\{?([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})\}?")
 
 
 class _Unknown:
@@ -58,13 +64,9 @@ def id_type(annotation: Any) -> type | None:
 def item_annotation(annotation: Any, func: Callable[..., Any]) -> Any:
     """`int` for `list[int]`, `Sequence[int]`, `tuple[int, ...]` or `list[int] | set[int]`."""
     names = _Names(module_globals(func))
-    options = get_args(annotation) if _is_union(annotation) else (annotation,)
+    options = get_args(annotation) if get_origin(annotation) in UNIONS else (annotation,)
     items = [_bare(get_args(option)[0], names) for option in options if get_args(option)]
     return items[0] if items and all(item == items[0] for item in items) else Any
-
-
-def _is_union(annotation: Any) -> bool:
-    return get_origin(annotation) in (Union, UnionType)
 
 
 def _bare(annotation: Any, names: Mapping[str, Any]) -> Any:
@@ -81,15 +83,42 @@ def _bare(annotation: Any, names: Mapping[str, Any]) -> Any:
 
 
 def _unwrap(annotation: Any, names: Mapping[str, Any]) -> Any:
-    if isinstance(annotation, str):
-        return eval(annotation, {}, names)
-    if isinstance(annotation, ForwardRef):
-        return annotation.__forward_arg__
+    if (text := forward_text(annotation)) is not None:
+        return eval(text, {}, names)
     if get_origin(annotation) is Annotated:
         return get_args(annotation)[0]
-    if _is_union(annotation):
+    if get_origin(annotation) in UNIONS:
         options = [option for option in get_args(annotation) if option is not NoneType]
         return options[0] if len(options) == 1 else annotation
-    if type(annotation).__name__ == "TypeAliasType":
-        return annotation.__value__
-    return getattr(annotation, "__supertype__", annotation)
+    return aliased(annotation) or annotation
+
+
+def _as_int(value: Any) -> Any:
+    if isinstance(value, str):
+        text = value.strip()
+        return int(text) if _INT.fullmatch(text) else value
+    return _whole_number(value)
+
+
+def _as_uuid(value: Any) -> Any:
+    if isinstance(value, str) and (match := _UUID.fullmatch(value.strip().lower())):
+        return UUID(match[1])
+    return value
+
+
+def _as_str(value: Any) -> Any:
+    if isinstance(value, str):
+        return str.__str__(value)
+    number = _whole_number(value)
+    return str(number) if type(number) is int or isinstance(value, UUID) else value
+
+
+def _whole_number(value: Any) -> Any:
+    """An `IntEnum` or a numpy integer as an int. A bool or an array is not an id."""
+    if isinstance(value, bool | Sized) or not hasattr(type(value), "__index__"):
+        return value
+    return value.__index__()
+
+
+# Each returns what it cannot convert unchanged, so that it keeps a key of its own.
+CONVERTERS: dict[type, Callable[[Any], Any]] = {int: _as_int, UUID: _as_uuid, str: _as_str}

@@ -7,7 +7,8 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
-from .escaping import escape_text
+from asyncguard._pure.codec.records import is_module_level, namesakes
+from asyncguard._pure.keys.escaping import escape_text
 
 
 def display_name(func: Callable[..., Any]) -> str:
@@ -15,7 +16,11 @@ def display_name(func: Callable[..., Any]) -> str:
 
 
 def function_name(func: Callable[..., Any]) -> str:
-    if not hasattr(func, "__qualname__") or (inspect.ismethod(func) and not inspect.isclass(func.__self__)):
+    if inspect.ismethod(func) and inspect.isclass(func.__self__):
+        # An inherited classmethod has its base's qualified name, whichever subclass it is bound to.
+        owner: type = func.__self__
+        return f"{unique_class_name(owner)}.{escape_text(func.__name__)}"
+    if inspect.ismethod(func) or not hasattr(func, "__qualname__"):
         raise TypeError(
             f"{display_name(func)} is bound to an object or to arguments that its name does not show, "
             'so it has no default key. Give it one, such as key="user:{user_id}".'
@@ -28,9 +33,16 @@ def class_name(cls: type) -> str:
     return _qualified(cls.__module__, cls.__qualname__, _globals_of(cls.__module__))
 
 
-def library_names(cls: type) -> list[str]:
-    """Name a class and its bases as "package.Class", to know a library's types without importing it."""
-    return [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+@lru_cache(maxsize=1024)
+def unique_class_name(cls: type) -> str:
+    """For a class that is itself the argument, so that nothing but its name tells it apart."""
+    is_derived = cls.__bases__ not in ((), (object,))
+    if is_derived and not is_module_level(cls) and class_name(cls) in map(class_name, namesakes(cls)):
+        raise ValueError(
+            f"Several classes are named {cls.__qualname__}, so they would share entries. Give each its own "
+            '__qualname__, or name what tells them apart, as in key="{cls.table}:{id}".'
+        )
+    return class_name(cls)
 
 
 def module_globals(func: Callable[..., Any]) -> Mapping[str, Any]:

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
-from .arguments import Arguments, KeyArguments, arguments_from_text
-from .compiler import Compiler, KeyFormat
-from .escaping import shorten
-from .hints import parameters_of
-from .names import display_name, function_name
-from .template import Field, Template
-from .unstable import refuse_unstable_annotation
+from asyncguard._pure.keys.arguments import Arguments, KeyArguments, arguments_from_text
+from asyncguard._pure.keys.compiler import Compiler, KeyFormat
+from asyncguard._pure.keys.escaping import shorten
+from asyncguard._pure.keys.hints import parameters_of
+from asyncguard._pure.keys.names import display_name, function_name
+from asyncguard._pure.keys.template import Field, Template
 
 ResultTags = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[str, ...]]
 
@@ -48,9 +47,8 @@ class KeyPlan:
         else:
             self._format = self._template_format(key)
             self.scope = shorten("%s".join(self._format.literals))
-        for parameter in self._parameters:
-            if Field(parameter.name) in self._format.fields:
-                refuse_unstable_annotation(self._name, parameter)
+        if hasattr(func, "__wrapped__"):
+            self._format = self._format._replace(maybe_injected=self.ignored)
 
         # An ignored argument, or an object of which the key reads a part, may belong to a request.
         self.takes_only_values = not self.ignored and all(

@@ -5,8 +5,8 @@ from datetime import datetime, time, timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .escaping import digest
-from .names import library_names
+from asyncguard._pure.codec.libraries import library_names
+from asyncguard._pure.keys.escaping import digest
 
 
 class Scalar(NamedTuple):
@@ -31,10 +31,9 @@ def _duration_text(duration: timedelta) -> str:
     return f"{duration.days}d{duration.seconds}.{duration.microseconds:06}s"
 
 
-def _secret_text(secret: Any) -> str:
-    # Its own text is the same row of asterisks for every secret.
-    value = secret.get_secret_value()
-    return digest(value.hex() if isinstance(value, bytes) else value)
+def _url_text(url: object) -> str:
+    text = str(url)
+    return digest(text) if "@" in text else text  # it may hold a password
 
 
 # Having a `__str__` is not enough to be listed: that of a row or a user seldom tells two apart.
@@ -53,13 +52,12 @@ _TEXT_OF: dict[str, Callable[[Any], str]] = {
     "pathlib.PurePath": str,
     **{f"ipaddress.IPv{v}{kind}": str for v in "46" for kind in ("Address", "Interface", "Network")},
     "numpy.integer": str,
-    "pydantic.SecretStr": _secret_text,
-    "pydantic.SecretBytes": _secret_text,
-    "pydantic.AnyUrl": str,
-    "pydantic_core.Url": str,
-    "starlette.URL": str,
-    "yarl.URL": str,
-    "httpx.URL": str,
+    "pydantic.AnyUrl": _url_text,
+    "pydantic_core.Url": _url_text,
+    "pydantic_core.MultiHostUrl": _url_text,
+    "starlette.URL": _url_text,
+    "yarl.URL": _url_text,
+    "httpx.URL": _url_text,
     "bson.ObjectId": str,
     "ulid.ULID": str,
 }

@@ -1,12 +1,21 @@
-"""Templates such as "user:{user_id}" and "{self.tenant}:{id}"."""
+"""Templates such as "user:{user_id}" and "{self.tenant}:{id}", and the text of a value in one."""
 
 import re
 import string
 from collections.abc import Collection, Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
-from .escaping import is_safe
-from .fields import tag_text
+from asyncguard._pure.keys.escaping import (
+    KEPT_PUNCTUATION,
+    digest,
+    escape_text,
+    is_safe,
+    percent_encode,
+    shorten,
+)
+from asyncguard._pure.keys.scalars import scalar_of
+from asyncguard._pure.keys.typed import enum_suffix, plain, typed_text
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
 
@@ -94,7 +103,7 @@ class Template:
             separators.add(punctuation[0])
         # With these, "user-{name}" cannot reach into the keys of "user-{name}-posts".
         separators.update(literal[-1:] for literal in self.literals[:-1])
-        return "".join(character for character in "-.@_" if character in separators)
+        return "".join(character for character in KEPT_PUNCTUATION if character in separators)
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self._option}={self.text!r} {problem}")
@@ -118,3 +127,45 @@ class Template:
                 )
             self.fields.append(Field(name, tuple(path)))
             self.literals.append("")
+
+
+def escape(value: object) -> str:
+    """One value as a key template renders it, in at most 512 characters."""
+    return shorten(field_text(value))
+
+
+def field_text(value: object, separators: str = "") -> str:
+    """`separators` are those of `KEPT_PUNCTUATION` that the template uses to set its fields apart."""
+    text = value if type(value) is str else _own_text(value)
+    if text is None:
+        return "%none" if value is None else "%v" + digest(typed_text(value))
+    text = escape_text(text) or "%empty"
+    for separator in separators:
+        text = text.replace(separator, percent_encode(separator))
+    return text
+
+
+def tag_text(value: object) -> str:
+    """A value in a tag or a member: not escaped, so that `invalidate_tags(f"user:{id}")` matches."""
+    if value is None or type(value) in (str, int, bool):
+        return str(value)
+    if isinstance(value, str | int | float):
+        return str(plain(value))
+    if type(value).__str__ is object.__str__:
+        raise TypeError(
+            f"A value of type {type(value).__qualname__} has no text to put in a tag or a member. "
+            'Name one id in the template, as in "user:{user.id}".'
+        )
+    return str(value)
+
+
+def _own_text(value: Any) -> str | None:
+    cls: type = type(value)
+    if cls is int or cls is bool:
+        return str(value)
+    if isinstance(value, (str, int, float)):
+        return str(plain(value))
+    if isinstance(value, Enum):
+        return cls.__name__ + enum_suffix(value)
+    scalar = scalar_of(cls)
+    return scalar.text(value) if scalar else None

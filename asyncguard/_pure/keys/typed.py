@@ -2,22 +2,27 @@
 
 The text reads like Python. Its punctuation is escaped in every string and name inside it,
 so two values have the same text only if they have the same types and contents.
+A record's contents are hashed, since a user or a set of credentials may hold a secret.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from enum import Enum, Flag
-from types import MappingProxyType
+from functools import lru_cache
+from types import MappingProxyType, NoneType
 from typing import Any
 
-from .escaping import MAX_TEXT_LENGTH, escape_text
-from .names import class_name
-from .records import declared_fields, state_of
-from .scalars import scalar_of
+from asyncguard._pure.codec.instances import slots_of
+from asyncguard._pure.codec.records import field_names
+from asyncguard._pure.keys.escaping import MAX_TEXT_LENGTH, digest, escape_text
+from asyncguard._pure.keys.names import class_name, unique_class_name
+from asyncguard._pure.keys.scalars import scalar_of
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
+_UNSET = object()
+_LITERALS = frozenset({NoneType, bool, int, float, str})
 _BUILTINS = (str, int, float, bytes, bytearray, tuple, list, dict, set, frozenset, deque, MappingProxyType)
 # Their modules are left out, as the standard library moves classes between versions.
 _STANDARD_NAMES: dict[type, str] = {cls: cls.__name__ for cls in (*_BUILTINS, OrderedDict)}
@@ -36,14 +41,17 @@ class UnstableValueError(TypeError):
 def typed_text(value: object) -> str:
     if type(value) is str:
         return f"'{escape_text(value)}'"
-    if value is None or type(value) in (bool, int, float):
+    if type(value) in _LITERALS:
         return repr(value)
     return _Walk().text(value, 0)
 
 
 def enum_suffix(member: Enum) -> str:
-    # The name of a combination of flags depends on the version of Python.
-    return f"({member.value})" if isinstance(member, Flag) else f".{member.name}"
+    # The name of a combination of flags depends on the version of Python, and the members that
+    # `_missing_` makes up may all have one name.
+    if isinstance(member, Flag) or type(member)._member_map_.get(member._name_) is not member:
+        return f"({typed_text(member._value_)})"
+    return f".{member._name_}"
 
 
 class _Walk:
@@ -54,26 +62,30 @@ class _Walk:
         self._characters = 0
 
     def text(self, value: Any, depth: int) -> str:
-        self._count(value, depth)
         cls: type = type(value)
-        if value is None or cls in (str, bool, int, float):
+        self._values += 1
+        if cls is not int and isinstance(value, (str, bytes, bytearray)):
+            self._characters += len(value) if isinstance(value, str) else 2 * len(value)
+        if depth > MAX_DEPTH or self._values > MAX_VALUES or self._characters > MAX_TEXT_LENGTH:
+            raise self._too_much(depth)
+        if cls in _LITERALS:
             return typed_text(value)
         if cls in (list, tuple, bytes):
             return self._contents(value, depth)
         if isinstance(value, Enum):
             return class_name(cls) + escape_text(enum_suffix(value))
         if isinstance(value, type):
-            return f"type({class_name(value)})"
+            return f"type({unique_class_name(value)})"
         if scalar := scalar_of(cls):
             return f"{scalar.label}({escape_text(scalar.text(value))})"
-        declared = declared_fields(cls)
-        is_builtin = isinstance(value, _BUILTINS)
-        if declared is None and not is_builtin:
+        attributes = _record_attributes(cls)
+        parts = [self._contents(value, depth)] if isinstance(value, _BUILTINS) else []
+        if attributes is None and not parts:
             raise UnstableValueError(cls)
-        parts = [self._contents(value, depth)] if is_builtin else []
-        state = sorted(state_of(value, declared or ()).items())
-        parts += [f"{escape_text(name)}={self.text(item, depth + 1)}" for name, item in state]
-        return f"{_STANDARD_NAMES.get(cls) or class_name(cls)}({','.join(parts)})"
+        for name, item in sorted(_state_of(value, attributes or ()).items()):
+            parts.append(f"{name if name.isalnum() else escape_text(name)}={self.text(item, depth + 1)}")
+        contents = ",".join(parts) if attributes is None else "%v" + digest(",".join(parts))
+        return f"{_STANDARD_NAMES.get(cls) or class_name(cls)}({contents})"
 
     def _contents(self, value: Any, depth: int) -> str:
         if isinstance(value, tuple):
@@ -101,19 +113,45 @@ class _Walk:
     def _pairs(self, pairs: Iterable[Any], depth: int) -> list[str]:
         return [":".join(self._each(pair, depth)) for pair in pairs]
 
-    def _count(self, value: object, depth: int) -> None:
-        self._values += 1
-        if isinstance(value, (str, bytes, bytearray)):
-            self._characters += len(value) if isinstance(value, str) else 2 * len(value)
+    def _too_much(self, depth: int) -> ValueError:
         if depth > MAX_DEPTH:
             problem = f"contains itself, or is nested more than {MAX_DEPTH} deep"
         elif self._values > MAX_VALUES:
             problem = f"holds more than {MAX_VALUES:,} values"
-        elif self._characters > MAX_TEXT_LENGTH:
-            problem = f"holds more than {MAX_TEXT_LENGTH:,} characters"
         else:
-            return
-        raise ValueError(f"The value {problem}, which is too much for a key. Use an id or a hash of it.")
+            problem = f"holds more than {MAX_TEXT_LENGTH:,} characters"
+        return ValueError(f"The value {problem}, which is too much for a key. Use an id or a hash of it.")
+
+
+@lru_cache(maxsize=1024)
+def _record_attributes(cls: type) -> tuple[str, ...] | None:
+    """A record's fields and other slots, or None if the class is not a record."""
+    fields = field_names(cls)
+    if fields is None:
+        return None
+    # Besides its fields, attrs keeps only cached results in slots.
+    slots = [name for name, slot in slots_of(cls).items() if "__attrs_attrs__" not in vars(slot.__objclass__)]
+    return tuple({*fields, *slots} - {"__pydantic_fields_set__"})
+
+
+def _state_of(value: object, attributes: tuple[str, ...]) -> dict[str, Any]:
+    """Everything that can tell two instances apart, including what `__post_init__` or a subclass set."""
+    state = {}
+    stored = getattr(value, "__dict__", {})
+    for name in attributes:
+        # `getattr` would make pydantic warn about a deprecated field on every call.
+        item = stored[name] if name in stored else getattr(value, name, _UNSET)
+        if item is not _UNSET and (item is not None or not name.startswith("__pydantic_")):
+            state[name] = item
+    for name, item in stored.items():
+        if name not in state and not _is_bookkeeping(type(value), name):
+            state[name] = item
+    return state
+
+
+def _is_bookkeeping(cls: type, name: str) -> bool:
+    # A descriptor's entry, such as a `cached_property`, appears on first use and would change the key.
+    return name.startswith(("__", "_sa_", "_attrs_")) or hasattr(getattr(cls, name, None), "__get__")
 
 
 def plain(value: str | int | float) -> str | int | float:
