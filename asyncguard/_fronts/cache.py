@@ -22,10 +22,11 @@ from asyncguard._fronts.bridge import run_loader
 from asyncguard._fronts.isolation import ISOLATION
 from asyncguard._fronts.keyed import KeyedLoads
 from asyncguard._fronts.types import BatchDecorator, BlockingCache, CacheOptions, Decorator, LoadOptions, Ttl
-from asyncguard._pure.keys import text_key
+from asyncguard._pure.keys import spellings
 from asyncguard._pure.options import Duration
 from asyncguard._pure.tags import EVERYTHING
 from asyncguard._tiers.redis.address import Client, address_of
+from asyncguard._tiers.redis.ledger import Change
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class Cache:
     ) -> None:
         self._engine = ISOLATION.engine(_settings(Settings(), redis, options))
         self._keyed = KeyedLoads(self._engine)
-        self._default_scopes: set[str] = set()
+        self._by_default_key: dict[str, object] = {}
         self.sync = cast("BlockingCache", Blocking(self, self._engine))
 
     def configure(
@@ -85,7 +86,7 @@ class Cache:
     ) -> Decorator:
         """Cache a function, async or plain. Callers that miss a key together cause one load."""
         keys = {"key": key, "ignore": ignore, "tags": tags, "member": member}
-        return cast("Decorator", decorate.cached(self._engine, self._default_scopes, ttl, keys, options))
+        return cast("Decorator", decorate.cached(self._engine, self._by_default_key, ttl, keys, options))
 
     def cached_many(
         self,
@@ -131,7 +132,9 @@ class Cache:
         return value
 
     async def invalidate(self, key: str) -> bool:
-        return await self._engine.invalidate_key(self._engine.prefix() + text_key(key))
+        """Drop the entry of `get_or_load(key, ...)`, or of a function whose template reads like `key`."""
+        prefix = self._engine.prefix()
+        return await self._engine.change([Change("key", prefix + one) for one in spellings(key)])
 
     async def invalidate_tags(self, *tags: str) -> bool:
         """Drop every entry that carries any of the tags, at the cost of one write each."""

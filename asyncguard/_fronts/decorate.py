@@ -37,7 +37,7 @@ class Options:
 
 
 def cached(
-    engine: Engine, default_scopes: set[str], ttl: Ttl, keys: dict[str, Any], given: LoadOptions
+    engine: Engine, by_default_key: dict[str, object], ttl: Ttl, keys: dict[str, Any], given: LoadOptions
 ) -> Callable[[Any], Any]:
     options = Options(engine, ttl, given, "cached")
 
@@ -50,10 +50,10 @@ def cached(
                 f"bloom= answers None for a rejected id, but the return annotation of {name} excludes None:"
                 " add `| None`, or give not_found="
             )
-        if plan.is_default and "<" in name:
-            if plan.scope in default_scopes:
+        if plan.is_default:
+            if plan.scope in by_default_key and _are_namesakes(name, func, by_default_key[plan.scope]):
                 raise ValueError(f"this cache already has a function named {name}: give each its own key=")
-            default_scopes.add(plan.scope)
+            by_default_key[plan.scope] = func
         family = CachedFunction(func, plan, *_parts(engine, name, plan, options))
         return _rewrap(target, family.equip(family.wrapper(), is_classmethod=isinstance(target, classmethod)))
 
@@ -103,6 +103,11 @@ def _function_in(target: Any, options: Options) -> Callable[..., Any]:
     if options.for_policy.get("codec") is None:
         learn_return_type(func)
     return func
+
+
+def _are_namesakes(name: str, func: Any, other: Any) -> bool:
+    """Two closures, or two wrappers of one function. A module that is loaded again is neither."""
+    return "<" in name or (func != other and inspect.unwrap(func) is inspect.unwrap(other))
 
 
 def _name(func: Callable[..., Any]) -> str:

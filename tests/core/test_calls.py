@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import functools
 import logging
 from dataclasses import dataclass
 from datetime import datetime
@@ -270,3 +271,26 @@ async def test_a_value_past_max_size_is_returned_but_not_stored(cache):
     assert [await cache.get_or_load("key", gate.load, ttl=60) for _ in range(2)] == ["x" * 1001] * 2
     assert len(gate.calls) == 2
     assert cache.stats().loaders["get_or_load"].unstored == {"too large": 2}
+
+
+async def test_a_key_typed_by_hand_finds_the_entry_of_a_template(cache):
+    f = counting(cache, key="user:{a}:{b}")
+    assert await f("Ann Lee", "50%/x") == 1
+    await cache.invalidate("user:Ann Lee:50%/x")
+    assert await f("Ann Lee", "50%/x") == 2
+
+
+async def get_number(id):
+    return id
+
+
+def test_a_function_and_its_wrapper_need_keys():
+    @functools.wraps(get_number)
+    async def get_text(id):
+        return str(await get_number(id))
+
+    cached = Cache().cached(ttl=60)
+    cached(get_number)
+    cached(get_number)
+    with pytest.raises(ValueError, match="key="):
+        cached(get_text)

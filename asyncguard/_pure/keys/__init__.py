@@ -5,8 +5,8 @@ It is the same in every process, under every hash seed and on every version of P
 """
 
 from asyncguard._pure.keys.batch import BatchKeyPlan
-from asyncguard._pure.keys.escaping import text_key
+from asyncguard._pure.keys.escaping import spellings, text_key
 from asyncguard._pure.keys.plan import KeyPlan
 from asyncguard._pure.keys.template import Template, escape
 
-__all__ = ["BatchKeyPlan", "KeyPlan", "Template", "escape", "text_key"]
+__all__ = ["BatchKeyPlan", "KeyPlan", "Template", "escape", "spellings", "text_key"]

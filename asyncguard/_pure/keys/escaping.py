@@ -87,3 +87,8 @@ def text_key(text: str) -> str:
     # The mark keeps "a b" apart from "a%20b", which is safe and so stands for itself.
     marked = escaped + _TYPED_BY_HAND
     return marked if len(marked) <= MAX_KEY_LENGTH else shorten(marked) + _TYPED_BY_HAND
+
+
+def spellings(text: str) -> set[str]:
+    """The keys that typed text may mean: itself, and what a template makes of values between its colons."""
+    return {text_key(text), shorten(":".join(map(escape_text, text.split(":"))))}
