@@ -1,8 +1,8 @@
 """Ten minutes of calls on ever new keys while Redis fails again and again. Nothing may grow.
 
 Run as `python -m benchmarks.soak`. After each fault it lets the calls end and takes a reading. Exits
-with 1 if a call raised, or if the last third of the readings is above the middle third. The first third
-is for what is bounded to fill up, so a run of under five minutes may report growth that would end.
+with 1 if a call raised or hung, or if the last third of the readings is above the middle third. The
+first third is for what is bounded to fill up, so a shorter run may report growth that would end.
 """
 
 import argparse
@@ -153,7 +153,8 @@ async def soak(server, seconds):
         for fault in itertools.cycle(FAULTS):
             if monotonic() - started >= seconds and len(readings) >= 3:
                 break
-            await asyncio.gather(traffic.run(ROUND_SECONDS), suffer(server, fault))
+            async with asyncio.timeout(PATIENCE):
+                await asyncio.gather(traffic.run(ROUND_SECONDS), suffer(server, fault))
             await eventually(
                 lambda: cache.stats().redis == "up" and not cache.stats().queued, within=PATIENCE
             )

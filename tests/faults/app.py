@@ -78,6 +78,11 @@ class App:
         """Wait until Redis holds the row and serves it."""
         await eventually(lambda: self.is_cached(id), within=PATIENCE)
 
+    async def loses(self, server):
+        """Freeze the server, and wait until that has been noticed."""
+        server.freeze()
+        await self.get(-1)
+
     async def becomes(self, state):
         await eventually(lambda: self.cache.stats().redis == state, within=PATIENCE)
 

@@ -49,8 +49,7 @@ async def test_a_replay_drops_the_memory_copies_of_other_processes(redis):
 async def test_a_full_queue_arrives_within_two_seconds(own_redis):
     async with running(own_redis.url) as app:
         await app.get(0)
-        own_redis.freeze()
-        await app.becomes("away")
+        await app.loses(own_redis)
         for id in reversed(range(ledger.MOST_CHANGES)):
             await app.update(id)
         own_redis.thaw()
@@ -61,8 +60,7 @@ async def test_a_full_queue_arrives_within_two_seconds(own_redis):
 async def test_a_steady_flow_of_invalidations_does_not_keep_redis_away(own_redis):
     with Proxy(own_redis.port, delay=0.02) as proxy:
         async with running(proxy.url) as app:
-            own_redis.freeze()
-            await app.becomes("away")
+            await app.loses(own_redis)
             own_redis.thaw()
             async with asyncio.timeout(10):
                 while not await app.update(1):  # noqa: ASYNC110
@@ -73,8 +71,7 @@ async def test_overflow_clears_the_function_concerned_and_no_other(own_redis, mo
     monkeypatch.setattr(ledger, "MOST_CHANGES", 10)
     async with running(own_redis.url) as app:
         await asyncio.gather(*map(app.get, range(50)), app.bystander_is_cached())
-        own_redis.freeze()
-        await app.becomes("away")
+        await app.loses(own_redis)
         for id in range(50):
             assert await app.update(id) is False
         assert app.cache.stats().queued == 11
@@ -88,8 +85,7 @@ async def test_overflow_of_tags_clears_the_cache(own_redis, monkeypatch):
     monkeypatch.setattr(ledger, "MOST_CHANGES", 10)
     async with running(own_redis.url) as app:
         await app.get(49)
-        own_redis.freeze()
-        await app.becomes("away")
+        await app.loses(own_redis)
         app.rows[49] = "new"
         assert await app.cache.invalidate_tags(*(f"row:{id}" for id in range(50))) is False
         own_redis.thaw()
@@ -102,8 +98,7 @@ async def test_overflow_of_additions_rejects_none_of_them(own_redis, monkeypatch
     async with running(own_redis.url) as app:
         ids = app.cache.bloom("ids", capacity=1000)
         await ids.rebuild([0])
-        own_redis.freeze()
-        await app.becomes("away")
+        await app.loses(own_redis)
         for id in range(50):
             assert await ids.add(id) is False
         own_redis.thaw()

@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic
 
 import msgspec
-from redis.exceptions import AuthenticationError, TryAgainError
+from redis.exceptions import AuthenticationError, RedisError, TryAgainError
 
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tags import is_users
@@ -214,7 +214,12 @@ class RedisTier:
             )
 
     def on_cut(self, error: Exception) -> None:
-        logger.debug("Reconnecting to Redis at %s (%s)", self.address, without_password(error))
+        if isinstance(error, RedisError | OSError):
+            logger.debug("Reconnecting to Redis at %s (%s)", self.address, without_password(error))
+        else:
+            logger.error(
+                "Reconnecting to Redis at %s after an unexpected error", self.address, exc_info=error
+            )
 
     def on_refusal(self, error: Exception) -> None:
         if not isinstance(error, TryAgainError):
