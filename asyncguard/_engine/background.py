@@ -139,8 +139,14 @@ async def in_thread(function: Callable[[], T], stop: Callable[[], None] | None =
         raise
 
 
+def cancel_once(task: "asyncio.Task[Any]") -> None:
+    """A second cancellation would cut short the loader's clean-up."""
+    if not task.cancelling():
+        task.cancel()
+
+
 def _cancel(task: "asyncio.Task[Any]") -> None:
-    _call_soon(task.get_loop(), task.cancel)
+    _call_soon(task.get_loop(), partial(cancel_once, task))
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:

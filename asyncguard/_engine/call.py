@@ -8,7 +8,7 @@ from asyncguard._pure.codec import Undecodable
 from asyncguard._pure.entry import Entry
 from asyncguard._pure.lifetimes import REST
 from asyncguard._pure.tokens import tick
-from asyncguard._tiers.redis.lookups import REJECTED, Found
+from asyncguard._tiers.redis.lookups import REJECTED
 from asyncguard._tiers.redis.warmth import is_kept_warm
 
 if TYPE_CHECKING:
@@ -22,16 +22,6 @@ LOADING: ContextVar["Claim | None"] = ContextVar("asyncguard load", default=None
 class Call:
     """`entry` and `value` are the last usable ones found: not invalidated, but perhaps expired."""
 
-    entry: Entry | None = None
-    value: Any = None
-    since = 0  # the tick at which the entry was known to be valid
-    mark: bytes | str = b""  # of whatever Redis had under the key, usable or not
-    from_memory = False
-    rest_until = 0.0
-    is_rejected = False
-    is_reload = False  # it wants a new load, however fresh the entry is
-    is_refresh = False  # and it voids the loads under way
-
     def __init__(
         self, engine: "Engine", policy: Policy, key: str, tags: tuple[str, ...], member: bytes | None = None
     ) -> None:
@@ -40,40 +30,36 @@ class Call:
         self.key = key
         self.tags = tags
         self.member = member
-        self.began = tick()
+        self.began = self.since = tick()  # `since`: when the entry was last known to be valid
+        self.entry: Entry | None = None
+        self.value: Any = None
+        self.mark: bytes | str = b""  # of whatever was under the key, usable or not
+        self.rest_until = 0.0
+        self.from_memory = self.is_rejected = False
+        self.is_reload = False  # it wants a new load, however fresh the entry is
+        self.is_refresh = False  # and it voids the loads under way
 
-    async def look(self, *, in_memory: bool = True) -> None:
+    async def look(self, in_memory: bool = True) -> None:
         engine, policy, key = self.engine, self.policy, self.key
-        self.entry, self.value, self.mark, self.rest_until = None, None, b"", 0.0
-        self.since = tick()
-        copy = engine.memory.get(key) if in_memory else None
-        self.from_memory = copy is not None and policy.accepts(copy.entry, self.tags)
-        if copy is not None and self.from_memory:
-            self.rest_until = copy.rest_until
-            shared = copy.make if copy.reader is policy else None
-            self._open(copy.entry, shared)
-            copy.hits += 1
-        if self.entry is None and engine.redis is not None:
-            self.from_memory = False
+        if self.mark:
+            self.entry, self.value, self.mark, self.rest_until = None, None, b"", 0.0
+        self.from_memory = in_memory and engine.has_memory and self._look_in_memory()
+        if not self.from_memory and engine.redis is not None:
             lookups = engine.redis.link().lookups()
-            guard = policy.filter.shared if policy.filter else None
-            found = await lookups.one(key, self.tags, guard, self.member)
-            self.take(found, lookups.since)
-        elif self.entry is None and self.member and policy.filter:
+            found = await lookups.one(
+                key, self.tags, policy.filter.shared if policy.filter else None, self.member
+            )
+            self.since, self.is_rejected = lookups.since, found is REJECTED
+            if type(found) is Entry:
+                self.mark = found.mark
+                if found.version == policy.version and self._open(found) and engine.has_memory:
+                    engine.remember(key, found, policy, self.value, self.since)
+            elif type(found) is bytes:
+                self.mark = found
+        elif not self.from_memory and self.member and policy.filter:
             self.is_rejected = not policy.filter.local.may_contain(self.member)
         if self.entry is not None and self.entry.warm:
             await self._prolong_if_warm(self.entry)
-
-    def take(self, found: Found, since: int) -> None:
-        """Take what Redis has answered."""
-        self.since = since
-        if type(found) is Entry:
-            self.mark = found.mark
-            if found.version == self.policy.version and self._open(found):
-                self.engine.remember(self.key, found, self.policy, self.value, since)
-        elif type(found) is bytes:
-            self.mark = found
-        self.is_rejected = found is REJECTED
 
     def is_fresh(self) -> bool:
         return self.entry is not None and self.engine.clock.now() < self.entry.renew_at and not self.is_reload
@@ -97,10 +83,22 @@ class Call:
             self.policy.redis_hits += 1
         return self.value
 
-    def _open(self, entry: Entry, make: Any = None) -> bool:
-        self.mark = entry.mark
+    def _look_in_memory(self) -> bool:
+        self.since = tick()
+        copy = self.engine.memory.get(self.key)
+        if copy is None or not self.policy.accepts(copy.entry, self.tags):
+            return False
+        if copy.reader is self.policy and copy.make is not None:
+            self.entry, self.value = copy.entry, copy.make()
+        elif not self._open(copy.entry):
+            return False
+        self.mark, self.rest_until = copy.entry.mark, copy.rest_until
+        copy.hits += 1
+        return True
+
+    def _open(self, entry: Entry) -> bool:
         try:
-            self.value = make() if make else self.policy.decode(entry, self.key)
+            self.value = self.policy.decode(entry, self.key)
         except Undecodable:
             return False
         self.entry = entry

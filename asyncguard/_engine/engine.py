@@ -51,7 +51,7 @@ class Engine:
         self.flights = Flights()
         self.redis = None
         self.memory = Memory(settings.memory_bytes, settings.memory_ttl if settings.address else math.inf)
-        self.trusts_itself = not settings.address or (settings.memory_bytes > 0 and settings.memory_ttl > 0)
+        self.has_memory = settings.memory_bytes > 0 and (settings.memory_ttl > 0 or not settings.address)
         if settings.address is not None:
             self.redis = RedisTier(
                 settings.address,

@@ -25,7 +25,7 @@ class BatchCall(Call):
     index: int  # of its key's first place in the list
     has_just_missed = False  # so a second look would only repeat the batch's own
 
-    async def look(self, *, in_memory: bool = True) -> None:
+    async def look(self, in_memory: bool = True) -> None:
         if self.has_just_missed:
             self.has_just_missed = False
         else:
@@ -146,7 +146,6 @@ class ManyRead:
         """Give a value for each key, and for each offset that is no hit, whether nothing is stored there."""
         engine, policy = self._engine, self._policy
         now, version, decode = engine.clock.now(), policy.version, policy.codec.decode
-        has_memory = engine.settings.memory_bytes > 0
         values: list[Any] = []
         misses = {}
         for key, entry in zip(keys, found, strict=True):
@@ -156,7 +155,7 @@ class ManyRead:
                 except Undecodable:
                     pass
                 else:
-                    if has_memory:
+                    if engine.has_memory:
                         engine.remember(key, entry, policy, values[-1], since)
                     continue
             misses[len(values)] = entry is None

@@ -68,12 +68,12 @@ class Load:
         if answer is Answer.AWAY and self._is_outdated_here(tags):
             answer = Answer.REFUSED
 
+        lacks_redis = answer is Answer.AWAY and engine.redis is not None
         if answer is Answer.REFUSED:
             confirmed, obstacle = self.began, obstacle or "invalidated"
-        elif answer is Answer.AWAY and not engine.trusts_itself:
+        elif lacks_redis and not engine.has_memory:
             # Unconfirmed by Redis it is only as good as a memory copy, and the user wants none.
             confirmed = self.began
-        lacks_redis = answer is Answer.AWAY and engine.redis is not None
         if obstacle or lacks_redis:
             await self._leave_unstored(obstacle or "Redis away or full")
         if not obstacle and not (lacks_redis and call.is_refresh):

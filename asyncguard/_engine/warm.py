@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
+from asyncguard._engine.background import cancel_once
 from asyncguard._engine.call import Call
 from asyncguard._engine.engine import Engine
 from asyncguard._pure.tokens import new_token
@@ -54,7 +55,7 @@ class Keeper:
         finally:
             self._count(False)
             for task in self._reloads:
-                task.cancel()
+                cancel_once(task)
             if self._engine.redis is not None:
                 stop_keeping(self._engine.redis, loop, self._key, self._name)
 

@@ -90,3 +90,13 @@ async def test_another_caches_invalidation_drops_the_copy(redis):
             return await get(1) and len(loads) == 2
 
         await eventually(loaded_again)
+
+
+async def test_a_first_blocking_call_does_not_empty_the_memory_tier(redis):
+    async with Cache(redis.url) as cache:
+        get, _ = rows(cache)
+        await get(1)
+        await asyncio.to_thread(cache.sync.invalidate, "another key")
+        await get(1)
+        (stats,) = cache.stats().loaders.values()
+        assert (stats.memory_hits, stats.redis_hits) == (1, 0)

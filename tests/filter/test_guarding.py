@@ -130,3 +130,23 @@ async def test_a_flood_of_missing_ids_against_a_million_rows(redis, has_redis):
     print(f"measured {len(queries)} queries, {new_keys} new keys")
     assert 750 <= len(queries) <= 1250
     assert new_keys <= (len(queries) + 10) * has_redis
+
+
+async def test_rejections_mixed_with_loads_are_all_answered(redis):
+    """Their probes meet in one batch: some are a second trip, and some a first."""
+    chance = random.Random(3)
+    async with Cache(redis.url, memory_bytes=0) as cache:
+        rows = cache.bloom("rows", capacity=1000)
+        await rows.rebuild(range(100))
+
+        @cache.cached(ttl=0, bloom=rows)
+        async def get(id: int):
+            return id if id < 100 else None
+
+        async def caller():
+            for id in chance.choices(range(130), k=300):
+                await asyncio.sleep(chance.random() / 1000)
+                assert await get(id) == (id if id < 100 else None)
+
+        async with asyncio.timeout(30):
+            await asyncio.gather(*[caller() for _ in range(16)])

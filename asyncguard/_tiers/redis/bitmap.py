@@ -100,6 +100,7 @@ class _Probes:
         batch.before_start(self._ask)
 
     def _ask(self, batch: Batch) -> None:
+        del batch.gathered[self._bitmap]  # what is asked while the batch is being sealed starts another
         each = self._bitmap.members_per_probe
         for start in range(0, len(self.digests), each):
             some = self.digests[start : start + each]

@@ -38,6 +38,7 @@ class Link:
         self.loop = loop
         self.is_away = False
         self.is_subscribed = False
+        self._was_up = False
         self._circuit: Circuit | None = None  # while up
         self._batch = Batch(loop)
         self._batch.is_sealed = True
@@ -46,6 +47,10 @@ class Link:
         self._deferred: deque[Callable[[], None]] = deque(maxlen=_MOST_DEFERRED)
         self._task = loop.create_task(self._run(), name="asyncguard link", context=contextvars.Context())
         self._task.add_done_callback(self._on_closed)
+
+    @property
+    def is_up(self) -> bool:
+        return self._circuit is not None and self.loop.is_running()
 
     def batch(self) -> Batch:
         """The batch that leaves next. If Redis is away, it has failed already."""
@@ -155,8 +160,8 @@ class Link:
         while tier.ledger.queued:
             await self._replay(circuit)
 
-        self._circuit, circuit.debts = circuit, tier.ledger.queued
-        tier.on_up()
+        tier.on_up(is_new_link=not self._was_up)
+        self._circuit, circuit.debts, self._was_up = circuit, tier.ledger.queued, True
         if not self._batch.is_sealed:
             circuit.submit(self._batch)
         for _ in range(len(self._deferred)):

@@ -193,8 +193,10 @@ class RedisTier:
                 self.trusted_from = monotonic() + _SUCCESSOR_GRACE
         self._servers = set(servers)
 
-    def on_up(self) -> None:
-        self._memory.clear()  # it has missed the messages until now
+    def on_up(self, *, is_new_link: bool) -> None:
+        # Memory has missed the messages until now, unless another loop has been listening all along.
+        if not (is_new_link and any(link.is_up for link in list(self.links.values()))):
+            self._memory.clear()
         self.has_answered, self.last_heard = True, monotonic()
         if self.is_away:
             self.is_away = False
