@@ -52,6 +52,10 @@ class Link:
     def is_up(self) -> bool:
         return self._circuit is not None and self.loop.is_running()
 
+    @property
+    def is_idle(self) -> bool:
+        return self._circuit is not None and self._circuit.is_idle
+
     def batch(self) -> Batch:
         """The batch that leaves next. If Redis is away, it has failed already."""
         if not self._batch.is_sealed:

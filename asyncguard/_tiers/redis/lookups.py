@@ -12,6 +12,8 @@ from asyncguard._tiers.redis.batch import Batch
 if TYPE_CHECKING:
     from asyncguard._tiers.redis.link import Link
 
+_CROWD = 48
+
 
 class Rejected(enum.Enum):
     REJECTED = enum.auto()
@@ -178,8 +180,19 @@ class Lookups:
             for index, may_exist in zip(indexes, verdicts, strict=True):
                 if not may_exist and type(found[index]) is not Entry:
                     found[index] = REJECTED
-        for future, where in self._waiters:
-            if not future.done():
-                future.set_result(found[where])
+        waiters, loop = self._waiters, self._link.loop
+        if len(waiters) >= _CROWD and self._link.is_idle and self._names.shards == 1:
+            # Out of step, one half of a crowd works while Redis serves the other. Two turns let the
+            # first half's next batch leave. A cluster's reads are too many commands to gain by it.
+            half = len(waiters) // 2
+            loop.call_soon(loop.call_soon, _wake, waiters[half:], found)
+            waiters = waiters[:half]
+        _wake(waiters, found)
         # The link keeps its latest lookups, which must not keep the values.
         self._found, self._waiters, self._unchecked = [], [], []
+
+
+def _wake(waiters: "list[tuple[asyncio.Future[Any], int | slice]]", found: list[Found]) -> None:
+    for future, where in waiters:
+        if not future.done():
+            future.set_result(found[where])
