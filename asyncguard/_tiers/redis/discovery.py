@@ -2,6 +2,7 @@
 
 from redis.exceptions import AuthenticationError, RedisError
 
+from asyncguard._pure.tokens import random_share
 from asyncguard._tiers.redis.address import Node
 from asyncguard._tiers.redis.circuit import SLOTS, USE_CLUSTER, Circuit
 from asyncguard._tiers.redis.wire import Wire
@@ -30,7 +31,14 @@ async def discover(circuit: Circuit) -> Wire | None:
 
 async def has_new_primary(circuit: Circuit, witness: Wire) -> bool:
     """A primary that was replaced may never say so itself."""
+    if circuit.address.kind == "cluster":
+        # Any node knows, and the whole fleet must not ask the one in its URL.
+        witness = circuit.wires[any_owner(circuit)]
     return any(node not in circuit.primaries for _, _, node in await _read_primaries(circuit, witness))
+
+
+def any_owner(circuit: Circuit) -> Node:
+    return circuit.owners[int(random_share() * len(circuit.owners))]
 
 
 async def _ask_any_seed(circuit: Circuit) -> tuple[Wire, list[Node]]:

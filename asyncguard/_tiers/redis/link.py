@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 
 from redis.exceptions import ClusterDownError, NoPermissionError, RedisError, ResponseError
 
-from asyncguard._pure.tokens import random_share
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.batch import Batch
 from asyncguard._tiers.redis.circuit import Circuit
-from asyncguard._tiers.redis.discovery import discover, has_new_primary
+from asyncguard._tiers.redis.discovery import any_owner, discover, has_new_primary
 from asyncguard._tiers.redis.lookups import Lookups
 from asyncguard._tiers.redis.wire import Wire
 
@@ -187,7 +186,7 @@ class Link:
                     await circuit.ping(wire)  # a NAT forgets an idle connection without a word
 
     async def _subscribe(self, circuit: Circuit) -> Wire:
-        wire = await circuit.dial(circuit.owners[int(random_share() * len(circuit.owners))])
+        wire = await circuit.dial(any_owner(circuit))
         wire.on_message = self._on_message
         try:
             await circuit.ask(wire, "SUBSCRIBE", self.tier.names.channel)

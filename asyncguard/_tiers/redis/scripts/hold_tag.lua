@@ -3,12 +3,13 @@
 -- KEYS: tag
 -- ARGV: life_ms
 -- GETS: token
+local generous_ms = string.format('%.0f', life_ms * 1.25) -- so that most calls need no write
 local current = redis.call('MGET', tag)[1]
 if not current or #current ~= 16 then
-  redis.call('SET', tag, token, 'PX', life_ms)
+  redis.call('SET', tag, token, 'PX', generous_ms)
   return {token, -1}
 end
 local left = redis.call('PTTL', tag)
 if current:sub(1, 1) == 's' then return {current, left} end
-if left < tonumber(life_ms) then redis.call('PEXPIRE', tag, string.format('%.0f', life_ms * 1.25)) end
+if left < tonumber(life_ms) then redis.call('PEXPIRE', tag, generous_ms) end
 return {current, -1}

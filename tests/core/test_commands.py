@@ -1,0 +1,55 @@
+"""What each operation costs a cluster. docs/scaling.md reasons from these counts."""
+
+import asyncio
+
+from asyncguard import Cache
+
+
+async def row(id: int):
+    return {"owner": 1}
+
+
+async def test_commands_per_operation(cluster):
+    async def cost(operation):
+        """The scripts run, and all commands, those inside scripts included."""
+        before = cluster.commands()
+        await operation
+        commands = cluster.commands() - before
+        del commands["ping"], commands["cluster"]  # the heartbeat
+        return commands["eval"], commands.total()
+
+    async with Cache(cluster.url, memory_bytes=0, settle=0) as cache:
+        rows = cache.bloom("rows", capacity=1000)
+        await rows.rebuild(range(100))
+        plain = cache.cached(ttl=60, key="plain:{id}")(row)
+        tagged = cache.cached(ttl=60, key="tagged:{id}", tags="row:{id}")(row)
+        late = cache.cached(ttl=60, key="late:{id}", tags="owner:{result.owner}")(row)
+        guarded = cache.cached(ttl=60, key="guarded:{id}", bloom=rows)(row)
+        costs = {}
+        for name, get in {"plain": plain, "tagged": tagged, "late": late}.items():
+            await get(1)
+            await get.invalidate(1)
+            costs[name] = await cost(get(1)), await cost(get(1))
+        assert costs == {
+            "plain": ((4, 21), (0, 2)),
+            "tagged": ((6, 28), (0, 3)),
+            "late": ((8, 35), (0, 3)),
+        }
+        assert await cost(guarded(5000)) == (1, 6)
+        assert await cost(plain.invalidate(1)) == (1, 3)
+        assert await cost(cache.invalidate_tags("row:1")) == (2, 10)
+        assert await cost(plain.clear()) == (32, 65)
+
+
+async def test_no_key_is_touched_by_every_read(cluster):
+    async with Cache(cluster.url, memory_bytes=0) as cache:
+        rows = cache.bloom("rows", capacity=1000)
+        await rows.rebuild(range(300))
+        get = cache.cached(ttl=60, key="row:{id}", bloom=rows)(row)
+        await asyncio.gather(*map(get, range(300)))
+        for node in cluster.primaries:
+            node.reset_commands()
+        for id in range(300):
+            await get(id)
+        commands = [node.commands() for node in cluster.primaries]
+    assert all(100 < count["mget"] < 290 and not count["eval"] for count in commands), commands
