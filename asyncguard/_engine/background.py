@@ -1,7 +1,6 @@
 """Work that no caller waits for: lasting jobs, such as a filter's keeper, and single reloads."""
 
 import asyncio
-import contextlib
 import contextvars
 import logging
 import threading
@@ -9,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
+
+from asyncguard._tiers.threads import call_soon
 
 logger = logging.getLogger("asyncguard")
 
@@ -47,6 +48,9 @@ class Background:
         self._queue(job, self.home or asyncio._get_running_loop())
         return job
 
+    def __contains__(self, job: Job | None) -> bool:
+        return job in self._idle or job in self._running
+
     def remove(self, job: Job) -> None:
         with self._lock:
             self._idle.pop(job, None)
@@ -66,7 +70,7 @@ class Background:
         with self._lock:
             self.is_waiting = False
             if self.home is not None and self.home is not asyncio.get_running_loop():
-                _call_soon(self.home, self.start)
+                call_soon(self.home, self.start)
                 return
             if not self.is_stopped:
                 jobs, self._idle = self._idle, {}
@@ -111,7 +115,7 @@ class Background:
             self._idle[job] = None
             self.is_waiting = not self.is_stopped
         if loop is not None:
-            _call_soon(loop, self.start)
+            call_soon(loop, self.start)
 
     def _on_done(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
@@ -146,9 +150,4 @@ def cancel_once(task: "asyncio.Task[Any]") -> None:
 
 
 def _cancel(task: "asyncio.Task[Any]") -> None:
-    _call_soon(task.get_loop(), partial(cancel_once, task))
-
-
-def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    with contextlib.suppress(RuntimeError):  # it is closed
-        loop.call_soon_threadsafe(callback)
+    call_soon(task.get_loop(), partial(cancel_once, task))

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 LOADING: ContextVar["Claim | None"] = ContextVar("asyncguard load", default=None)
 
 
+def is_inside_a_load() -> bool:
+    """Such a call takes no slot, and makes none be waited for: the loads around it may hold them all."""
+    load = LOADING.get()
+    return load is not None and load.is_loading
+
+
 class Call:
     """`entry` and `value` are the last usable ones found: not invalidated, but perhaps expired."""
 
@@ -45,7 +51,8 @@ class Call:
             self.entry, self.value, self.mark, self.rest_until = None, None, b"", 0.0
         self.from_memory = in_memory and engine.has_memory and self._look_in_memory()
         if not self.from_memory and engine.redis is not None:
-            lookups = engine.redis.link().lookups()
+            redis = engine.redis
+            lookups = redis.link().lookups()
             found = await lookups.one(
                 key, self.tags, policy.filter.shared if policy.filter else None, self.member
             )
@@ -53,7 +60,7 @@ class Call:
             if type(found) is Entry:
                 self.mark = found.mark
                 if found.version == policy.version and self._open(found) and engine.has_memory:
-                    engine.remember(key, found, policy, self.value, self.since)
+                    engine.remember(key, found, policy, self.value, self.since, redis)
             elif type(found) is bytes:
                 self.mark = found
         elif not self.from_memory and self.member and policy.filter:

@@ -1,19 +1,19 @@
 """The right to load one key: its slot, its lock, and the ways in which it ends."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
-from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.call import LOADING, Call, is_inside_a_load
 from asyncguard._engine.flight import Failed, Flight, Landed, Order, Outcome
-from asyncguard._engine.slots import Slots
+from asyncguard._engine.slots import Slot
 from asyncguard._engine.store import Load
 from asyncguard._pure.lifetimes import REST, Lifetime, is_client_error
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis.lease import Answer, Held, Lease, Mode
+from asyncguard._tiers.threads import call_soon
 
 logger = logging.getLogger("asyncguard")
 
@@ -32,7 +32,6 @@ class Claim:
     _has_ended = False
     _is_overdue = False  # past `takeover`
     _lease: Lease | None = None  # once granted
-    _slots: Slots | None = None  # while it holds one
     _load: Load  # from `begin`, like the next
     _timer: asyncio.TimerHandle
 
@@ -42,9 +41,20 @@ class Claim:
         self.parent = LOADING.get()
         self._flights = call.engine.flights
         self._flight = flight
-        # A load inside another takes no slot: its parents may hold them all.
-        self._needs_slot = not has_slot and not (self.parent is not None and self.parent.is_loading)
+        self.slot = Slot(call.policy.slots, is_needed=not has_slot and not is_inside_a_load())
         flight.leader = self
+        if flight.holds_up_a_load:  # read after `leader` is set, as a joiner does the reverse
+            self.slot.waive()
+
+    def __enter__(self) -> None:
+        """Around the loader, so that the calls which it makes know that they are inside this load."""
+        self._entered = LOADING.set(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:  # noqa: SIM105 (the miss path)
+            LOADING.reset(self._entered)
+        except ValueError:
+            pass  # the coroutine is being closed by the garbage collector, in some other context
 
     @property
     def former(self) -> Any:
@@ -111,26 +121,7 @@ class Claim:
         if self._flight.leader is self and not self._flights.hand_over(self._flight):
             self._release()
 
-    def free_slot(self) -> None:
-        if self._slots is not None:
-            self._slots.give_back()
-            self._slots = None
-
     # What follows is for the read path.
-
-    def try_slot(self) -> bool:
-        if self._needs_slot and self._slots is None:
-            slots = self.call.policy.slots
-            if not slots.try_take():
-                return False
-            self._slots = slots
-        return True
-
-    async def take_slot(self) -> None:
-        if not self.try_slot():
-            slots = self.call.policy.slots
-            await slots.take()
-            self._slots = slots
 
     async def ask(self, mode: Mode) -> Answer | Held:
         call, policy, redis = self.call, self.call.policy, self.call.engine.redis
@@ -178,8 +169,7 @@ class Claim:
         ):
             return False
         self._flights.retire(self._flight)
-        with contextlib.suppress(RuntimeError):  # its loop is closed
-            self.loop.call_soon_threadsafe(self._renew)
+        call_soon(self.loop, self._renew)
         return True
 
     def _end(self, outcome: Outcome, *, even_if_overdue: bool = False) -> None:
@@ -198,12 +188,11 @@ class Claim:
         redis, flight = self.call.engine.redis, self._flight
         if flight.may_hold_lock and flight.leader in (self, None) and not self._is_overdue:
             flight.may_hold_lock = False
-            # A link that has closed must not be opened again for this: the lock will expire.
-            if redis is not None and (link := redis.links.get(self.loop)) is not None:
+            if redis is not None and (link := redis.link_if_open(self.loop)) is not None:
                 Lease(link, self.call.key, flight.token).release(rest=rest)
 
     def _stop_loading(self) -> None:
-        self.free_slot()
+        self.slot.give_back()
         if self.is_loading:
             self.is_loading = False
             self._timer.cancel()
@@ -221,7 +210,7 @@ class Claim:
         if not self._is_overdue and self._until_takeover() < _TIMER_SLACK:
             # Its lock expires about now, and its successor competes for it like any other process.
             self._is_overdue = self._load.was_taken_over = True
-            self.free_slot()
+            self.slot.give_back()
             self._flight.token, self._flight.may_hold_lock = new_token(), False
             if self._flight.leader is self:
                 self._flights.hand_over(self._flight)

@@ -75,16 +75,27 @@ class Engine:
         """What the partition puts before every key and tag."""
         return "" if self.partition is None else escape(self.partition()) + ":"
 
-    def tags(self, names: Iterable[str]) -> tuple[str, ...]:
-        prefix = self.prefix()
+    def tags(self, names: Iterable[str], *, of_key: str | None = None) -> tuple[str, ...]:
+        """After a load, give its key: the loader may have switched the partition."""
+        prefix = self.prefix() if of_key is None or self.partition is None else of_key[: of_key.find(":") + 1]
         return tuple([user_tag(prefix, name) for name in names])
 
     def path_tag(self, path: str) -> str:
         return path_tag(self.prefix(), path)
 
     def remember(
-        self, key: str, entry: Entry, policy: Policy, value: Any, since: int, *, is_refresh: bool = False
+        self,
+        key: str,
+        entry: Entry,
+        policy: Policy,
+        value: Any,
+        since: int,
+        source: RedisTier | None,
+        *,
+        is_refresh: bool = False,
     ) -> None:
+        if source is not self.redis:  # `configure` was called meanwhile
+            return
         # With no lifespan and a Redis that has never answered, this is most likely a test run, in
         # which one test must not get another's rows.
         if self.settings.enabled and (self.redis is None or self.redis.has_answered or self._opened):

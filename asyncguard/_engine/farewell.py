@@ -5,12 +5,12 @@ from asyncguard._engine.portal import LOADERS, PORTAL
 from asyncguard._tiers.redis.tier import RedisTier
 
 
-def settle_debts() -> None:
+def deliver_debts() -> None:
     """At exit, for a script that has left its event loop open, as `run_until_complete` does."""
     LOADERS.end_tasks()
     PORTAL.end_tasks()
     for engine in list(ENGINES):
-        if (tier := engine.redis) is not None and tier.ledger.queued and tier.links:
+        if (tier := engine.redis) is not None and tier.has_unreported_debts:
             PORTAL.run(_replace_links(tier))
             PORTAL.end_tasks()
 

@@ -36,13 +36,14 @@ Outcome: TypeAlias = Landed | Failed | Order
 
 
 class Flight:
-    __slots__ = ("is_renewal", "key", "leader", "may_hold_lock", "token", "waiters")
+    __slots__ = ("holds_up_a_load", "is_renewal", "key", "leader", "may_hold_lock", "token", "waiters")
 
     def __init__(self, key: str, *, is_renewal: bool) -> None:
         self.key = key
         self.is_renewal = is_renewal  # there may be a value to serve meanwhile
         self.token = new_token()  # of its lock, which thus passes from one leader to the next
         self.may_hold_lock = False
+        self.holds_up_a_load = False  # a waiter is inside another load
         self.leader: Claim | None = None
         self.waiters: dict[Waiter[Outcome], None] = {}
 

@@ -6,17 +6,18 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.call import Call, is_inside_a_load
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.engine import Engine
 from asyncguard._engine.policy import Policy
 from asyncguard._engine.read import BUSY, read
-from asyncguard._engine.slots import Slots
+from asyncguard._engine.slots import Slot
 from asyncguard._engine.together import together
 from asyncguard._pure.codec import Undecodable
 from asyncguard._pure.entry import Entry
 from asyncguard._tiers.redis.bulk import read_in_pieces
 from asyncguard._tiers.redis.lookups import Found, Tags
+from asyncguard._tiers.redis.tier import RedisTier
 
 _UNKNOWN = object()
 
@@ -50,7 +51,7 @@ class ManyRead:
         self._repeats: list[tuple[int, int]] = []  # a place, and the first with the same key
         self._pending: list[BatchCall] = []
         self._claims: list[Claim] = []
-        self._slots: Slots | None = None
+        self._slot = Slot(policy.slots, is_needed=not is_inside_a_load())
         self._overdue: asyncio.TimerHandle | None = None
         if len(engine.memory):
             hit = engine.memory.hit
@@ -95,9 +96,10 @@ class ManyRead:
             for position in range(len(keys)):
                 want(position)
         else:
-            async with aclosing(read_in_pieces(engine.redis.link(), keys, tags)) as pieces:
+            redis = engine.redis
+            async with aclosing(read_in_pieces(redis.link(), keys, tags)) as pieces:
                 async for piece, answer, since in pieces:
-                    values, misses = self._open(keys[piece], answer, since)
+                    values, misses = self._open(keys[piece], answer, since, redis)
                     policy.redis_hits += len(values) - len(misses)
                     self._place(places[piece], values)
                     for offset, is_absent in misses.items():
@@ -110,7 +112,7 @@ class ManyRead:
     async def advance(self) -> list[Claim]:
         self._claims = []
         while self._pending or self._claims:
-            if not self._try_slot():
+            if not self._slot.try_take():
                 await self._queue_for_slot()
             await self._claim_what_is_free()
             if self._claims:
@@ -126,9 +128,7 @@ class ManyRead:
     def free_slot(self) -> None:
         if self._overdue is not None:
             self._overdue.cancel()
-        if self._slots is not None:
-            self._slots.give_back()
-            self._slots = None
+        self._slot.give_back()
 
     def close(self) -> None:
         self.free_slot()
@@ -142,7 +142,9 @@ class ManyRead:
             for index, value in zip(places, values, strict=True):
                 self._values[index] = value
 
-    def _open(self, keys: list[str], found: list[Found], since: int) -> tuple[list[Any], dict[int, bool]]:
+    def _open(
+        self, keys: list[str], found: list[Found], since: int, source: RedisTier
+    ) -> tuple[list[Any], dict[int, bool]]:
         """Give a value for each key, and for each offset that is no hit, whether nothing is stored there."""
         engine, policy = self._engine, self._policy
         now, version, decode = engine.clock.now(), policy.version, policy.codec.decode
@@ -156,7 +158,7 @@ class ManyRead:
                     pass
                 else:
                     if engine.has_memory:
-                        engine.remember(key, entry, policy, values[-1], since)
+                        engine.remember(key, entry, policy, values[-1], since, source)
                     continue
             misses[len(values)] = entry is None
             values.append(None)
@@ -216,13 +218,6 @@ class ManyRead:
         else:
             self._values[call.index] = found
 
-    def _try_slot(self) -> bool:
-        parent, slots = LOADING.get(), self._policy.slots
-        if parent is not None and parent.is_loading:
-            return True
-        self._slots = slots if slots.try_take() else None
-        return self._slots is not None
-
     async def _queue_for_slot(self) -> None:
         """Queue with no lock in hand, and only for keys that have no value to serve meanwhile."""
         calls, self._pending = self._pending, []
@@ -240,9 +235,7 @@ class ManyRead:
             else:
                 self._pending.append(call)
         if self._pending:
-            slots = self._policy.slots
-            await slots.take()
-            self._slots = slots
+            await self._slot.take()
 
 
 def index_of(claim: Claim) -> int:

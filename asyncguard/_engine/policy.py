@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Policy(Counters):
     """`name` labels its statistics. `scope` names the family of entries that `clear` drops together.
 
-    With `late_tags`, a commit may bring tags that were unknown before the load.
+    With `late_tags`, a commit may bring tags that were unknown before the load. A reader cannot check
+    that an entry has those, so it checks for a tag that says which they are: `late_tags_name`.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Policy(Counters):
         scope: str | None = None,
         filter: "Filter | None" = None,
         late_tags: bool = False,
+        late_tags_name: str = "",
         jitter: float = 0.1,
         lock_ttl: Duration = 5,
         takeover: Duration = 30,
@@ -36,7 +38,8 @@ class Policy(Counters):
     ) -> None:
         super().__init__()
         self.name = name
-        self.tags: tuple[str, ...] = (EVERYTHING,) if scope is None else (EVERYTHING, scope_tag(scope))
+        # The last is the one that `clear` invalidates.
+        self.tags = (EVERYTHING, *[scope_tag(each) for each in (late_tags_name, scope) if each])
         self.filter = filter
         self.late_tags = late_tags
         self.jitter = share("jitter", jitter)

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import contextlib
 import os
 import sys
 import threading
@@ -10,7 +9,8 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
 
-from asyncguard._engine.portal_loop import PortalLoop, start_thread
+from asyncguard._engine.portal_loop import PortalLoop
+from asyncguard._tiers.threads import call_soon, start_thread
 
 T = TypeVar("T")
 
@@ -45,9 +45,8 @@ class _Errand(Generic[T]):
                 elif self._is_stranded() and self._done.locked():
                     raise RuntimeError("the event loop on which this blocking call depends has ended")
         except BaseException:  # Ctrl-C, or a worker's time limit
-            with contextlib.suppress(RuntimeError):  # its loop is closed
-                # A turn later, when the work has begun: an invalidation is then sent all the same.
-                self._loop.call_soon_threadsafe(self._loop.call_soon, self._give_up, discard)
+            # A turn later, when the work has begun: an invalidation is then sent all the same.
+            call_soon(self._loop, self._loop.call_soon, self._give_up, discard)
             raise
         if self._error is not None:
             try:

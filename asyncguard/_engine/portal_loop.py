@@ -2,9 +2,6 @@
 
 import asyncio
 import selectors
-import socket
-import threading
-from concurrent.futures import Future
 from typing import Any
 
 # A child of a fork shares its parent's epoll, and would edit it by closing what it inherited.
@@ -31,28 +28,3 @@ class PortalLoop(asyncio.SelectorEventLoop):
 
     def __del__(self) -> None:
         """It lasts as long as the process, so it is never closed."""
-
-    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
-        """Without the thread pool, which refuses work once the main thread has ended."""
-        found: Future[Any] = Future()
-        found.set_running_or_notify_cancel()
-
-        def resolve() -> None:
-            try:
-                found.set_result(socket.getaddrinfo(host, port, **hints))
-            except Exception as error:
-                found.set_exception(error)
-
-        if not start_thread(resolve):
-            resolve()
-        return await asyncio.wrap_future(found)
-
-
-def start_thread(target: Any, *args: Any) -> threading.Thread | None:
-    """None if Python refuses, as some versions do in an `atexit` handler."""
-    thread = threading.Thread(target=target, args=args, name="asyncguard", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        return None
-    return thread

@@ -11,7 +11,7 @@ import enum
 from time import monotonic
 from typing import Any
 
-from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.call import LOADING, Call, is_inside_a_load
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.flight import Failed, Flight, Landed, Order, Outcome
 from asyncguard._engine.waiter import Waiter
@@ -89,7 +89,7 @@ async def claim_for_refresh(call: Call) -> Claim:
     call.engine.memory.void_loads(call.key)
     claim = Claim(call, call.engine.flights.supersede(call.key), has_slot=False)
     try:
-        await claim.take_slot()
+        await claim.slot.take()
         await claim.ask("force")
     except BaseException:
         claim.abandon()
@@ -98,13 +98,25 @@ async def claim_for_refresh(call: Call) -> Claim:
 
 
 async def _follow(call: Call, flight: Flight, waiter: Waiter[Outcome], deadline: float | None) -> Outcome:
+    flights = call.engine.flights
+    flight.holds_up_a_load |= is_inside_a_load()
+    leader = flight.leader
+    if leader is not None and flight.holds_up_a_load:
+        leader.slot.waive()
+    patience = None if deadline is None else deadline - monotonic()
+    # The leader's own timer for `takeover` does not run while its loop is blocked.
+    is_watching = patience is None and leader is not None and leader.loop is not waiter.future.get_loop()
     try:
-        await waiter.wait(None if deadline is None else deadline - monotonic())
+        await waiter.wait(call.policy.takeover + REST if is_watching else patience)
     except BaseException:
-        if call.engine.flights.leave(flight, waiter) is Order.LEAD:
+        if flights.leave(flight, waiter) is Order.LEAD:
             Claim(call, flight, has_slot=True).abandon()
         raise
-    return waiter.outcome or call.engine.flights.leave(flight, waiter) or Order.LOAD_ALONE
+    if outcome := waiter.outcome or flights.leave(flight, waiter):
+        return outcome
+    if is_watching:
+        flights.retire(flight)
+    return Order.READ_AGAIN if is_watching else Order.LOAD_ALONE
 
 
 def _share(call: Call, landed: Landed) -> Any:
@@ -118,17 +130,17 @@ def _share(call: Call, landed: Landed) -> Any:
 
 async def _lead(claim: Claim, mode: Mode, deadline: float | None, wait: bool) -> Any:
     """Win the lock, or find the value that its holder has stored."""
-    call, redis = claim.call, claim.call.engine.redis
+    call = claim.call
     holders: set[bytes] = set()
     useless_entries = 0
     try:
         while True:
             # The slot comes first, or a queue in this process would hold up the whole fleet.
-            if not claim.try_slot():
+            if not claim.slot.try_take():
                 if call.can_be_served() and not call.is_reload:
                     return claim.serve()
-                await claim.take_slot()
-            if redis is None:
+                await claim.slot.take()
+            if (redis := call.engine.redis) is None:
                 answer: Answer | Held = Answer.AWAY
             else:
                 # Listen first: the wake-up travels on another connection, and may overtake the answer.
@@ -137,7 +149,7 @@ async def _lead(claim: Claim, mode: Mode, deadline: float | None, wait: bool) ->
                 try:
                     answer = await claim.ask("spare" if mode == "lock" and call.can_hide_an_error() else mode)
                     if type(answer) is Held:
-                        claim.free_slot()
+                        claim.slot.give_back()
                         if call.can_be_served():
                             return claim.serve(rest=min(REST, answer.seconds_left))
                         if not wait:

@@ -12,10 +12,13 @@ from asyncguard._pure.entry import Entry
 from asyncguard._pure.lifetimes import Lifetime, deadlines
 from asyncguard._pure.tokens import new_token, tick
 from asyncguard._tiers.redis.lease import Answer, Lease
+from asyncguard._tiers.redis.ledger import Change
 
 logger = logging.getLogger("asyncguard")
 
 _LOG_EVERY = 1000
+# The entry must not expire just before the token that settles, or the next load would fall under it too.
+_SETTLE_SLACK = 0.02
 
 
 class Load:
@@ -30,6 +33,7 @@ class Load:
     def __init__(self, call: Call, lease: Lease | None) -> None:
         self.call = call
         self.lease = lease
+        self._redis = lease.link.tier if lease else call.engine.redis
         self.began = tick()
         self.started = monotonic()
 
@@ -42,7 +46,7 @@ class Load:
         except Unencodable as error:
             if not policy.unstored["unencodable"] % _LOG_EVERY:
                 logger.error("%s is not cached: %s", policy.name, error)
-            await self._leave_unstored("unencodable")
+            await self._give_up("unencodable")
             return None
 
         answer = Answer.REFUSED if self.is_void else Answer.GRANTED if lease else Answer.AWAY
@@ -75,9 +79,14 @@ class Load:
             # Unconfirmed by Redis it is only as good as a memory copy, and the user wants none.
             confirmed = self.began
         if obstacle or lacks_redis:
-            await self._leave_unstored(obstacle or "Redis away or full")
+            await self._give_up(obstacle or "Redis away or full")
         if not obstacle and not (lacks_redis and call.is_refresh):
-            engine.remember(call.key, entry, policy, value, self.began, is_refresh=call.is_refresh)
+            engine.remember(
+                call.key, entry, policy, value, self.began, self._redis, is_refresh=call.is_refresh
+            )
+        if call.is_refresh and self._redis is not None and self.has_released_lock:
+            # A server that lost this would bring the former value back, as after an invalidation.
+            self._redis.ledger.confirm([Change("key", call.key, policy.tags[-1])])
         self.is_stored = not obstacle
         return Landed(entry, value, policy, confirmed)
 
@@ -92,8 +101,8 @@ class Load:
     def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: tuple[str, ...]) -> Entry:
         call, engine, lease = self.call, self.call.engine, self.lease
         settles_at = engine.memory.history.settles_at(call.key, tags, self.started + engine.clock.offset)
-        if lease and lease.settles_at < settles_at:
-            settles_at = lease.settles_at
+        if lease:
+            settles_at = min(settles_at, lease.settles_at) + _SETTLE_SLACK
         is_warm = call.key in engine.warm_keys and lifetime.fresh > 0 and settles_at == math.inf
         if is_warm:
             lifetime = lifetime._replace(renew_early=False)
@@ -102,7 +111,7 @@ class Load:
         tokens = lease.tokens if lease else b""
         return Entry(new_token(), call.policy.version, is_warm, now, *times, tags, tokens, payload)
 
-    async def _leave_unstored(self, reason: str) -> None:
+    async def _give_up(self, reason: str) -> None:
         """Count it, and drop a former value that is known to be outdated or that would never expire."""
         call, engine = self.call, self.call.engine
         call.policy.unstored[reason] += 1

@@ -1,8 +1,9 @@
 """A caller that waits in one event loop, and may be woken from any."""
 
 import asyncio
-import contextlib
 from typing import Generic, TypeVar
+
+from asyncguard._tiers.threads import call_soon
 
 T = TypeVar("T")
 
@@ -26,8 +27,7 @@ class Waiter(Generic[T]):
         if loop is asyncio._get_running_loop():
             self.resume()
         else:
-            with contextlib.suppress(RuntimeError):  # its loop is closed
-                loop.call_soon_threadsafe(self.resume)
+            call_soon(loop, self.resume)
 
     def resume(self) -> None:
         if not self.future.done():

@@ -48,8 +48,6 @@ def run_loader(engine: Engine, begin: Callable[[], Coroutine[Any, Any, T]]) -> T
 
 def _start_jobs(engine: Engine) -> None:
     """Jobs call loaders too, so they must not be left to start on the engine's portal."""
-    if not engine.background.is_waiting:
-        return
 
     async def start() -> None:
         engine.background.start()

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, Unpack, cast
 from urllib.parse import unquote, urlsplit
 
 from asyncguard._engine.counters import Stats
-from asyncguard._engine.farewell import settle_debts
+from asyncguard._engine.farewell import deliver_debts
 from asyncguard._engine.filter import Filter
 from asyncguard._engine.scan import Source
 from asyncguard._engine.settings import Settings
@@ -30,7 +30,7 @@ from asyncguard._tiers.redis.ledger import Change
 
 T = TypeVar("T")
 
-atexit.register(settle_debts)
+atexit.register(deliver_debts)
 
 
 class _Omitted(enum.Enum):

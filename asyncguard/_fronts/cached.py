@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from asyncguard._engine.background import Job, in_thread
 from asyncguard._engine.call import Call
@@ -72,7 +73,15 @@ class CachedFunction(Family):
         period = seconds("every", every, allow_zero=False)
         key = self._key(args, kwargs)
         new_call, reload = partial(self.call, key, args, kwargs), partial(self._reload, args, kwargs)
-        return self.engine.background.add(lambda: Keeper(self.engine, key, period, new_call, reload).run())
+        # Asked again, perhaps on every request, it gives the same job.
+        if self._keepers.get((key, period)) not in self.engine.background:
+            keeper = partial(Keeper, self.engine, key, period, new_call, reload)
+            self._keepers[key, period] = self.engine.background.add(lambda: keeper().run())
+        return self._keepers[key, period]
+
+    @cached_property
+    def _keepers(self) -> "WeakValueDictionary[tuple[str, float], Job]":
+        return WeakValueDictionary()
 
     def refresh_from(self, /, *args: Any, stream: str | None = None) -> Job:
         """Have one process refresh on each message of a Redis Stream, whose fields are the arguments."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from asyncguard._engine.call import LOADING
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.many import ManyRead, index_of
 from asyncguard._engine.policy import Policy
@@ -31,13 +30,11 @@ class CachedBatch(Family):
             batch = _Batch(self, args, kwargs)
             try:
                 while not batch.read.is_complete and (arguments := await batch.advance()):
-                    loading = LOADING.set(batch.claims[0])
                     try:
-                        outcome = await func(*arguments[0], **arguments[1])
+                        with batch.claims[0]:
+                            outcome = await func(*arguments[0], **arguments[1])
                     except Exception as error:
                         outcome = error
-                    finally:
-                        LOADING.reset(loading)
                     await batch.conclude(outcome)
             finally:
                 batch.read.close()
@@ -52,13 +49,11 @@ class CachedBatch(Family):
             batch.read.patience = partial(patience, loop=asyncio._get_running_loop())
             try:
                 while arguments := self.loader.wait_for(batch.advance()):
-                    loading = LOADING.set(batch.claims[0])
                     try:
-                        outcome = refuse_awaitable(func(*arguments[0], **arguments[1]))
+                        with batch.claims[0]:
+                            outcome = refuse_awaitable(func(*arguments[0], **arguments[1]))
                     except Exception as error:
                         outcome = error
-                    finally:
-                        LOADING.reset(loading)
                     self.loader.wait_for(batch.conclude(outcome))
             finally:
                 PORTAL.call_soon(batch.read.close)
@@ -113,15 +108,16 @@ class _Batch:
         }
 
     async def _commit(self, loaded: Mapping[Any, Any]) -> None:
-        # By key, so that a row under 42 answers a request for "42".
+        # By key, so that a row under 42 answers a request for "42". Both sides are keyed anew, as the
+        # loader may have changed another argument.
         rows = dict(zip(self._keys_of(list(loaded)), loaded.values(), strict=True))
+        asked = self._keys_of([self._ids[index_of(claim)] for claim in self.claims])
+        row_of = dict(zip(self.claims, map(rows.get, asked), strict=True))
         errors: list[Exception] = []
 
         async def commit(claim: Claim) -> None:
             try:
-                value = await self._family.loader.commit(
-                    claim, rows.get(claim.call.key), *self._single(index_of(claim))
-                )
+                value = await self._family.loader.commit(claim, row_of[claim], *self._single(index_of(claim)))
             except Exception as error:  # from `ttl` or a tag, which is no reason to lose the other rows
                 errors.append(error)
             else:

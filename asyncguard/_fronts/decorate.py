@@ -117,7 +117,11 @@ def _name(func: Callable[..., Any]) -> str:
 
 def _parts(engine: Engine, name: str, plan: KeyPlan, options: Options) -> tuple[Policy, Loader]:
     policy = engine.policy(
-        name, scope=plan.scope, late_tags=plan.result_tags is not None, **options.for_policy
+        name,
+        scope=plan.scope,
+        late_tags=plan.result_tags is not None,
+        late_tags_name=plan.result_tags_name,
+        **options.for_policy,
     )
     return policy, Loader(engine, options.lifetimes, options.not_found, plan.result_tags)
 

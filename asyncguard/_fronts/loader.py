@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias
 
-from asyncguard._engine.call import LOADING, Call
+from asyncguard._engine.call import Call
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.engine import Engine
 from asyncguard._engine.read import read
 from asyncguard._fronts.bridge import run_engine
 from asyncguard._fronts.not_found import NotFound
 from asyncguard._pure.lifetimes import LifetimeRule
+from asyncguard._tiers.threads import call_soon
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -38,13 +39,10 @@ class Loader:
 
     async def load(self, claim: Claim, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         try:
-            loading = LOADING.set(claim)
-            try:
+            with claim:
                 value = func(*args, **kwargs)
                 if inspect.isawaitable(value):
                     value = await value
-            finally:
-                _reset(loading)
         except Exception as error:
             return await self.fail(claim, error)
         except BaseException:
@@ -54,20 +52,19 @@ class Loader:
 
     def load_blocking(self, claim: Claim, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         try:
-            loading = LOADING.set(claim)
-            try:
+            with claim:
                 value = refuse_awaitable(func(*args, **kwargs))
-            finally:
-                _reset(loading)
         except Exception as error:
             return run_engine(self.engine, self.fail(claim, error))
         except BaseException:
-            claim.loop.call_soon_threadsafe(claim.abandon)
+            call_soon(claim.loop, claim.abandon)
             raise
         return run_engine(self.engine, self.commit(claim, value, args, kwargs))
 
     def read_blocking(self, call: Call, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        found = self.wait_for(read(call, patience=patience(call, asyncio._get_running_loop())))
+        # The loads of a loop that this call blocks may hold every slot.
+        blocked = asyncio._get_running_loop()
+        found = self.wait_for(read(call, patience=patience(call, blocked), has_slot=blocked is not None))
         return self.load_blocking(found, func, args, kwargs) if type(found) is Claim else found
 
     def wait_for(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -77,7 +74,8 @@ class Loader:
     async def commit(self, claim: Claim, value: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
             lifetime = self.lifetimes.of(value)
-            tags = self.engine.tags(self._result_tags(value, args, kwargs)) if self._result_tags else ()
+            names = self._result_tags(value, args, kwargs) if self._result_tags else ()
+            tags = self.engine.tags(names, of_key=claim.call.key) if names else ()
         except Exception as error:
             return await self.fail(claim, error)
         await claim.commit(value, lifetime, tags)
@@ -110,10 +108,3 @@ def patience(call: Call, loop: asyncio.AbstractEventLoop | None) -> float | None
     flight = call.engine.flights.get(call.key)
     is_ours = flight is not None and (flight.leader is None or flight.leader.loop is loop)
     return 0 if is_ours else call.policy.takeover
-
-
-def _reset(token: Any) -> None:
-    try:  # noqa: SIM105 (the miss path)
-        LOADING.reset(token)
-    except ValueError:
-        pass  # the coroutine is being closed by the garbage collector, in some other context

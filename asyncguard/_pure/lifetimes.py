@@ -56,11 +56,10 @@ def deadlines(
 ) -> tuple[float, float, float, float, float]:
     """Give an entry's `renew_at`, `fresh_until`, `stale_until`, `error_until` and `kept_until`."""
     fresh, while_revalidating, if_error, keep, renew_early = lifetime
-    shorten = 1 - jitter * random_share()
     if now + fresh > settles_at:
-        end = now + (settles_at - now) * shorten
-        return end, end, end, end, end
-    fresh *= shorten
+        # With no jitter: what is loaded again before then would only end there too.
+        return settles_at, settles_at, settles_at, settles_at, settles_at
+    fresh *= 1 - jitter * random_share()
     fresh_until = now + fresh
     # Early enough that a load like the last one ends in time, and never in the first half.
     lead = min(fresh / 2, max(fresh / 20, 3 * load_time)) if renew_early else 0

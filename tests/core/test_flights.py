@@ -3,9 +3,12 @@
 import asyncio
 import contextvars
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+import uvloop
 
 from asyncguard import Cache
 from tests.core.gate import Gate, start
@@ -228,3 +231,64 @@ async def test_twenty_thousand_cold_keys_at_once(redis):
     assert sorted(loads) == list(range(20_000))
     assert redis.client.info("stats")["total_connections_received"] - connections <= 3
     assert sum(b"{" not in key for key in redis.client.keys("*")) == 20_000
+
+
+async def test_loads_that_hold_every_slot_can_wait_for_one_that_is_queued(cache):
+    @cache.cached(ttl=60, max_loads=3)
+    async def category(id: int):
+        if id == 0:
+            return "root"
+        await root_is_queued.wait()
+        return f"{await category(0)}/{id}"
+
+    root_is_queued = asyncio.Event()
+    callers = await start(*map(category, [1, 2, 3, 0]))
+    await cache.get_or_load("a round trip", _nothing, ttl=60)
+    root_is_queued.set()
+    async with asyncio.timeout(5):
+        assert await asyncio.gather(*callers) == ["root/1", "root/2", "root/3", "root"]
+
+
+async def test_a_blocking_call_does_not_queue_behind_the_loads_of_its_own_loop(cache):
+    gate = Gate()
+    (holder,) = await start(cache.get_or_load("slow", gate.load, ttl=60, max_loads=1))
+    load = await gate.entered()
+    assert cache.sync.get_or_load("quick", lambda: "row", ttl=60, max_loads=1) == "row"
+    load.set_result("row")
+    await holder
+
+
+async def test_a_waiter_in_another_thread_takes_over_from_a_blocked_loop():
+    cache, gate = Cache(), Gate()
+    (leader,) = await start(cache.get_or_load("key", gate.load, ttl=60, takeover=0.1))
+    load = await gate.entered()
+    with ThreadPoolExecutor() as threads:
+        waiter = threads.submit(cache.sync.get_or_load, "key", lambda: "second", ttl=60, takeover=0.1)
+        assert waiter.result(10) == "second"  # blocks the leader's loop
+    load.set_result("first")
+    assert await leader == "first"
+
+
+def eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
+@pytest.mark.parametrize("new_loop", [uvloop.new_event_loop] + [eager_loop] * (sys.version_info >= (3, 12)))
+def test_other_kinds_of_loop(redis, new_loop):
+    async def main():
+        async with Cache(redis.url) as cache:
+            gate, get = cached_gate(cache)
+            first, *others = await start(*[get(1) for _ in range(100)])
+            await gate.entered()
+            first.cancel()
+            (await gate.entered()).set_result("old")
+            assert await asyncio.gather(*others) == ["old"] * 99
+            gate.open("new")
+            assert [await get(1), await get.invalidate(1), await get(1)] == ["old", True, "new"]
+            assert len(gate.calls) == 3
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(main())
+    assert redis.client.keys("asyncguard:lock:*") == []

@@ -259,3 +259,12 @@ def test_a_wrong_period_or_argument_fails_where_it_is_written(db):
         get.keep_warm(1, every=0)
     with pytest.raises(TypeError, match="id"):
         get.keep_warm(every=1)
+
+
+async def test_asking_again_gives_the_same_job_until_it_is_cancelled(db):
+    async with Cache() as cache:
+        get = Subject(cache, db).one()
+        job = get.keep_warm(1, every=60)
+        assert get.keep_warm("1", every=60) is job
+        job.cancel()
+        assert get.keep_warm(1, every=60) is not job

@@ -28,7 +28,7 @@ class PageLoad:
         self.section.hints.note_outcome(self._call.key, path, is_shared=stored.is_reusable)
         if (claim := self._take_claim()) is None:
             return False
-        tags = self.section.engine.tags(stored.tags)
+        tags = self.section.engine.tags(stored.tags, of_key=self._call.key)
         return await claim.commit(
             stored, stored.lifetime(freshness), tags, is_absent=self._is_absent(stored.status)
         )

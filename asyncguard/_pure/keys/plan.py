@@ -107,6 +107,13 @@ class KeyPlan:
             template = Template(text, dict.fromkeys([*self._names, "result"]), option="tags")
             needs_result = any(field.name not in self._names for field in template.fields)
             (after if needs_result else before).append(template)
+        # The same for two functions whose parameters only have other names.
+        shapes = (
+            "{}".join(template.literals)
+            + "".join(f" {field}" for field in template.fields if field.name not in self._names)
+            for template in after
+        )
+        self.result_tags_name = " ".join(sorted(shapes))
         return (
             self._compiler().tags(before) if before else None,
             self._compile_result_tags(after) if after else None,

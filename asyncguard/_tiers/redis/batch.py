@@ -16,7 +16,7 @@ _MOST_KEYS = 1000
 _MOST_BYTES = 1 << 20
 
 
-class Call:
+class Request:
     """One item of a script, or one plain command. `reply` stays None if Redis is away or refuses."""
 
     __slots__ = ("args", "keys", "reply", "size")
@@ -36,8 +36,8 @@ class Batch:
         self.reads: dict[str, bytes | None] = {}
         self.gathered: dict[object, Any] = {}  # by whom; see `before_start`
         self._loop = loop
-        self._calls: defaultdict[Script, dict[object, Call]] = defaultdict(dict)
-        self._plain: list[tuple[bool, Call]] = []
+        self._calls: defaultdict[Script, dict[object, Request]] = defaultdict(dict)
+        self._plain: list[tuple[bool, Request]] = []
         self._preparations: list[Callable[[Batch], None]] = []
         self._callbacks: list[Callable[[Batch], None]] = []
         self._waiters: list[asyncio.Future[bool]] = []
@@ -45,22 +45,22 @@ class Batch:
         self._unanswered = 0
         self._submit: Callable[[list[Command]], None]
 
-    def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Call:
-        call = Call(keys, args, size)
+    def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Request:
+        call = Request(keys, args, size)
         self._calls[script][call] = call
         return call
 
-    def run_once(self, script: Script, key: str, *args: Any) -> Call:
+    def run_once(self, script: Script, key: str, *args: Any) -> Request:
         """Share one item among all who ask for the same."""
         calls = self._calls[script]
         call = calls.get((key, args))
         if call is None:
-            call = calls[key, args] = Call((key,), args)
+            call = calls[key, args] = Request((key,), args)
         return call
 
-    def send(self, key: str, *args: Any, last: bool = False) -> Call:
+    def send(self, key: str, *args: Any, last: bool = False) -> Request:
         """Send a plain command to the owner of `key`; if `last`, after all others have run."""
-        call = Call((key,), args)
+        call = Request((key,), args)
         self._plain.append((last, call))
         return call
 
@@ -125,7 +125,7 @@ class Batch:
             if not waiter.done():
                 waiter.set_result(succeeded)
 
-    def _eval(self, script: Script, calls: list[Call], slot: int) -> Command:
+    def _eval(self, script: Script, calls: list[Request], slot: int) -> Command:
         keys = [key for call in calls for key in call.keys]
         args = [b"EVAL", script.source, len(keys), *keys]
         for call in calls:
@@ -139,7 +139,7 @@ class Batch:
             self.reads.update(zip(keys, reply, strict=True))
         self._answered(reply)
 
-    def _on_items(self, calls: list[Call], reply: Any) -> None:
+    def _on_items(self, calls: list[Request], reply: Any) -> None:
         if type(reply) is list:
             for call, item in zip(calls, reply, strict=True):
                 if isinstance(item, Exception):
@@ -148,7 +148,7 @@ class Batch:
                     call.reply = item
         self._answered(reply)
 
-    def _on_reply(self, call: Call, reply: Any) -> None:
+    def _on_reply(self, call: Request, reply: Any) -> None:
         if not isinstance(reply, Exception):
             call.reply = reply
         self._answered(reply)
@@ -175,7 +175,7 @@ def _rank(script: Script) -> int:
     return script.rank
 
 
-def _first_key(call: Call) -> str:
+def _first_key(call: Request) -> str:
     return call.keys[0]
 
 
@@ -186,7 +186,7 @@ def _by_slot(items: list[Any], key_of: Callable[[Any], str]) -> list[tuple[int, 
     return list(groups.items())
 
 
-def _bounded(calls: list[Call], most_items: int) -> Iterator[list[Call]]:
+def _bounded(calls: list[Request], most_items: int) -> Iterator[list[Request]]:
     start = size = 0
     for end, call in enumerate(calls, 1):
         size += call.size

@@ -9,7 +9,7 @@ from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.bitmap import AWAY, Build, Refusal
 from asyncguard._tiers.redis import script
-from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.batch import Batch, Request
 from asyncguard._tiers.redis.lookups import Probe
 from asyncguard._tiers.redis.tier import RedisTier
 from asyncguard._tiers.redis.upload import pieces_of, set_in_pieces
@@ -68,10 +68,10 @@ class RedisBitmap:
             build.abort(0)  # a cancelled command may still run
             raise
 
-    def ask(self, batch: Batch, digests: bytes) -> Call:
+    def ask(self, batch: Batch, digests: bytes) -> Request:
         return batch.run(script.PROBE, self._keys[:1], (digests,))
 
-    def read_verdicts(self, call: Call) -> bytes | None:
+    def read_verdicts(self, call: Request) -> bytes | None:
         """None lets every member through."""
         if isinstance(call.reply, bytes):
             self._on_due()
@@ -95,7 +95,7 @@ class _Probes:
     def __init__(self, bitmap: RedisBitmap, batch: Batch) -> None:
         self.digests: list[bytes] = []
         self._bitmap = bitmap
-        self._calls: list[tuple[int, Call]] = []
+        self._calls: list[tuple[int, Request]] = []
         self._verdicts: bytes | None = None
         batch.before_start(self._ask)
 
@@ -149,8 +149,7 @@ class _Build:
         return at == _DONE
 
     def abort(self, pause: float) -> None:
-        # A link that has closed must not be opened again for this: the lock will expire.
-        if link := self._tier.links.get(asyncio.get_running_loop()):
+        if link := self._tier.link_if_open(asyncio.get_running_loop()):
             self._queue(link.batch(), "abort", milliseconds(pause), b"")
 
     async def _upload(self, header: bytes, bits: memoryview) -> bool:
@@ -173,6 +172,6 @@ class _Build:
         await batch.wait()
         return None if call.reply is None else int(call.reply)
 
-    def _queue(self, batch: Batch, step: str, at: int, data: bytes) -> Call:
+    def _queue(self, batch: Batch, step: str, at: int, data: bytes) -> Request:
         args = (self._token, milliseconds(BUILDER_TTL), self._mark_index, step, at, data)
         return batch.run(script.CONTINUE_BUILD, self._keys, args)

@@ -95,8 +95,12 @@ class Circuit:
 
     async def ask(self, wire: Wire, *args: Any) -> Any:
         answered: asyncio.Future[Any] = self.loop.create_future()
-        self._watch()
-        await self._unless_failed(self._spawn(wire.send([Command(args, answered.set_result)]), True))
+
+        async def send() -> None:
+            self._watch()  # not a turn earlier, when a watchdog that is due would find nothing to watch
+            await wire.send([Command(args, answered.set_result)])
+
+        await self._unless_failed(self._spawn(send()))
         await self._unless_failed(answered)
         if isinstance(reply := answered.result(), Exception):
             raise reply
@@ -130,7 +134,13 @@ class Circuit:
         for batch in list(self._unfinished):
             batch.finish(False)
 
+    def hang_up(self) -> None:
+        for wire in self._all_wires:
+            wire.hang_up()
+
     async def close(self) -> None:
+        if self.loop.is_closed():  # the garbage collector is ending the link's task
+            return
         self.fail(ConnectionError("the connection was closed"))
         try:
             if self._tasks:

@@ -10,7 +10,7 @@ from asyncguard._pure.entry import Entry, pack_entry
 from asyncguard._pure.lifetimes import REST, milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis import script
-from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.batch import Batch, Request
 from asyncguard._tiers.redis.held_tags import HeldTags, hold_tags
 from asyncguard._tiers.redis.link import Link
 
@@ -143,7 +143,7 @@ class Lease:
         commit = batch.run(script.COMMIT, self._keys, args, len(stored))
         held = self._hold(batch, self.tags, tag_life)
         if announce:
-            self.link.tier.announce(batch, keys=[self._key])
+            self.link.tier.channel.announce(batch, keys=[self._key])
         else:
             batch.then(partial(self._wake_waiters, commit))
         await batch.wait()
@@ -156,9 +156,9 @@ class Lease:
         batch.then(partial(self._wake_waiters, call))
         batch.then(lambda _: None if batch.succeeded else self.link.when_up(self.release))
 
-    def _wake_waiters(self, call: Call, batch: Batch) -> None:
+    def _wake_waiters(self, call: Request, batch: Batch) -> None:
         if call.reply is not None and call.reply & _HAS_WAITERS:
-            self.link.tier.announce(self.link.batch(), released=[self._key])
+            self.link.tier.channel.announce(self.link.batch(), released=[self._key])
 
     def _hold(self, batch: Batch, tags: tuple[str, ...], life: float = 0) -> HeldTags:
         life = life if life > _LOAD_ALLOWANCE else _LOAD_ALLOWANCE
@@ -172,7 +172,7 @@ class Lease:
         self.settles_at = min(self.settles_at, asked_at + held.settles_in)
         return True
 
-    def _verdict(self, call: Call, held: HeldTags) -> Answer:
+    def _verdict(self, call: Request, held: HeldTags) -> Answer:
         if call.reply is None or held.tokens is None:
             return Answer.AWAY
         return Answer.GRANTED if call.reply & _FENCE_STANDS and held.tokens == self.tokens else Answer.REFUSED

@@ -21,6 +21,7 @@ from asyncguard._tiers.redis.circuit import Circuit
 from asyncguard._tiers.redis.discovery import any_owner, discover, has_new_primary
 from asyncguard._tiers.redis.lookups import Lookups
 from asyncguard._tiers.redis.wire import Wire
+from asyncguard._tiers.threads import call_soon
 
 if TYPE_CHECKING:
     from asyncguard._tiers.redis.tier import RedisTier
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _PROBE_EVERY = 0.25
 _HEARTBEAT = 1.0
 _BEATS_PER_ROUND = 30
+_LAST_ROUNDS = 3  # a release is followed by its message, but a task that goes on reading never ends
 _MOST_DEFERRED = 10_000
 
 
@@ -106,8 +108,11 @@ class Link:
 
     def close_soon(self) -> None:
         """From any thread."""
-        with contextlib.suppress(RuntimeError):  # its loop is closed
-            self.loop.call_soon_threadsafe(self._task.cancel)
+        call_soon(self.loop, self._task.cancel)
+
+    def hang_up(self) -> None:
+        if self._circuit is not None:
+            self._circuit.hang_up()
 
     async def _run(self) -> None:
         try:
@@ -128,8 +133,9 @@ class Link:
         except asyncio.CancelledError:
             # Send the releases and invalidations of the tasks that ended along with this one.
             await asyncio.sleep(0)
-            while circuit is self._circuit and not circuit.is_idle:
-                await circuit.drain()
+            for _ in range(_LAST_ROUNDS):
+                if circuit is self._circuit:
+                    await circuit.drain()
             raise
         except Exception as error:
             # A connection that was only cut gets one try before Redis counts as away.
@@ -247,7 +253,7 @@ class Link:
             self.tier.on_refusal(batch.refusal)
 
     def _on_message(self, message: bytes) -> None:
-        for key in self.tier.on_message(message):
+        for key in self.tier.channel.hear(message):
             self.wake(key)
 
     def _on_closed(self, task: "asyncio.Task[None]") -> None:

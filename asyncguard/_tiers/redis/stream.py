@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.redis import script
-from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.batch import Batch, Request
 from asyncguard._tiers.redis.circuit import Circuit
 from asyncguard._tiers.redis.discovery import discover
 from asyncguard._tiers.redis.tier import RedisTier
 
-_MERGE_REFRESH = script.Script("merge_refresh")
 _BLOCK = 0.5
 _POLL = 0.02
 # A new group also takes the messages of the last minute, such as those sent during start-up.
@@ -86,15 +85,15 @@ class Consumer:
 
     def _batch(self) -> Batch:
         """A link that has closed is not opened again: what is asked of it fails, as in an outage."""
-        if (link := self.tier.links.get(self._loop)) is not None and not self._loop.is_closed():
+        if (link := self.tier.link_if_open(self._loop)) is not None:
             return link.batch()
         batch = Batch(self._loop)
         batch.finish(False)
         return batch
 
-    def _merge(self, batch: Batch, key: str, token: bytes, step: str) -> Call:
+    def _merge(self, batch: Batch, key: str, token: bytes, step: str) -> Request:
         state = f"{self._group}:refreshing:{{{key}}}"
-        return batch.run(_MERGE_REFRESH, (state,), (token, step, milliseconds(self._claim_after)))
+        return batch.run(script.MERGE_REFRESH, (state,), (token, step, milliseconds(self._claim_after)))
 
     async def _tend(self, circuit: Circuit, unfinished: Iterable[str]) -> list[Message]:
         if monotonic() < self._tended_at + _BLOCK:

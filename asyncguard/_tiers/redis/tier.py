@@ -10,19 +10,18 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
-import msgspec
 from redis.exceptions import AuthenticationError, RedisError, TryAgainError
 
 from asyncguard._pure.lifetimes import milliseconds
 from asyncguard._pure.tags import is_users
-from asyncguard._pure.tokens import new_token
 from asyncguard._tiers.clock import Clock
 from asyncguard._tiers.memory import Memory
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.address import Address, Node
-from asyncguard._tiers.redis.batch import Batch, Call
+from asyncguard._tiers.redis.batch import Batch, Request
 from asyncguard._tiers.redis.ledger import Change, Ledger
 from asyncguard._tiers.redis.link import Link
+from asyncguard._tiers.redis.messages import Channel
 from asyncguard._tiers.redis.names import Names
 
 logger = logging.getLogger("asyncguard")
@@ -32,17 +31,6 @@ _FILTER_GRACE = 2.0
 # A new primary may lack what other processes invalidated. They notice it within a heartbeat, and replay.
 _SUCCESSOR_GRACE = 1.5
 _WARN_EVERY = 300.0
-_NAMES_PER_MESSAGE = 500
-
-
-class Message(msgspec.Struct, array_like=True):
-    sender: str
-    keys: Sequence[str] = ()  # invalidated or refreshed
-    tags: Sequence[str] = ()
-    released: Sequence[str] = ()  # keys whose lock had waiters
-
-
-_unpack_message = msgspec.msgpack.Decoder(Message).decode
 
 
 class RedisTier:
@@ -55,6 +43,7 @@ class RedisTier:
         self.settle = settle
         self.clock = clock
         self.ledger = Ledger()
+        self.channel = Channel(self.names.channel, memory)
         self.links: dict[asyncio.AbstractEventLoop, Link] = {}
         self.filters: set[str] = set()
         self.has_answered = False
@@ -64,7 +53,7 @@ class RedisTier:
         self.trusted_from = self.filters_trusted_from = 0.0
         self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
         self._memory = memory
-        self._sender = new_token()
+        self._has_reported_loss = False
         self._servers: set[str | Node] = set()  # by run_id, if they tell it
         self._refused_credentials: str | None = None
         self._warned: dict[str, float] = {}
@@ -73,8 +62,20 @@ class RedisTier:
         loop = asyncio.get_running_loop()
         link = self.links.get(loop)
         if link is None:
+            for other in [other for other in list(self.links) if other.is_closed()]:
+                if (left := self.links.pop(other, None)) is not None:
+                    left.hang_up()  # its loop was closed with its tasks still pending
             link = self.links[loop] = Link(self, loop)
+            self._has_reported_loss = False
         return link
+
+    def link_if_open(self, loop: asyncio.AbstractEventLoop) -> Link | None:
+        """For clean-up that would expire anyway, which is no reason to open a link that has closed."""
+        return None if loop.is_closed() else self.links.get(loop)
+
+    @property
+    def has_unreported_debts(self) -> bool:
+        return bool(self.ledger.queued) and not self._has_reported_loss
 
     def hand_over_to(self, successor: "RedisTier | None") -> None:
         if successor and (successor.address.dialer, successor.names.channel, str(successor.address)) == (
@@ -97,7 +98,7 @@ class RedisTier:
         self.check_credentials()
         return False
 
-    def write_changes(self, batch: Batch, changes: Sequence[Change]) -> list[Call]:
+    def write_changes(self, batch: Batch, changes: Sequence[Change]) -> list[Request]:
         names, settle_ms = self.names, milliseconds(self.settle)
         calls, keys, tags = [], [], []
         for kind, name, _, digests in changes:
@@ -115,31 +116,8 @@ class RedisTier:
             else:
                 # Without its builder's lock, a build that lacks the lost additions cannot finish.
                 calls += [batch.run_once(script.DELETE, key) for key in names.filter(name)[::2]]
-        self.announce(batch, keys=keys, tags=tags)
+        self.channel.announce(batch, keys=keys, tags=tags)
         return calls
-
-    def announce(
-        self,
-        batch: Batch,
-        *,
-        keys: Sequence[str] = (),
-        tags: Sequence[str] = (),
-        released: Sequence[str] = (),
-    ) -> None:
-        if self not in batch.gathered:
-            batch.gathered[self] = ([], [], [])
-            batch.before_start(self._publish)
-        for gathered, names in zip(batch.gathered[self], (keys, tags, released), strict=True):
-            gathered += names
-
-    def _publish(self, batch: Batch) -> None:
-        channel = self.names.channel
-        keys, tags, released = batch.gathered[self]
-        for start in range(0, max(len(keys), len(tags), len(released)), _NAMES_PER_MESSAGE):
-            part = slice(start, start + _NAMES_PER_MESSAGE)
-            message = msgspec.msgpack.encode(Message(self._sender, keys[part], tags[part], released[part]))
-            # Last, or a listener could drop its copy and read the old value again.
-            batch.send(channel, b"PUBLISH", channel, message, last=True)
 
     def check_credentials(self) -> None:
         if self._refused_credentials is not None:
@@ -152,21 +130,6 @@ class RedisTier:
         if monotonic() > self._warned.get(topic, -math.inf) + _WARN_EVERY:
             self._warned[topic] = monotonic()
             logger.warning("%s", message)
-
-    def on_message(self, data: bytes) -> Sequence[str]:
-        """Drop the copies that a message outdates, and give the keys whose waiters it wakes."""
-        try:
-            message = _unpack_message(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return ()
-        if message.sender != self._sender:
-            for key in message.keys:
-                self._memory.invalidate(key, 0, is_tag=False)
-            for tag in message.tags:
-                self._memory.invalidate(tag, 0, is_tag=True)
-            for key in message.released:
-                self._memory.drop(key)
-        return [*message.keys, *message.released]
 
     def on_delivered(self, changes: Sequence[Change]) -> None:
         self.ledger.confirm(changes)
@@ -195,7 +158,7 @@ class RedisTier:
 
     def on_up(self, *, is_new_link: bool) -> None:
         # Memory has missed the messages until now, unless another loop has been listening all along.
-        if not (is_new_link and any(link.is_up for link in list(self.links.values()))):
+        if not (is_new_link and self._is_listening()):
             self._memory.clear()
         self.has_answered, self.last_heard = True, monotonic()
         if self.is_away:
@@ -232,15 +195,20 @@ class RedisTier:
             )
 
     def on_closed(self, link: Link) -> None:
-        del self.links[link.loop]
-        self._memory.clear()  # no message will reach it
+        self.links.pop(link.loop, None)
+        if not self._is_listening():
+            self._memory.clear()
         if not self.links and (lost := self.ledger.snapshot()):
+            self._has_reported_loss = True
             named = ", ".join(map(str, list(lost)[:20])) + (", ..." if len(lost) > 20 else "")
             logger.error(
                 "Redis at %s has not received %d invalidation(s): %s", self.address, len(lost), named
             )
 
-    def _on_written(self, link: Link, changes: Sequence[Change], calls: list[Call], batch: Batch) -> None:
+    def _is_listening(self) -> bool:
+        return any(link.is_up for link in list(self.links.values()))
+
+    def _on_written(self, link: Link, changes: Sequence[Change], calls: list[Request], batch: Batch) -> None:
         if batch.succeeded and all(call.reply is not None for call in calls):
             self.on_delivered(changes)
         else:

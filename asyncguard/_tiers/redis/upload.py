@@ -10,6 +10,7 @@ from itertools import chain
 
 from redis.exceptions import RedisError
 
+from asyncguard._tiers.redis import sockets
 from asyncguard._tiers.redis.address import Node
 from asyncguard._tiers.redis.batch import slot_of
 from asyncguard._tiers.redis.circuit import Circuit
@@ -33,7 +34,7 @@ async def set_in_pieces(tier: RedisTier, key: str, head: bytes, body: memoryview
         connection = tier.address.dialer.connection(await _owner_of(tier, key))
         try:
             async with asyncio.timeout(patience) as limit:
-                await connection.connect()  # type: ignore[no-untyped-call, unused-ignore]
+                await sockets.connect(connection)
                 for piece in chain([opening + head], pieces_of(body), [closing]):
                     if not connection.is_connected:
                         # redis-py would reconnect unasked, and Redis take the rest for commands.
@@ -43,10 +44,7 @@ async def set_in_pieces(tier: RedisTier, key: str, head: bytes, body: memoryview
                     limit.reschedule(loop.time() + patience)
                 await connection.read_response()
         finally:
-            # redis-py only closes, which waits for a frozen server to take what is still unsent.
-            if connection._writer is not None:
-                connection._writer.transport.abort()
-            await connection.disconnect(nowait=True)
+            await sockets.disconnect(connection)
     except (RedisError, OSError) as error:
         tier.on_refusal(error)
         return False

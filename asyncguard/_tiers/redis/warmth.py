@@ -7,7 +7,6 @@ from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.link import Link
 from asyncguard._tiers.redis.tier import RedisTier
 
-_STOP_KEEPING = script.Script("stop_keeping")
 # Readers apply `ttl` themselves. Until this has passed, a keeper that restarts finds the value.
 _LINGER = 3600
 
@@ -24,10 +23,10 @@ async def take_turn(
 
 
 def stop_keeping(tier: RedisTier, loop: asyncio.AbstractEventLoop, key: str, keeper: str) -> None:
-    """Queued, as the keeper is being cancelled. A link that has closed is not opened again for it."""
-    if (link := tier.links.get(loop)) is not None and not loop.is_closed():
+    """Queued, as the keeper is being cancelled."""
+    if (link := tier.link_if_open(loop)) is not None:
         keys = (*tier.names.warm_and_turn(key), tier.names.prefix + key)
-        link.batch().run(_STOP_KEEPING, keys, (keeper, milliseconds(_LINGER)))
+        link.batch().run(script.STOP_KEEPING, keys, (keeper, milliseconds(_LINGER)))
 
 
 async def is_kept_warm(link: Link, key: str) -> bool:

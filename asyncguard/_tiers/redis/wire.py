@@ -9,6 +9,7 @@ from hiredis import pack_command  # redis-py's own packer, without its loop over
 from redis.asyncio.connection import DefaultParser
 from redis.exceptions import ResponseError
 
+from asyncguard._tiers.redis import sockets
 from asyncguard._tiers.redis.address import Dialer, Node
 
 
@@ -36,6 +37,10 @@ class Wire:
         wire = self
 
         class Parser(DefaultParser):  # type: ignore[misc, valid-type]
+            def on_connect(self, connection: Any) -> None:
+                super().on_connect(connection)
+                wire.silence = 0.0
+
             async def read_from_socket(self) -> Any:
                 # Part of a large reply is not silence.
                 more = await super().read_from_socket()
@@ -56,7 +61,7 @@ class Wire:
         return self.info.get("run_id", "")[:40].ljust(40, "-")
 
     async def connect(self) -> None:
-        await self._connection.connect()  # type: ignore[no-untyped-call, unused-ignore]
+        await sockets.connect(self._connection, self._on_progress)
         self.is_connecting = False
 
     async def send(self, commands: list[Command]) -> None:
@@ -91,7 +96,10 @@ class Wire:
                 answer(self.unanswered.popleft(), reply)
 
     async def disconnect(self) -> None:
-        # redis-py only closes, which waits for a frozen server to take what is still unsent.
-        if (writer := self._connection._writer) is not None:
-            writer.transport.abort()
-        await self._connection.disconnect(nowait=True)
+        await sockets.disconnect(self._connection)
+
+    def hang_up(self) -> None:
+        sockets.hang_up(self._connection)
+
+    def _on_progress(self) -> None:
+        self.silence = 0.0

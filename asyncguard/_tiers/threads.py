@@ -1,0 +1,22 @@
+"""Reaching another thread, which may be gone or impossible to start."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # it is closed
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def start_thread(target: Callable[..., object], *args: Any) -> threading.Thread | None:
+    """None if Python refuses, as some versions do in an `atexit` handler."""
+    thread = threading.Thread(target=target, args=args, name="asyncguard", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
