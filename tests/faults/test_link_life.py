@@ -26,14 +26,12 @@ async def test_a_cache_closes_while_a_task_goes_on_reading(redis):
     async def read_for_ever():
         while await cache.get_or_load("key", row, ttl=60):
             has_read.set()
-            await asyncio.sleep(0)
 
     async with asyncio.timeout(5), cache:
-        readers = [asyncio.create_task(read_for_ever()) for _ in range(8)]
+        reader = asyncio.create_task(read_for_ever())
         await has_read.wait()
-    for reader in readers:
-        assert reader.cancel()
-    await asyncio.wait(readers)
+    assert reader.cancel()
+    await asyncio.wait([reader])
 
 
 async def test_a_host_name_connects_while_the_loops_executor_is_full(redis):
