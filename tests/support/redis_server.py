@@ -17,6 +17,9 @@ from .ports import HOST, reserved_port
 from .programs import Program
 from .service import Service
 
+# Sentinel closes a server's connections whenever it changes its role.
+_ONCE_MORE = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
+
 
 class RedisServer(Service):
     """`extra_config` is lines of redis.conf, such as `"maxmemory-policy allkeys-lru"`."""
@@ -33,9 +36,7 @@ class RedisServer(Service):
         self._own_commands = Counter()
         self.directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="redis-")))
         self.port = self._cleanup.enter_context(reserved_port(also_at_offset=self._second_port_offset))
-        self.client = redis.Redis(
-            **self.client_options(), protocol=2, socket_timeout=10, retry=Retry(NoBackoff(), 0)
-        )
+        self.client = redis.Redis(**self.client_options(), protocol=2, socket_timeout=10, retry=_ONCE_MORE)
         self._cleanup.callback(self.kill)
 
     @property
