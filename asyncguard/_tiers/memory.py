@@ -17,6 +17,7 @@ _OVERHEAD = 850
 _TAG_OVERHEAD = 80
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
+_give_none = repeat(None).__next__
 
 
 class Reader(Protocol):
@@ -114,7 +115,9 @@ class Memory:
         copy.weight = _OVERHEAD + len(key) + len(entry.payload or b"")
         if entry.tags is not reader.tags:
             copy.weight += sum(map(len, entry.tags)) + _TAG_OVERHEAD * len(entry.tags)
-        if entry.payload is None or not reader.copy:
+        if entry.payload is None:
+            copy.make = _give_none
+        elif not reader.copy:
             copy.make = repeat(value).__next__
             copy.weight += footprint(value)
         start = monotonic()
@@ -233,8 +236,10 @@ class Memory:
 
     def _evict(self) -> None:
         # Review probation before memory is full too, or all that was ever hit would be protected at once.
-        if self._probation.weight > self._budget // 5 and self.weight <= self._budget:
-            self._review(self._probation, may_evict=False)
+        if self.weight <= self._budget:
+            if self._probation.weight > self._budget // 5:
+                self._review(self._probation, may_evict=False)
+            return
         while self.weight > self._budget:
             if self._absent.weight > self._budget // 10:
                 self._review(self._absent)
