@@ -1,6 +1,7 @@
 """What a client sees of RFC 9111 and RFC 5861."""
 
 import asyncio
+import time
 
 import pytest
 from starlette.exceptions import HTTPException
@@ -327,3 +328,13 @@ async def test_a_request_that_reaches_the_app_is_no_hit_in_the_statistics(cache,
     for each in (cache, other_cache):
         counts = each.stats().loaders["/"]
         assert (counts.memory_hits, counts.redis_hits, counts.merged, counts.stale) == (0, 0, 0, 0)
+
+
+async def test_a_page_that_stays_private_is_checked_less_often(cache):
+    app = cached(Origin(headers={"cache-control": "private"}), cache, ttl=60)
+    end = time.monotonic() + 3.5
+    while time.monotonic() < end:
+        await get(app, "/")
+        await asyncio.sleep(0.02)
+    (stats,) = cache.stats().loaders.values()
+    assert stats.unstored["private"] == 2  # the first request, and the check after a second

@@ -45,7 +45,7 @@ class PageLoad:
             claim.disband()
         else:
             mark = Unshared(reason)
-            await claim.commit(mark, mark.lifetime, is_absent=self._is_absent(status))
+            await claim.commit(mark, mark.lifetime(claim.former), is_absent=self._is_absent(status))
 
     async def stand_in(self, error: Exception | int) -> Stored | None:
         """The response that may hide this exception or status, if there is one."""

@@ -15,8 +15,9 @@ from asyncguard._pure.http.freshness import Freshness
 from asyncguard._pure.http.variants import selector, varies_on
 from asyncguard._pure.lifetimes import Lifetime
 
-# Requests pass a mark without queueing. Each second, one of them looks whether it still holds.
+# Requests pass a mark without queueing. Once it is stale, one of them looks whether it still holds.
 _MARK = Lifetime(1, stale_while_revalidate=60, renew_early=False)
+_CONFIRMED_MARK = _MARK._replace(fresh=5)
 _KEPT_FOR_REVALIDATION = 300
 _NOT_KEPT = frozenset({b"age", b"cache-tag"})
 _FIXED_BY_THE_BODY = frozenset({b"content-encoding", b"content-length", b"content-range", b"etag"})
@@ -29,7 +30,9 @@ class Unshared(Struct, tag="unshared1", array_like=True, frozen=True):
 
     reason: Annotated[str, Meta(pattern=r"\A[a-z-]{1,32}\Z")]
 
-    lifetime = _MARK
+    def lifetime(self, former: object) -> Lifetime:
+        """Each check costs a lock and a store, so a mark that has been confirmed lasts longer."""
+        return _CONFIRMED_MARK if former == self else _MARK
 
 
 class Stored(Struct, tag="response1", array_like=True, frozen=True):
