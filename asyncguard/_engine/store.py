@@ -17,8 +17,6 @@ from asyncguard._tiers.redis.ledger import Change
 logger = logging.getLogger("asyncguard")
 
 _LOG_EVERY = 1000
-# The entry must not expire just before the token that settles, or the next load would fall under it too.
-_SETTLE_SLACK = 0.02
 
 
 class Load:
@@ -102,7 +100,7 @@ class Load:
         call, engine, lease = self.call, self.call.engine, self.lease
         settles_at = engine.memory.history.settles_at(call.key, tags, self.started + engine.clock.offset)
         if lease:
-            settles_at = min(settles_at, lease.settles_at) + _SETTLE_SLACK
+            settles_at = min(settles_at, lease.settles_at)
         is_warm = call.key in engine.warm_keys and lifetime.fresh > 0 and settles_at == math.inf
         if is_warm:
             lifetime = lifetime._replace(renew_early=False)

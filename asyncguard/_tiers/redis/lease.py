@@ -92,7 +92,7 @@ class Lease:
             case [_, fence, settle_ms, mark]:
                 self._fence, self._former = fence, mark if mode == "force" else b""
                 if settle_ms >= 0:
-                    self.settles_at = self._asked_at + settle_ms / 1000
+                    self._settle(self._asked_at + settle_ms / 1000)
         if not self._adopt(tags, held, self._asked_at) or (log is not None and log.reply is None):
             self.release()
             return Answer.AWAY
@@ -169,8 +169,11 @@ class Lease:
             return False
         self.tags += tags
         self.tokens += held.tokens
-        self.settles_at = min(self.settles_at, asked_at + held.settles_in)
+        self._settle(asked_at + held.settles_in)
         return True
+
+    def _settle(self, token_ends_at: float) -> None:
+        self.settles_at = min(self.settles_at, token_ends_at + self.link.tier.settle_lead)
 
     def _verdict(self, call: Request, held: HeldTags) -> Answer:
         if call.reply is None or held.tokens is None:

@@ -41,6 +41,9 @@ class RedisTier:
         self.names = Names(namespace, address.db, address.kind == "cluster")
         self.timeout = timeout
         self.settle = settle
+        # An invalidation's token ends this much before the entries loaded under it. If it ended just
+        # after them, the next load would fall under it too.
+        self.settle_lead = min(0.02, settle / 10)
         self.clock = clock
         self.ledger = Ledger()
         self.channel = Channel(self.names.channel, memory)
@@ -99,7 +102,7 @@ class RedisTier:
         return False
 
     def write_changes(self, batch: Batch, changes: Sequence[Change]) -> list[Request]:
-        names, settle_ms = self.names, milliseconds(self.settle)
+        names, settle_ms = self.names, milliseconds(self.settle - self.settle_lead)
         calls, keys, tags = [], [], []
         for kind, name, _, digests in changes:
             if kind == "key":
