@@ -186,7 +186,10 @@ def test_a_lifespan_whose_loop_stands_still_is_not_waited_for(cache):
         runner.run(cache.__aexit__())
 
 
-def test_an_interrupted_waiter_leaves_nothing_behind(on_redis, redis):
+def test_an_interrupted_waiter_leaves_nothing_behind(on_redis, redis, request):
+    # A shell's background jobs start with SIGINT ignored.
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, former))
     started, finish = threading.Event(), threading.Event()
     holder, cache = on_redis(), on_redis()
 
