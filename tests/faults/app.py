@@ -42,6 +42,9 @@ class App:
         self.get, self._bystander = get, bystander
 
     async def paused_get(self, id):
+        return await self.paused(self.get(id))
+
+    async def paused(self, work):
         """Give a call whose loader has read the row, and the event that lets it go on."""
         has_read, resume = asyncio.Event(), asyncio.Event()
 
@@ -50,7 +53,7 @@ class App:
             await resume.wait()
 
         self._pauses.append(pause)
-        call = asyncio.create_task(self.get(id))
+        call = asyncio.create_task(work)
         await has_read.wait()
         return call, resume
 

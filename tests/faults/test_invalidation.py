@@ -208,3 +208,19 @@ def test_two_tests_with_no_lifespan_and_no_redis_each_see_their_own_rows(own_red
         app.rows[1] = row
         assert asyncio.run(app.get(1)) == row
     asyncio.run(two_tests_in_one_loop())
+
+
+@pytest.mark.parametrize("first", ["invalidation", "refresh"])
+async def test_an_invalidation_and_a_refresh_in_one_batch_both_reach_other_processes(redis, first):
+    options = {"memory_bytes": 1 << 20, "memory_ttl": 600}
+    async with running(redis.url) as app, running(redis.url, app.rows, **options) as other:
+        await asyncio.gather(other.get(1), other.get(2))
+        app.rows[1] = "new"
+        refresh, resume = await app.paused(app.get.refresh(1))
+        if first == "refresh":
+            resume.set()
+        invalidation = asyncio.create_task(app.update(2))
+        resume.set()
+        assert [await refresh, await invalidation] == ["new", True]
+        for id in (1, 2):
+            await other.comes_to_read(id, "new", within=2)

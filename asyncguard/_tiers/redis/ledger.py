@@ -58,19 +58,16 @@ class Ledger:
                     del self.queued[change]
 
     def confirm(self, changes: Iterable[Change]) -> None:
-        now = monotonic()
+        now, recent = monotonic(), self._recent
         with self._lock:
             for change in changes:
-                self._recent[change] = now
-                self._recent.move_to_end(change)
-            while self._recent:
-                oldest, when = next(iter(self._recent.items()))
+                recent[change] = now
+                recent.move_to_end(change)
+            while recent and (len(recent) > MOST_CHANGES or next(iter(recent.values())) <= now - _RECENT):
+                oldest, when = recent.popitem(last=False)
+                self._aged_out.add(widened := oldest.widened())
                 if when > now - _RECENT:
-                    if len(self._recent) <= MOST_CHANGES:
-                        break
-                    self._crowded_out[oldest.widened()] = when
-                self._aged_out.add(oldest.widened())
-                del self._recent[oldest]
+                    self._crowded_out[widened] = when
 
     def queue_again(self, *, last_heard: float, restored: bool) -> None:
         """Another server has taken over: a replica lacks the last moments, and a snapshot any amount."""

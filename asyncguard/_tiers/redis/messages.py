@@ -59,7 +59,7 @@ class Channel:
         return [*message.keys, *message.released]
 
     def _publish(self, batch: Batch) -> None:
-        keys, tags, released = batch.gathered[self]
+        keys, tags, released = batch.gathered.pop(self)  # what is announced later starts another
         for start in range(0, max(len(keys), len(tags), len(released)), _NAMES_PER_MESSAGE):
             part = slice(start, start + _NAMES_PER_MESSAGE)
             message = msgspec.msgpack.encode(_Message(self._sender, keys[part], tags[part], released[part]))

@@ -7,7 +7,6 @@ import os
 import re
 import socket
 from collections.abc import Sequence
-from functools import partial
 from time import monotonic
 
 from redis.exceptions import AuthenticationError, RedisError, TryAgainError
@@ -19,6 +18,7 @@ from asyncguard._tiers.memory import Memory
 from asyncguard._tiers.redis import script
 from asyncguard._tiers.redis.address import Address, Node
 from asyncguard._tiers.redis.batch import Batch, Request
+from asyncguard._tiers.redis.delivery import Delivery
 from asyncguard._tiers.redis.ledger import Change, Ledger
 from asyncguard._tiers.redis.link import Link
 from asyncguard._tiers.redis.messages import Channel
@@ -93,11 +93,14 @@ class RedisTier:
     async def deliver(self, changes: Sequence[Change]) -> bool:
         link = self.link()
         batch = link.batch()
-        calls = self.write_changes(batch, changes) if batch.succeeded is None else []
-        # A callback, so that the outcome is recorded even if the caller is cancelled.
-        batch.then(partial(self._on_written, link, changes, calls))
-        if await batch.wait() and all(call.reply is not None for call in calls):
-            return True
+        if batch.succeeded is False:
+            self.ledger.queue(changes)
+        else:
+            if (delivery := batch.gathered.get(self)) is None:
+                delivery = batch.gathered[self] = Delivery(link, batch)
+            delivery.changes.extend(changes)
+            if await batch.wait() and delivery.is_confirmed:
+                return True
         self.check_credentials()
         return False
 
@@ -210,13 +213,6 @@ class RedisTier:
 
     def _is_listening(self) -> bool:
         return any(link.is_up for link in list(self.links.values()))
-
-    def _on_written(self, link: Link, changes: Sequence[Change], calls: list[Request], batch: Batch) -> None:
-        if batch.succeeded and all(call.reply is not None for call in calls):
-            self.on_delivered(changes)
-        else:
-            self.ledger.queue(changes)
-            link.reconnect(f"an invalidation failed: {batch.refusal}")
 
 
 def without_password(error: Exception) -> str:
