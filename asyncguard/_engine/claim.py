@@ -27,16 +27,33 @@ class Claim:
     `abandon` does nothing once it has ended, so it belongs in a `finally`.
     """
 
-    is_loading = False
-    companions: Collection[str] = ()  # the other keys that the same call of the loader is loading
-    _has_ended = False
-    _is_overdue = False  # past `takeover`
-    _lease: Lease | None = None  # once granted
+    # Attributes that are set late would otherwise cost each claim a dict.
+    __slots__ = (
+        "_entered",
+        "_flight",
+        "_flights",
+        "_has_ended",
+        "_is_overdue",
+        "_lease",
+        "_load",
+        "_timer",
+        "call",
+        "companions",
+        "is_loading",
+        "loop",
+        "parent",
+        "slot",
+    )
     _load: Load  # from `begin`, like the next
     _timer: asyncio.TimerHandle
 
     def __init__(self, call: Call, flight: Flight, has_slot: bool) -> None:
         self.call = call
+        self.is_loading = False
+        self.companions: Collection[str] = ()  # the other keys that the same call of the loader is loading
+        self._has_ended = False
+        self._is_overdue = False  # past `takeover`
+        self._lease: Lease | None = None  # once granted
         self.loop = asyncio.get_running_loop()
         self.parent = LOADING.get()
         self._flights = call.engine.flights

@@ -22,18 +22,15 @@ _LOG_EVERY = 1000
 class Load:
     """One run of a loader. It has no lease if there is no Redis, or if Redis is away or full."""
 
-    duration = 0.0
-    is_void = False  # its fence or one of its tags is known to have changed
-    was_taken_over = False
-    is_stored = False
-    has_released_lock = False
-
     def __init__(self, call: Call, lease: Lease | None) -> None:
         self.call = call
         self.lease = lease
         self._redis = lease.link.tier if lease else call.engine.redis
         self.began = tick()
         self.started = monotonic()
+        self.duration = 0.0
+        self.is_void = False  # its fence or one of its tags is known to have changed
+        self.was_taken_over = self.is_stored = self.has_released_lock = False
 
     async def store(self, value: Any, lifetime: Lifetime, late_tags: tuple[str, ...]) -> Landed | None:
         """Store the value unless it may be outdated. None if it cannot even be shared."""

@@ -41,17 +41,16 @@ class Held(NamedTuple):
 class Lease:
     """For one `take`, and what follows if that is granted."""
 
-    tags: tuple[str, ...] = ()
-    tokens = b""
-    settles_at = math.inf
-    is_in_doubt = False  # it asked for the lock, and heard no answer
-    _fence: str | bytes = ""
-    _former = b""  # the mark of the entry that a refresh replaces
-    _log_position = b""
-    _asked_at = 0.0
-
     def __init__(self, link: Link, key: str, token: str) -> None:
         self.link = link
+        self.tags: tuple[str, ...] = ()
+        self.tokens = b""
+        self.settles_at = math.inf
+        self.is_in_doubt = False  # it asked for the lock, and heard no answer
+        self._fence: str | bytes = ""
+        self._former = b""  # the mark of the entry that a refresh replaces
+        self._log_position = b""
+        self._asked_at = 0.0
         self._key = key
         self._token = token + link.tier.signature
         self._names = link.tier.names
