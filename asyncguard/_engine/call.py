@@ -8,7 +8,8 @@ from asyncguard._pure.codec import Undecodable
 from asyncguard._pure.entry import Entry
 from asyncguard._pure.lifetimes import REST
 from asyncguard._pure.tokens import tick
-from asyncguard._tiers.redis.lookups import REJECTED
+from asyncguard._tiers.redis.lookups import REJECTED, Found
+from asyncguard._tiers.redis.tier import RedisTier
 from asyncguard._tiers.redis.warmth import is_kept_warm
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Call:
         self.mark: bytes | str = b""  # of whatever was under the key, usable or not
         self.rest_until = 0.0
         self.from_memory = self.is_rejected = False
+        self.has_just_missed = False  # so `read` need not begin with another look
         self.is_reload = False  # it wants a new load, however fresh the entry is
         self.is_refresh = False  # and it voids the loads under way
 
@@ -56,17 +58,34 @@ class Call:
             found = await lookups.one(
                 key, self.tags, policy.filter.shared if policy.filter else None, self.member
             )
-            self.since, self.is_rejected = lookups.since, found is REJECTED
-            if type(found) is Entry:
-                self.mark = found.mark
-                if found.version == policy.version and self._open(found) and engine.has_memory:
-                    engine.remember(key, found, policy, self.value, self.since, redis)
-            elif type(found) is bytes:
-                self.mark = found
+            self.note(found, lookups.since, redis)
         elif not self.from_memory and self.member and policy.filter:
             self.is_rejected = not policy.filter.local.may_contain(self.member)
         if self.entry is not None and self.entry.warm:
-            await self._prolong_if_warm(self.entry)
+            await self.prolong_if_warm(self.entry)
+
+    def note(self, found: Found, since: int, source: RedisTier) -> None:
+        """Take what Redis answered to a read that began at tick `since`."""
+        self.since, self.is_rejected = since, found is REJECTED
+        if type(found) is Entry:
+            self.mark = found.mark
+            if found.version == self.policy.version and self._open(found) and self.engine.has_memory:
+                self.engine.remember(self.key, found, self.policy, self.value, since, source)
+        elif type(found) is bytes:
+            self.mark = found
+
+    async def prolong_if_warm(self, entry: Entry) -> None:
+        engine = self.engine
+        if self.is_fresh():
+            return
+        if self.key in engine.warm_keys or (
+            engine.redis and await is_kept_warm(engine.redis.link(), self.key)
+        ):
+            # Only this process's copy changes, so `ttl` applies again a moment after the last keeper stops.
+            until = entry.renew_at = entry.fresh_until = engine.clock.now() + REST
+            entry.stale_until = max(entry.stale_until, until)
+            entry.error_until = max(entry.error_until, until)
+            engine.memory.prolong(self.key, entry, REST)
 
     def is_fresh(self) -> bool:
         return self.entry is not None and self.engine.clock.now() < self.entry.renew_at and not self.is_reload
@@ -110,16 +129,3 @@ class Call:
             return False
         self.entry = entry
         return True
-
-    async def _prolong_if_warm(self, entry: Entry) -> None:
-        engine = self.engine
-        if self.is_fresh():
-            return
-        if self.key in engine.warm_keys or (
-            engine.redis and await is_kept_warm(engine.redis.link(), self.key)
-        ):
-            # Only this process's copy changes, so `ttl` applies again a moment after the last keeper stops.
-            until = entry.renew_at = entry.fresh_until = engine.clock.now() + REST
-            entry.stale_until = max(entry.stale_until, until)
-            entry.error_until = max(entry.error_until, until)
-            engine.memory.prolong(self.key, entry, REST)

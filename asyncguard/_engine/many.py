@@ -10,27 +10,15 @@ from asyncguard._engine.call import Call, is_inside_a_load
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.engine import Engine
 from asyncguard._engine.policy import Policy
-from asyncguard._engine.read import BUSY, read
+from asyncguard._engine.read import BUSY, NO_HIT, open_if_fresh, read
 from asyncguard._engine.slots import Slot
 from asyncguard._engine.together import together
-from asyncguard._pure.codec import Undecodable
-from asyncguard._pure.entry import Entry
 from asyncguard._tiers.redis.bulk import read_in_pieces
-from asyncguard._tiers.redis.lookups import Found, Tags
-from asyncguard._tiers.redis.tier import RedisTier
-
-_UNKNOWN = object()
+from asyncguard._tiers.redis.lookups import Tags
 
 
 class BatchCall(Call):
     index: int  # of its key's first place in the list
-    has_just_missed = False  # so a second look would only repeat the batch's own
-
-    async def look(self, in_memory: bool = True) -> None:
-        if self.has_just_missed:
-            self.has_just_missed = False
-        else:
-            await super().look(in_memory=in_memory)
 
 
 class ManyRead:
@@ -55,8 +43,8 @@ class ManyRead:
         self._overdue: asyncio.TimerHandle | None = None
         if len(engine.memory):
             hit = engine.memory.hit
-            values = self._values = [make() if (make := hit(key, policy)) else _UNKNOWN for key in keys]
-            self._unknown = [index for index, value in enumerate(values) if value is _UNKNOWN]
+            values = self._values = [make() if (make := hit(key, policy)) else NO_HIT for key in keys]
+            self._unknown = [index for index, value in enumerate(values) if value is NO_HIT]
 
     @property
     def is_complete(self) -> bool:
@@ -99,13 +87,16 @@ class ManyRead:
             redis = engine.redis
             async with aclosing(read_in_pieces(redis.link(), keys, tags)) as pieces:
                 async for piece, answer, since in pieces:
-                    values, misses = self._open(keys[piece], answer, since, redis)
-                    policy.redis_hits += len(values) - len(misses)
+                    now = engine.clock.now()
+                    values = [
+                        open_if_fresh(engine, policy, key, found, now, since, redis)
+                        for key, found in zip(keys[piece], answer, strict=True)
+                    ]
                     self._place(places[piece], values)
-                    for offset, is_absent in misses.items():
+                    for offset in [offset for offset, value in enumerate(values) if value is NO_HIT]:
                         call = want(piece.start + offset)
                         call.has_just_missed = (
-                            is_absent and call.member is None and engine.memory.get(call.key) is None
+                            answer[offset] is None and call.member is None and not engine.memory.get(call.key)
                         )
         self._unknown, self._pending = [], list(calls.values())
 
@@ -141,28 +132,6 @@ class ManyRead:
         else:
             for index, value in zip(places, values, strict=True):
                 self._values[index] = value
-
-    def _open(
-        self, keys: list[str], found: list[Found], since: int, source: RedisTier
-    ) -> tuple[list[Any], dict[int, bool]]:
-        """Give a value for each key, and for each offset that is no hit, whether nothing is stored there."""
-        engine, policy = self._engine, self._policy
-        now, version, decode = engine.clock.now(), policy.version, policy.codec.decode
-        values: list[Any] = []
-        misses = {}
-        for key, entry in zip(keys, found, strict=True):
-            if type(entry) is Entry and now < entry.renew_at and entry.version == version:
-                try:
-                    values.append(None if entry.payload is None else decode(entry.payload, key))
-                except Undecodable:
-                    pass
-                else:
-                    if engine.has_memory:
-                        engine.remember(key, entry, policy, values[-1], since, source)
-                    continue
-            misses[len(values)] = entry is None
-            values.append(None)
-        return values, misses
 
     async def _claim_what_is_free(self) -> None:
         calls, self._pending = self._pending, []
@@ -210,7 +179,6 @@ class ManyRead:
             raise errors[0]
 
     def _sort(self, call: BatchCall, found: Any) -> None:
-        call.has_just_missed = False
         if type(found) is Claim:
             self._claims.append(found)
         elif found is BUSY:
@@ -227,6 +195,7 @@ class ManyRead:
         self._claims = []
         await together(calls, BatchCall.look)
         for call in calls:
+            call.has_just_missed = False  # the wait for a slot may be long
             if call.can_be_served():
                 self._values[call.index] = call.serve()
             elif call.is_rejected:

@@ -1,5 +1,7 @@
 """The read path: memory, Redis and the filter, single-flight, the lock, and then a claim to load.
 
+glance --fresh in Redis, or rejected--> value
+  |
 read --hit--> value
   |--- somebody here is loading --> wait --> their value or error, or read again
   '--- lead --- a process holds the lock --> wait --> read again
@@ -13,11 +15,17 @@ from typing import Any
 
 from asyncguard._engine.call import LOADING, Call, is_inside_a_load
 from asyncguard._engine.claim import Claim
+from asyncguard._engine.engine import Engine
 from asyncguard._engine.flight import Failed, Flight, Landed, Order, Outcome
+from asyncguard._engine.policy import Policy
 from asyncguard._engine.waiter import Waiter
 from asyncguard._pure.codec import Undecodable
+from asyncguard._pure.entry import Entry
 from asyncguard._pure.lifetimes import REST
+from asyncguard._pure.tokens import tick
 from asyncguard._tiers.redis.lease import Answer, Held, Mode
+from asyncguard._tiers.redis.lookups import REJECTED, Found, Tags
+from asyncguard._tiers.redis.tier import RedisTier
 
 # Messages wake a waiter. It polls in case one is lost, or if it may not subscribe.
 _POLL, _POLL_UNSUBSCRIBED = 1.5, 0.05
@@ -30,6 +38,44 @@ class Busy(enum.Enum):
 
 
 BUSY = Busy.BUSY
+NO_HIT = object()
+
+
+async def glance(engine: Engine, policy: Policy, key: str, tags: Tags, member: bytes | None) -> Any:
+    """A short cut: give the answer if Redis has one that needs no thought, or else a `Call` to `read`."""
+    redis, filter = engine.redis, policy.filter
+    if redis is None or key in engine.flights or engine.background.is_waiting or engine.memory.get(key):
+        return Call(engine, policy, key, tags, member)
+    began, lookups = tick(), redis.link().lookups()
+    found = await lookups.one(key, tags, filter.shared if filter else None, member)
+    if found is REJECTED and _is_turned_away(policy):
+        return None
+    value = open_if_fresh(engine, policy, key, found, engine.clock.now(), lookups.since, redis)
+    if value is not NO_HIT:
+        return value
+    call = Call(engine, policy, key, tags, member)
+    call.began = began
+    call.note(found, lookups.since, redis)
+    if call.entry is not None and call.entry.warm:
+        await call.prolong_if_warm(call.entry)
+    call.has_just_missed = True
+    return call.serve() if call.is_fresh() else call
+
+
+def open_if_fresh(
+    engine: Engine, policy: Policy, key: str, found: Found, now: float, since: int, source: RedisTier
+) -> Any:
+    """Give the value if Redis has answered with a plain hit, and otherwise NO_HIT."""
+    if type(found) is not Entry or now >= found.renew_at or found.version != policy.version:
+        return NO_HIT
+    try:
+        value = None if found.payload is None else policy.codec.decode(found.payload, key)
+    except Undecodable:
+        return NO_HIT
+    policy.redis_hits += 1
+    if engine.has_memory:
+        engine.remember(key, found, policy, value, since, source)
+    return value
 
 
 async def read(
@@ -48,12 +94,13 @@ async def read(
         flight = engine.flights.get(key)
         if flight is not None and (leader := flight.leader) is not None and leader.retire_if_outdated():
             flight = None
-        if flight is None or flight.is_renewal:
+        if call.has_just_missed:
+            call.has_just_missed = False
+        elif flight is None or flight.is_renewal:
             await call.look()
             if call.is_fresh() or engine.clock.now() < call.rest_until:
                 return call.serve()
-            if call.is_rejected and policy.filter and not policy.filter.lets_one_through():
-                policy.rejected += 1
+            if call.is_rejected and _is_turned_away(policy):
                 return None
 
         # A caller that has a value to serve never waits.
@@ -183,6 +230,14 @@ async def _lead(claim: Claim, mode: Mode, deadline: float | None, wait: bool) ->
     except BaseException:
         claim.abandon()
         raise
+
+
+def _is_turned_away(policy: Policy) -> bool:
+    """Whether an id that the filter has rejected ends here, or goes on to be audited."""
+    if policy.filter is None or policy.filter.lets_one_through():
+        return False
+    policy.rejected += 1
+    return True
 
 
 def _refuse_recursion(call: Call) -> None:

@@ -11,7 +11,7 @@ from asyncguard._engine.call import Call
 from asyncguard._engine.claim import Claim
 from asyncguard._engine.consume import StreamRefresher
 from asyncguard._engine.partition import follows_context
-from asyncguard._engine.read import claim_for_refresh, read
+from asyncguard._engine.read import claim_for_refresh, glance, read
 from asyncguard._engine.warm import Keeper
 from asyncguard._fronts.family import Family
 from asyncguard._fronts.loader import Args, Kwargs
@@ -29,6 +29,7 @@ class CachedFunction(Family):
     def wrapper(self) -> Callable[..., Any]:
         engine, policy, key_of, loader, func = self.engine, self.policy, self.plan.key, self.loader, self.func
         call, answer, raises = self.call, loader.answer, loader.not_found is not None
+        has_tags, has_member = self.plan.tags is not None, self.plan.member is not None
         may_detach = self.plan.takes_only_values and loader.lifetimes.stale_while_revalidate > 0
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
@@ -39,7 +40,10 @@ class CachedFunction(Family):
                 return answer(make()) if raises else make()
             if not engine.settings.enabled:
                 return answer(await func(*args, **kwargs))
-            found = await read(call(key, args, kwargs))
+            tags = self.tags(args, kwargs) if has_tags else policy.tags
+            found = await glance(engine, policy, key, tags, self.member(args, kwargs) if has_member else None)
+            if type(found) is Call:
+                found = await read(found)
             if type(found) is Claim:
                 if may_detach and self._can_detach(found, args, kwargs):
                     found = self._detach(found, args, kwargs)

@@ -52,14 +52,11 @@ class Family:
         return await self.engine.invalidate_tags(self.policy.tags[-1:])
 
     def call(self, key: str, args: Args, kwargs: Kwargs) -> Call:
-        plan, policy = self.plan, self.policy
-        tags = policy.tags if plan.tags is None else self.tags(args, kwargs)
-        return Call(
-            self.engine, policy, key, tags, None if plan.member is None else self.member(args, kwargs)
-        )
+        return Call(self.engine, self.policy, key, self.tags(args, kwargs), self.member(args, kwargs))
 
     def tags(self, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
-        assert self.plan.tags is not None
+        if self.plan.tags is None:
+            return self.policy.tags
         return self.policy.tags + self.engine.tags(self.plan.tags(*args, **kwargs))
 
     def member(self, args: Args, kwargs: Kwargs) -> bytes | None:

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby, repeat
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from asyncguard._pure.entry import MARK, NOT_AN_ENTRY, Entry, unpack_entry
@@ -95,11 +96,12 @@ class Lookups:
         self.since = tick()
         names, reads = self._names, batch.reads
         self._shards = [0] * len(self._keys) if names.shards == 1 else list(map(names.shard, self._keys))
-        reads.update(dict.fromkeys(self._keys))
-        for group in dict.fromkeys(zip(self._tags, self._shards, strict=True)):
-            tag_keys = self._tag_keys[group] = names.tags(*group)
-            for name in tag_keys:
-                reads[name] = None
+        reads.update(zip(self._keys, repeat(None)))
+        for group, _ in groupby(zip(self._tags, self._shards, strict=True)):
+            if group not in self._tag_keys:
+                tag_keys = self._tag_keys[group] = names.tags(*group)
+                for name in tag_keys:
+                    reads[name] = None
         if self._members:
             for guard in [guard for guard in self._members if guard.is_rejecting]:
                 self._probe(batch, guard, self._members.pop(guard))
