@@ -110,12 +110,13 @@ class Filter:
     def attach(self) -> None:
         """Use the tiers that the engine has now."""
         redis = self.engine.redis
-        self.local = LocalBitmap(self.engine.clock, self._wake_keeper)
-        self.shared = None if redis is None else RedisBitmap(redis, self.name, self._wake_keeper)
+        self.local = LocalBitmap(self.engine.clock, self._on_due)
+        self.shared = None if redis is None else RedisBitmap(redis, self.name, self._on_due)
         self.bitmap: Bitmap = self.shared or self.local
         self._audited_at = self._paused_until = 0.0
         self._pause = _FIRST_PAUSE
         self._suspect_ms: int | None = None  # names the bitmap that rejected a row
+        self._reported_ms = 0  # names the bitmap whose loss was logged
         self._has_existed = False
         self._wake_keeper()
 
@@ -248,6 +249,17 @@ class Filter:
     def _start_keeper(self) -> None:
         if self.engine.background.is_waiting:
             self.engine.background.start()
+
+    def _on_due(self) -> None:
+        """The bitmap is not whole, or has outgrown its capacity."""
+        self._wake_keeper()
+        if self._source is None and self.bitmap.built_ms != self._reported_ms:
+            self._reported_ms = self.bitmap.built_ms
+            logger.warning(
+                "filter %r is lost or over its capacity, and lets absent ids through until it is rebuilt."
+                " It has no source here: call rebuild(ids)",
+                self.name,
+            )
 
     def _wake_keeper(self) -> None:
         if self._keeper is not None and self._keeper.outcome is None:

@@ -241,3 +241,15 @@ async def test_a_cluster_failover():
         async with watched(cluster.url) as (table, users):
             await asyncio.to_thread(cluster.failover, BITMAP)
             await table.insert(users, "new")
+
+
+async def test_the_loss_of_a_filter_with_no_source_is_logged_once(redis, caplog):
+    async with Cache(redis.url, **OPTIONS) as cache:
+        users = cache.bloom("users", capacity=100)
+        assert await users.contains(2)  # Never built, which is no loss.
+        await users.rebuild([1])
+        assert not await users.contains(2)
+        assert "is lost" not in caplog.text
+        redis.flush()
+        assert [await users.contains(2) for _ in range(3)] == [True] * 3
+        assert caplog.text.count("'users' is lost or over its capacity") == 1
