@@ -12,6 +12,8 @@ from redis.exceptions import ResponseError
 from asyncguard._tiers.redis import sockets
 from asyncguard._tiers.redis.address import Dialer, Node
 
+_READ_SIZE = 1 << 20  # redis-py's default would take a large value in dozens of slices
+
 
 class Command:
     __slots__ = ("args", "node", "on_reply", "redirects", "size", "slot", "wants_run_id")
@@ -54,7 +56,9 @@ class Wire:
         self.is_connecting = True
         self.is_closed = False
         self.on_message: Callable[[bytes], None] | None = None
-        self._connection = dialer.connection(node, parser_class=Parser, socket_connect_timeout=None)
+        self._connection = dialer.connection(
+            node, parser_class=Parser, socket_connect_timeout=None, socket_read_size=_READ_SIZE
+        )
 
     @property
     def run_id(self) -> str:
