@@ -5,8 +5,10 @@ If the holders' loads store nothing, as when the database fails, the fleet must 
 
 from time import monotonic
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from asyncguard._core.clock import Clock
 from asyncguard._core.flight import Leader
 from asyncguard._core.patience import Patience
 from asyncguard._core.request import Found
@@ -19,19 +21,17 @@ _PAST_EXPIRY = 0.002
 LOCK, UNLESS_RESTING, UNLOCKED, FORCE = Mode
 
 
-class Contest:
+class Contest(Struct, eq=False):
     """With no `patience`, the leader does not wait for the lock at all."""
 
-    __slots__ = ("_holders", "_mode", "_useless_entries", "patience")
+    patience: Patience | None
+    _mode: Mode
+    _holders: tuple[bytes, ...] = ()
+    _useless_entries: int = 0
 
-    def __init__(self, patience: Patience | None, mode: Mode) -> None:
-        self.patience = patience
-        self._mode = mode
-        self._holders: tuple[bytes, ...] = ()
-        self._useless_entries = 0
-
-    def mode(self, found: Found, now: float) -> Mode:
-        return UNLESS_RESTING if self._mode is LOCK and found.hides_errors(now) else self._mode
+    def mode(self, found: Found, clock: Clock) -> Mode:
+        may_rest = found.entry is not None and self._mode is LOCK and found.hides_errors(clock.now())
+        return UNLESS_RESTING if may_rest else self._mode
 
     async def wait_for(self, held: Held, leader: Leader) -> bool:
         """False if the caller waits no longer."""

@@ -15,6 +15,8 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from msgspec import Struct, field
+
 from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.policy import Policy
@@ -47,44 +49,25 @@ class _Read(NamedTuple):
     shard: int | None
 
 
-class Dependencies:
+class Dependencies(Struct, eq=False):
     """Calls add to it from any task or thread. Then `seal` runs once, in the load's event loop.
 
     Without `has_tokens` the load has no fence in the store, and only this process's history guards it.
     """
 
-    __slots__ = (
-        "_has_tokens",
-        "_is_batch",
-        "_loop",
-        "_pins",
-        "_reads",
-        "_rejections",
-        "_tiers",
-        "_unpinned",
-        "added_tags",
-        "confirmed_until",
-        "ends_at",
-        "inherited",
-        "is_storable",
-    )
-
-    def __init__(
-        self, tiers: Tiers, loop: asyncio.AbstractEventLoop, has_tokens: bool, is_batch: bool = False
-    ) -> None:
-        self.added_tags: list[str] = []  # by `add_tags`
-        self.ends_at = math.inf  # when something that it has read may no longer be served
-        self.confirmed_until = math.inf  # the earliest of the copies that it has read (see memory.py)
-        self.is_storable = True
-        self.inherited: Inherited | None = None  # once sealed
-        self._tiers = tiers
-        self._loop = loop
-        self._has_tokens = has_tokens
-        self._is_batch = is_batch
-        self._reads: dict[str, _Read] = {}  # by the entry's id
-        self._unpinned: list[_Read] = []
-        self._pins: list[tuple[list[_Read], Awaitable[list[bytes] | None]]] = []
-        self._rejections: dict[str, Request] = {}
+    _tiers: Tiers
+    _loop: asyncio.AbstractEventLoop
+    has_tokens: bool
+    _is_batch: bool = False
+    added_tags: list[str] = field(default_factory=list)  # by `add_tags`
+    ends_at: float = math.inf  # when something that it has read may no longer be served
+    confirmed_until: float = math.inf  # the earliest of the copies that it has read (see memory.py)
+    is_storable: bool = True
+    inherited: Inherited | None = None  # once sealed
+    _reads: dict[str, _Read] = field(default_factory=dict)  # by the entry's id
+    _unpinned: list[_Read] = field(default_factory=list)
+    _pins: list[tuple[list[_Read], Awaitable[list[bytes] | None]]] = field(default_factory=list)
+    _rejections: dict[str, Request] = field(default_factory=dict)
 
     @property
     def needs_sealing(self) -> bool:
@@ -169,7 +152,7 @@ class Dependencies:
 
     def drop_copies(self) -> None:
         """The value is outdated, perhaps by a copy in memory. The next load must not read that again."""
-        if self._has_tokens:  # or else history has told us, and it drops the copies that are outdated
+        if self.has_tokens:  # or else history has told us, and it drops the copies that are outdated
             reads, self._reads = list(self._reads.values()), {}
             for read in reads:
                 self._tiers.memory.drop(read.key)
@@ -185,7 +168,7 @@ class Dependencies:
 
     def _note(self, entry_id: str, read: _Read) -> None:
         self._reads[entry_id] = read
-        if self._has_tokens and read.entry_id:
+        if self.has_tokens and read.entry_id:
             # Soon and not at the end, when an inner entry with a short ttl would be gone.
             self._unpinned.append(read)
             if len(self._unpinned) == 1:
@@ -197,7 +180,7 @@ class Dependencies:
 
     async def _carried(self) -> Inherited:
         tokens: dict[str, bytes] = {}
-        verdicts = {CURRENT if self._has_tokens else AWAY}
+        verdicts = {CURRENT if self.has_tokens else AWAY}
 
         def carry(tag: str, token: bytes) -> None:
             if not token:
@@ -217,7 +200,7 @@ class Dependencies:
                 verdicts.add(OUTDATED)
             for read, pin in zip(reads, pins or [b""] * len(reads), strict=True):
                 carry(key_tag(read.key), pin)
-        if not self._has_tokens:
+        if not self.has_tokens:
             return Inherited(tokens | {key_tag(read.key): b"" for read in all_reads if read.entry_id}, AWAY)
         return Inherited(tokens, OUTDATED if OUTDATED in verdicts else AWAY if AWAY in verdicts else CURRENT)
 

@@ -21,6 +21,8 @@ from time import monotonic
 from types import TracebackType
 from typing import NamedTuple, Protocol, TypeAlias
 
+from msgspec import Struct, field
+
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.null_store import NullLock
 from asyncguard._core.policy import Policy
@@ -28,10 +30,11 @@ from asyncguard._core.request import Found, Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Lock, Store
 from asyncguard._core.throttle import WASTED, Ending
+from asyncguard._core.variants import Terms
 from asyncguard._core.waiter import Waiter
 
 
-class Shared(NamedTuple):
+class Shared(Struct, frozen=True):
     """The leader's answer. It was current at `found.since`, so it suits the calls that began before."""
 
     found: Found
@@ -64,29 +67,17 @@ class Head(Protocol):
     def is_hopeless(self, key: str) -> bool: ...
 
 
-class Flight:
-    __slots__ = (
-        "began_at",
-        "is_refresh",
-        "is_renewal",
-        "key",
-        "leader",
-        "lock",
-        "terms",
-        "waiters",
-        "waiting_loads",
-    )
-
-    def __init__(self, request: Request, lock: Lock, is_renewal: bool, is_refresh: bool = False) -> None:
-        self.key = request.key
-        self.terms = request.terms
-        self.began_at = monotonic()
-        self.is_refresh = is_refresh
-        self.lock = lock
-        self.is_renewal = is_renewal  # there may be a value to serve meanwhile
-        self.waiting_loads: dict[Slot, None] = {}  # the slots of the loads inside which its waiters wait
-        self.leader: Head | None = None  # None between two leaders
-        self.waiters: dict[Waiter[Outcome], None] = {}
+class Flight(Struct, eq=False):
+    key: str
+    terms: Terms
+    lock: Lock
+    is_renewal: bool = False  # there may be a value to serve meanwhile
+    is_refresh: bool = False
+    began_at: float = field(default_factory=monotonic)
+    leader: Head | None = None  # None between two leaders
+    waiters: dict[Waiter[Outcome], None] = field(default_factory=dict)
+    # The slots of the loads inside which its waiters wait.
+    waiting_loads: dict[Slot, None] = field(default_factory=dict)
 
     def needs(self, loop: asyncio.AbstractEventLoop) -> bool:
         """Whether it may be unable to go on while that loop is blocked."""
@@ -123,7 +114,7 @@ class Flights(dict[str, Flight]):
         key = request.key
         with self._mutex:
             if (flight := self.get(key)) is None:
-                flight = self[key] = Flight(request, self._store.lock(key), is_renewal)
+                flight = self[key] = Flight(key, request.terms, self._store.lock(key), is_renewal)
                 return flight, None
             if not wait or not flight.terms.is_like(request.terms):
                 return None
@@ -134,7 +125,11 @@ class Flights(dict[str, Flight]):
     def lead_free(self, requests: list[Request], head: Head) -> dict[str, Flight]:
         """Start a flight for each key that has none. `head` gives one its lock before it passes it on."""
         with self._mutex:
-            new = {each.key: Flight(each, _NO_LOCK_YET, False) for each in requests if each.key not in self}
+            new = {
+                each.key: Flight(each.key, each.terms, _NO_LOCK_YET)
+                for each in requests
+                if each.key not in self
+            }
             for flight in new.values():
                 flight.leader = head
             self.update(new)
@@ -152,13 +147,15 @@ class Flights(dict[str, Flight]):
 
     def alone(self, request: Request) -> Flight:
         """A flight that nobody else can join."""
-        return Flight(request, self._store.lock(request.key), is_renewal=False)
+        return Flight(request.key, request.terms, self._store.lock(request.key))
 
     def supersede(self, request: Request) -> Flight:
         """A flight that new callers join in place of the present one."""
         key = request.key
         with self._mutex:
-            flight = self[key] = Flight(request, self._store.lock(key), is_renewal=True, is_refresh=True)
+            flight = self[key] = Flight(
+                key, request.terms, self._store.lock(key), is_renewal=True, is_refresh=True
+            )
             return flight
 
     def retire(self, flight: Flight) -> None:
@@ -204,11 +201,12 @@ class Flights(dict[str, Flight]):
             return waiter.outcome
 
     def _end(self, flight: Flight, outcome: Outcome) -> None:
-        with self._mutex:
-            self.retire(flight)
-            for waiter in flight.waiters:
-                waiter.wake(outcome)
-            flight.waiters.clear()
+        self.retire(flight)
+        if flight.waiters:  # to which nobody can add any more
+            with self._mutex:
+                for waiter in flight.waiters:
+                    waiter.wake(outcome)
+                flight.waiters.clear()
 
     def pass_on(self, flight: Flight, loop: asyncio.AbstractEventLoop) -> None:
         """Make the newest waiter lead, as the oldest is about to time out too."""

@@ -190,7 +190,10 @@ class Load:
             except Unencodable as error:
                 await self.refuse(Unstored.UNENCODABLE, error)
                 return False
-            return await self._store(value, await self._entry(payload, lifetime, late_tags), lifetime)
+            tags, dependencies = request.tags, self._dependencies
+            if late_tags or tags is not policy.tags or not (dependencies is None or dependencies.is_empty):
+                tags = await self._guard_late_tags(late_tags)
+            return await self._store(value, self._entry(payload, lifetime, tags), lifetime)
         finally:
             self.abandon()
 
@@ -261,19 +264,12 @@ class Load:
 
     # While it is CONCLUDING.
 
-    async def _entry(self, payload: bytes | None, lifetime: Lifetime, late_tags: Tags) -> Entry:
+    def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: Tags) -> Entry:
         tiers, key, policy, fence = self.tiers, self.request.key, self.request.policy, self._fence
-        tags, dependencies, ends_at = self.request.tags, self._dependencies, math.inf
-        if dependencies is not None:
-            late_tags, ends_at = (*late_tags, *dependencies.added_tags), dependencies.ends_at
-            if dependencies.added_tags:
-                policy.late_tags.expect()
-            if dependencies.needs_sealing:
-                await dependencies.seal()
-        if late_tags or tags is not policy.tags:
-            tags += await self._add_late_tags(late_tags)
-        now = tiers.clock.now()
-        ends_at = min(ends_at, self._settles_at(tags, now))
+        dependencies, now = self._dependencies, tiers.clock.now()
+        ends_at = self._settles_at(tags, now)
+        if dependencies is not None and dependencies.ends_at < ends_at:
+            ends_at = dependencies.ends_at
         if dependencies is not None and (inherited := dependencies.inherited) is not None:
             fence.inherit(*inherited)
             tags = tuple(dict.fromkeys((*tags, *inherited.tokens)))
@@ -296,15 +292,21 @@ class Load:
             terms.variant,
         )
 
-    async def _add_late_tags(self, tags: Tags) -> Tags:
-        """Guard these, and the plain spellings of all. Gives those that the request did not name."""
-        known = self.request.tags
+    async def _guard_late_tags(self, tags: Tags) -> Tags:
+        """Guard these, those that the loader has added, and the plain spellings of all. Gives all its own."""
+        known, policy = self.request.tags, self.request.policy
+        if (dependencies := self._dependencies) is not None:
+            tags = (*tags, *dependencies.added_tags)
+            if dependencies.added_tags:
+                policy.late_tags.expect()
+            if dependencies.needs_sealing:
+                await dependencies.seal()
         if plain := plain_tags((*known, *tags)):
-            self.request.policy.late_tags.expect()
+            policy.late_tags.expect()
         if late := tuple(tag for tag in dict.fromkeys((*tags, *plain)) if tag not in known):
             self.tiers.odd_names.note(late)
             await self._fence.add_tags(late)
-        return late
+        return known + late
 
     def _settles_at(self, tags: Tags, now: float) -> float:
         """A invalidates, and commits its row a moment later; in between we read the old row. So what is
@@ -350,6 +352,7 @@ class Load:
         self.answer_caller(found)
         # A load that was taken over, and still ends first, serves its successor's waiters.
         self._leader.finish(Shared(found, request.policy), even_if_replaced=not obstacle)
+        self.state = ENDED
         return not obstacle
 
     def _remember(self, value: Any, entry: Entry, verdict: Verdict) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from msgspec import Struct
+
 from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Request
@@ -16,24 +18,14 @@ from asyncguard._core.tiers import Tiers
 _HANGS_IN_A_BATCH = 4
 
 
-class Running:
+class Running(Struct, frozen=True, eq=False):
     """A load, as the calls inside it see it."""
 
-    __slots__ = ("batch_keys", "dependencies", "request", "slot", "tiers")
-
-    def __init__(
-        self,
-        tiers: Tiers,
-        request: Request,
-        batch_keys: Collection[str],
-        slot: Slot,
-        dependencies: Dependencies,
-    ) -> None:
-        self.tiers = tiers
-        self.request = request
-        self.batch_keys = batch_keys
-        self.slot = slot
-        self.dependencies = dependencies
+    tiers: Tiers
+    request: Request
+    batch_keys: Collection[str]
+    slot: Slot
+    dependencies: Dependencies
 
 
 class Frame:

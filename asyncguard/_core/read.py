@@ -344,7 +344,7 @@ class Reader:
                     if not await leader.slot.take((contest.patience or ENDLESS).give_up_at):
                         break
 
-                answer = await self._acquire(leader, request, found, contest.mode(found, now()))
+                answer = await self._acquire(leader, request, found, contest.mode(found, tiers.clock))
                 if isinstance(answer, Denied):
                     contest.note(answer)
                     request.policy.misses.note(False)
@@ -400,7 +400,7 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
         return outcome
     if isinstance(outcome, Failed):
         raise outcome.error.with_traceback(outcome.traceback)
-    policy, (found, owner) = request.policy, outcome
+    policy, found, owner = request.policy, outcome.found, outcome.owner
     assert found.entry is not None
     # A loads v1 and sends its commit; B writes v2 and invalidates; we begin, and join A's flight before
     # the commit's answer arrives. v1 was current for A, but is not for us.

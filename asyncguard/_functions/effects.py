@@ -1,7 +1,6 @@
 """What a loader does to the response of the request that it runs in. A hit would not do it again."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import is_
 from types import MethodType
@@ -43,7 +42,7 @@ class Effects:
         for argument in (*args, *kwargs.values(), *_held_by(func)):
             if type(argument) not in _INERT:
                 for item in (argument, *_attributes(argument)):
-                    if read := _state_reader(type(item)):  # type: ignore[arg-type]
+                    if type(item) not in _INERT and (read := _state_reader(type(item))):  # type: ignore[arg-type]
                         self._before.append((item, read, read(item)))
 
     def obstacle(self) -> ResponseChanged | None:
@@ -57,16 +56,19 @@ class Effects:
         return None
 
 
-def _held_by(func: Any) -> Iterator[Any]:
+def _held_by(func: Any) -> Sequence[Any]:
     """The loader of `get_or_load` takes no arguments, so it carries them."""
     if isinstance(func, partial):
-        yield from (*func.args, *func.keywords.values())
-    elif isinstance(func, MethodType):
-        yield func.__self__
-    else:
-        for cell in getattr(func, "__closure__", None) or ():
-            with suppress(ValueError):  # not assigned yet
-                yield cell.cell_contents
+        return (*func.args, *func.keywords.values())
+    if isinstance(func, MethodType):
+        return (func.__self__,)
+    held = []
+    for cell in getattr(func, "__closure__", None) or ():
+        try:  # noqa: SIM105 (the miss path)
+            held.append(cell.cell_contents)
+        except ValueError:
+            pass  # not assigned yet
+    return held
 
 
 def _attributes(argument: Any) -> Iterable[Any]:

@@ -57,18 +57,20 @@ class RedisLock:
         # So listen before asking.
         released = link.listener.listen(self.key)
         try:
-            is_answered = await pipeline.wait() and not isinstance(pipeline.refusal, Unanswered)
+            await pipeline.wait()
         finally:
             if pipeline.succeeded is None:
                 self._claiming = pipeline
             link.listener.unlisten(self.key, released)
         self._was_released = released.done()
-        if (refusal := _refusal(claim.reply)) is None and claim.reply is not None:
-            if fence.is_in_doubt:
+        refusal = _refusal(claim.reply) if type(claim.reply) is list else None
+        if refusal is None and claim.reply is not None:
+            if fence.held.is_in_doubt:
                 await fence.hold_again()
             if fence.take(claim.reply):
                 return fence
             self.release(link.loop)
+        is_answered = pipeline.succeeded and not isinstance(pipeline.refusal, Unanswered)
         self._may_be_held = was_held or (was_sent and not is_answered)
         if refusal is not None:
             return refusal
@@ -139,7 +141,7 @@ class RedisFence:
         expects_more_tags: bool,
     ) -> Item:
         args = (self._lock.token, self._token, seen, milliseconds(ttl), LOAD_ALLOWANCE * 1000, mode._value_)
-        self._tags, self._held, self._asked_at = tags, self._hold(pipeline, tags), self._link.tier.clock.now()
+        self._tags, self.held, self._asked_at = tags, self._hold(pipeline, tags), self._link.tier.clock.now()
         self._named_tags = len(tags)  # those that a reader knows
         self._log = pipeline.run_once(script.LOG_TAG, self._names.tag_log, "") if expects_more_tags else None
         self._refreshed_scope = [*filter(is_broad, tags)][-1] if mode is _FORCE else None
@@ -153,14 +155,10 @@ class RedisFence:
         self._named_tags, self._log, self._refreshed_scope, self.shard = len(tags), None, None, shard
         return self
 
-    @property
-    def is_in_doubt(self) -> bool:
-        return self._held.is_in_doubt
-
     async def hold_again(self) -> None:
         """A broad tag was invalidated or lost since it was last held."""
-        while self._held.is_in_doubt and self._held.tokens is not None:
-            self._held, self._asked_at = (
+        while self.held.is_in_doubt and self.held.tokens is not None:
+            self.held, self._asked_at = (
                 self._hold(pipeline := self._link.pipeline(), self._tags),
                 self._link.tier.clock.now(),
             )
@@ -173,7 +171,7 @@ class RedisFence:
             self._former = entry_id if self._refreshed_scope else b""
             if settle_ms >= 0:
                 self.settles_at = self._asked_at + settle_ms / 1000 + self._link.tier.settle_lead
-        return self._adopt(self._held, self._asked_at) and (self._log is None or self._log.reply is not None)
+        return self._adopt(self.held, self._asked_at) and (self._log is None or self._log.reply is not None)
 
     def renew(self, lock_ttl: float, if_outdated: Callable[[], None]) -> None:
         if self.verdict is not CURRENT:
@@ -240,9 +238,9 @@ class RedisFence:
             pipeline.then(partial(_wake_waiters, link, key, commit))
         families = link.tier.change_families(pipeline, [Change("key", key)]) if self._refreshed_scope else ()
         await pipeline.wait()
-        verdict = (
-            AWAY if any(item.reply is None for item in families) else _verdict(commit, held, self.tokens)
-        )
+        verdict = _verdict(commit, held, self.tokens)
+        if families and any(item.reply is None for item in families):
+            verdict = AWAY
         if verdict is not AWAY:
             self.has_committed, self._lock._may_be_held = True, False
             if self._refreshed_scope:
@@ -257,9 +255,9 @@ class RedisFence:
         if held.tokens is None:
             return False
         self.tokens += held.tokens
-        self.tags_settle_at = min(
-            self.tags_settle_at, asked_at + held.settles_in + self._link.tier.settle_lead
-        )
+        if held.settles_in < math.inf:
+            settles_at = asked_at + held.settles_in + self._link.tier.settle_lead
+            self.tags_settle_at = min(self.tags_settle_at, settles_at)
         return True
 
 
