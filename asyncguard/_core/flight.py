@@ -88,6 +88,8 @@ class Flight(Struct, eq=False):
 class Flights(dict[str, Flight]):
     """The flights that a new caller may join. Shared by all threads."""
 
+    __slots__ = ("_mutex", "_store")
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._mutex = threading.RLock()

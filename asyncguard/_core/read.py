@@ -41,6 +41,7 @@ from asyncguard._core.waiter import Waiter
 from asyncguard._tokens import tick
 
 _CURRENT = Verdict.CURRENT
+_LEAD, _LOOK_AGAIN, _LOAD_ALONE = Next
 _COLD = 4  # misses in a row
 
 
@@ -302,13 +303,13 @@ class Reader:
             # Once the flight seems to hang, all its callers take the stale value, new ones at once.
             hangs_at = flight.began_at + request.policy.limit.throttle.hang
             limit = patience._replace(give_up_at=min(patience.give_up_at, hangs_at))
-        step = Next.LEAD if waiter is None else await self._follow(request, flight, waiter, limit)
+        step = _LEAD if waiter is None else await self._follow(request, flight, waiter, limit)
         if type(step) is Found:
             return step
-        if step is Next.LOOK_AGAIN:
+        if step is _LOOK_AGAIN:
             return None
         if step is not None:
-            flight, mode = (flight, LOCK) if step is Next.LEAD else (self.flights.alone(request), UNLOCKED)
+            flight, mode = (flight, LOCK) if step is _LEAD else (self.flights.alone(request), UNLOCKED)
             if result := await self._lead(request, found, flight, Contest(limit, mode), needs_slot):
                 return result
         return await self.give_up(request, found, patience)
@@ -326,31 +327,31 @@ class Reader:
         inside = enclosing_slot() if patience.ends_at > monotonic() else None
         outcome = await self.flights.follow(flight, waiter, patience.ends_at, takeover, inside)
         if outcome is None:
-            return None if patience.gives_up else Next.LOAD_ALONE
+            return None if patience.gives_up else _LOAD_ALONE
         return _take(request, outcome)
 
     async def _lead(
         self, request: Request, found: Found, flight: Flight, contest: Contest, needs_slot: bool
     ) -> Found | Load | None:
         """Win the lock, or find the value that its holder has stored. None if the caller leaves."""
-        tiers, now = self.tiers, self.tiers.clock.now
+        tiers, clock = self.tiers, self.tiers.clock
         leader = Leader(self.flights, flight, self.slot(request.policy, needs_slot))
         try:
             while True:
                 # The slot comes first, or a queue in this process would hold up the whole fleet.
                 if not leader.slot.try_take():
-                    if request.purpose is READ and found.is_servable(now()):
+                    if request.purpose is READ and found.is_servable(clock.now()):
                         return serve_former(tiers, request, leader, found)
                     if not await leader.slot.take((contest.patience or ENDLESS).give_up_at):
                         break
 
-                answer = await self._acquire(leader, request, found, contest.mode(found, tiers.clock))
+                answer = await self._acquire(leader, request, found, contest.mode(found, clock))
                 if isinstance(answer, Denied):
                     contest.note(answer)
                     request.policy.misses.note(False)
                 elif not isinstance(answer, Held):
                     return self._begin(request, found, leader, answer)
-                elif found.is_servable(now()):
+                elif found.is_servable(clock.now()):
                     return serve_former(tiers, request, leader, found, min(REST, answer.seconds_left))
                 elif not await contest.wait_for(answer, leader):
                     break
@@ -359,7 +360,7 @@ class Reader:
                 if found.source is RIVAL and not request.is_aside:
                     # Or the waiters would take turns at finding this out, and each rejoin the flight.
                     request.policy.rivalry.note()
-                    leader.finish(Next.LOOK_AGAIN)
+                    leader.finish(_LOOK_AGAIN)
                     return None
                 if result := self._serve_after_look(request, found, leader, contest, answer):
                     return result
@@ -405,11 +406,11 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
     # A loads v1 and sends its commit; B writes v2 and invalidates; we begin, and join A's flight before
     # the commit's answer arrives. v1 was current for A, but is not for us.
     if request.began > found.since or not request.has_tags_of(found.entry):
-        return Next.LOOK_AGAIN
+        return _LOOK_AGAIN
     try:
         value = (
             found.value if owner is policy and not policy.copy else policy.decode(found.entry, request.key)
         )
     except Undecodable:
-        return Next.LOAD_ALONE
+        return _LOAD_ALONE
     return Found(FLIGHT, found.entry, value, is_stale=found.is_stale, is_stored=found.is_stored)

@@ -76,7 +76,8 @@ class Throttle:
             return
         self._ended += 1
         if ending is USED:
-            self._slowest_used = max(self._slowest_used, duration)
+            if duration > self._slowest_used:
+                self._slowest_used = duration
         elif self._fastest == math.inf or duration > 2 * self._fastest:
             self._wasted += 1
         if self._ended == _WINDOW or self._wasted == _MOST_WASTED:
