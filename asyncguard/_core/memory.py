@@ -9,6 +9,7 @@ from itertools import repeat
 from time import monotonic
 from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from asyncguard._codec import Undecodable, copier, footprint
@@ -23,6 +24,7 @@ _TAG_OVERHEAD = 80
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
 _give_none = repeat(None).__next__
+_PROBATION, _PROTECTED, _ABSENT = range(3)
 
 
 class Owner(Protocol):
@@ -40,60 +42,33 @@ class Owner(Protocol):
     def decode(self, entry: Entry, key: str) -> Any: ...
 
 
-class Copy:
-    __slots__ = (
-        "checked",
-        "confirmed_until",
-        "entry",
-        "epoch",
-        "hit_until",
-        "hits",
-        "make",
-        "owner",
-        "queue",
-        "rest_until",
-        "trusted_until",
-        "weight",
-    )
+class Copy(Struct, eq=False):
+    """The garbage collector passes over a struct that holds no container. So a copy only names its owner
+    and its queue, and costs the collector nothing until it has a `make`.
+    """
+
     entry: Entry
-    owner: Owner
-    make: Callable[[], Any] | None  # gives the value as the next caller should have it
-    hit_until: float  # monotonic, like the next two
+    owner: Rivalry  # each owner has its own, which is no container
+    offset: float  # turns one of the entry's times into a monotonic one
+    hit_until: float  # monotonic, like the next
     confirmed_until: float  # how long it is trusted, whenever it expires
-    trusted_until: float
-    rest_until: float  # on the entry's clock: served until then with no reload
     checked: int  # the tick at which its tags were last known to be valid
     epoch: object  # None if it is built on other keys: then any invalidation makes it check its tags
-    hits: int
     weight: int
-    queue: "_Queue"
+    queue: int = _PROBATION
+    hits: int = 0  # since its last review. Once it has a `make`, it only matters whether there were any
+    rest_until: float = 0.0  # on the entry's clock: served until then with no reload
+    make: Callable[[], Any] | None = None  # gives the value as the next caller should have it
 
-    def __init__(self, key: str, entry: Entry, owner: Owner, value: Any, since: int) -> None:
-        self.weight, self.epoch = _OVERHEAD + len(key) + len(entry.payload or b""), True
-        if entry.tags != owner.tags:
-            self.weight += sum(map(len, entry.tags)) + _TAG_OVERHEAD * len(entry.tags)
-            if any(tag[:1] in "#~" for tag in entry.tags):
-                self.epoch = None
-        else:
-            force_setattr(entry, "tags", owner.tags)  # an equal tuple, which many copies share
-        self.entry, self.owner, self.checked = entry, owner, since
-        self.hits, self.rest_until, self.make = 0, 0.0, None
-        if entry.payload is None:
-            self.make = _give_none
-        elif not owner.copy:
-            self.make = repeat(value).__next__
-            self.weight += footprint(value)
-
-    def trust(self, entry: Entry, offset: float, until: float) -> None:
-        """`offset` turns one of the entry's times into a monotonic one."""
-        renews, ends = entry.renew_at + offset, entry.kept_until + offset
-        self.confirmed_until = until
-        self.hit_until = renews if renews < until else until
-        self.trusted_until = ends if ends < until and not entry.warm else until
+    @property
+    def trusted_until(self) -> float:
+        if self.entry.warm:
+            return self.confirmed_until
+        return min(self.confirmed_until, self.entry.kept_until + self.offset)
 
     def use(self, key: str, owner: Owner) -> Any:
         """Give the value, fresh or not, as a caller of `owner` should have it."""
-        value = self.make() if self.owner is owner and self.make else owner.decode(self.entry, key)
+        value = self.make() if self.owner is owner.rivalry and self.make else owner.decode(self.entry, key)
         self.hits += 1
         return value
 
@@ -119,7 +94,7 @@ class Memory:
         self._budget = budget
         self._trust = trust
         self._copies: dict[str, Copy] = {}
-        self._absent, self._probation, self._protected = _Queue(), _Queue(), _Queue()
+        self._queues = _Queue(), _Queue(), _Queue()
         self._dismissed: set[int] = set()  # from probation, lately
         self._dismissed_earlier: set[int] = set()
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
@@ -128,7 +103,8 @@ class Memory:
 
     @property
     def weight(self) -> int:
-        return self._absent.weight + self._probation.weight + self._protected.weight
+        probation, protected, absent = self._queues
+        return probation.weight + protected.weight + absent.weight
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -142,12 +118,11 @@ class Memory:
     def hit(self, key: str, owner: Owner) -> Callable[[], Any] | None:
         """Give a function that returns the value, if a fresh one needs no further thought."""
         copy = self._copies.get(key)
-        if copy is None or copy.hit_until <= monotonic() or copy.owner is not owner:
+        if copy is None or copy.hit_until <= monotonic() or copy.owner is not owner.rivalry:
             return None
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
             return None
-        copy.hits += 1
-        return copy.make or self._prepare(key, copy)
+        return (copy.hits and copy.make) or self._prepare(key, copy, owner)
 
     def hit_variant(self, key: str, owner: Owner, terms: Terms) -> Callable[[], Any] | None:
         """As `hit`, whose lines it repeats for speed, for a call that has a variant."""
@@ -155,14 +130,13 @@ class Memory:
         if (
             copy is None
             or copy.entry.variant != terms.variant
-            or copy.owner is not owner
+            or copy.owner is not owner.rivalry
             or copy.hit_until <= monotonic()
         ):
             return self.hit_aside(key, owner, terms)
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
             return None
-        copy.hits += 1
-        return copy.make or self._prepare(key, copy)
+        return (copy.hits and copy.make) or self._prepare(key, copy, owner)
 
     def hit_aside(self, key: str, owner: Owner, terms: Terms) -> Callable[[], Any] | None:
         return self.hit(terms.aside(key), owner) if owner.rivalry.is_known else None
@@ -213,20 +187,44 @@ class Memory:
         """As `admit`, for each key with its entry and value."""
         if not self.is_on:
             return
-        history, start = self.history, monotonic()
-        offset, until = start - now, min(start + self._trust, confirmed_until)
-        for key, entry, value in rows:
-            copy = Copy(key, entry, owner, value, since)
-            copy.trust(entry, offset, until)
-            with self._lock:
+        if not owner.copy:  # before the lock is taken, as weighing a value may run its code
+            rows = _weighed(rows)
+        history, start, rivalry, tags = self.history, monotonic(), owner.rivalry, owner.tags
+        offset, until, added = start - now, start + self._trust, 0
+        if confirmed_until < until:
+            until = confirmed_until
+        with self._lock:
+            copies, queues, budget = self._copies, self._queues, self._budget
+            for key, entry, value in rows:
                 # We read v1 from the store; B invalidates, and its message overtakes our reply.
-                if history.latest <= since or not history.changed(key, entry.tags, since):
-                    self._insert(key, copy)
+                if history.latest > since and history.changed(key, entry.tags, since):
+                    continue
+                renews, payload = entry.renew_at + offset, entry.payload
+                hit_until = renews if renews < until else until
+                weight = _OVERHEAD + len(key) + len(payload or b"")
+                copy = Copy(entry, rivalry, offset, hit_until, until, since, self._epoch, weight)
+                if entry.tags == tags:
+                    force_setattr(entry, "tags", tags)  # an equal tuple, which many copies share
+                else:
+                    _note_own_tags(copy)
+                if payload is None:
+                    copy.make, copy.queue = _give_none, _ABSENT
+                elif not owner.copy:
+                    copy.make, size = value
+                    copy.weight += size
+                if key in copies or self._dismissed:
+                    self._take_over(key, copy)
+                if copy.weight <= budget:
+                    queue = queues[copy.queue]
+                    copies[key] = queue[key] = copy
+                    queue.weight += copy.weight
+                    added += 1
+            self._evict(added)
 
     def copy_of(self, key: str, entry: Entry, owner: Owner) -> Copy | None:
         """The copy that was made of this very entry, however long ago."""
         copy = self._copies.get(key)
-        if copy is None or copy.owner is not owner or entry.warm:
+        if copy is None or copy.owner is not owner.rivalry or entry.warm:
             return None
         return copy if copy.entry.id == entry.id and copy.entry.variant == entry.variant else None
 
@@ -237,7 +235,8 @@ class Memory:
                 copy.checked, copy.epoch = since, copy.epoch and self._epoch
                 copy.hits += 1
                 start = monotonic()
-                copy.trust(entry, start - now, start + self._trust)
+                copy.offset, copy.confirmed_until = start - now, start + self._trust
+                copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
 
     def rest(self, key: str, entry: Entry, until: float) -> None:
         if (copy := self._copies.get(key)) is not None and copy.entry.id == entry.id:
@@ -284,7 +283,7 @@ class Memory:
         with self._lock:
             self.history.distrust_the_past()
             self._copies = {}
-            self._absent, self._probation, self._protected = _Queue(), _Queue(), _Queue()
+            self._queues = _Queue(), _Queue(), _Queue()
 
     def _record(
         self, tag: str, settles_at: float = 0, *, voids_before: int | None = None, changes: bool = True
@@ -305,9 +304,13 @@ class Memory:
             copy.checked, copy.epoch = self.history.latest, copy.epoch and self._epoch
             return True
 
-    def _prepare(self, key: str, copy: Copy) -> Callable[[], Any] | None:
+    def _prepare(self, key: str, copy: Copy, owner: Owner) -> Callable[[], Any] | None:
+        """Count a hit, and give a function that returns the value."""
+        copy.hits += 1
+        if copy.make is not None:
+            return copy.make
         try:
-            value = copy.owner.decode(copy.entry, key)
+            value = owner.decode(copy.entry, key)
         except Undecodable:
             self.drop(key)
             return None
@@ -316,75 +319,80 @@ class Memory:
         make = copier(value)
         extra = footprint(value) if make else 0
         if make is None or extra > self._budget // 8:
-            copy.make = partial(copy.owner.decode, copy.entry, key)
+            copy.make = partial(owner.decode, copy.entry, key)
             return repeat(value).__next__
         with self._lock:
             if self._copies.get(key) is copy and copy.make is None:
                 copy.make = make
                 copy.weight += extra
-                copy.queue.weight += extra
-                self._evict()
+                self._queues[copy.queue].weight += extra
+                self._evict(1)
         return make
 
-    def _insert(self, key: str, copy: Copy) -> None:
-        former = self._remove(key) if key in self._copies else None
-        absent, probation, protected, budget = self._absent, self._probation, self._protected, self._budget
-        if copy.weight > budget:
-            return
-        if copy.entry.payload is None:
-            queue = absent
-        elif former is not None:
-            queue = protected if former.hits or former.queue is protected else probation
+    def _take_over(self, key: str, copy: Copy) -> None:
+        """Remove the key's former copy. The new one is protected if that was in use, or left lately."""
+        if key in self._copies and (former := self._remove(key)) is not None:
+            is_wanted = former.hits > 0 or former.queue == _PROTECTED
         else:
-            code = hash(key)
-            queue = protected if code in self._dismissed or code in self._dismissed_earlier else probation
-        copy.epoch, copy.queue = copy.epoch and self._epoch, queue
-        self._copies[key] = queue[key] = copy
-        queue.weight += copy.weight
-        if probation.weight > budget // 5 or absent.weight + probation.weight + protected.weight > budget:
-            self._evict()
+            is_wanted = hash(key) in self._dismissed or hash(key) in self._dismissed_earlier
+        if is_wanted and copy.queue == _PROBATION:
+            copy.queue = _PROTECTED
 
     def _dismiss(self, key: str) -> None:
         if len(self._dismissed) > len(self._copies) // 2:
             self._dismissed, self._dismissed_earlier = set(), self._dismissed
         self._dismissed.add(hash(key))
 
-    def _enqueue(self, key: str, copy: Copy, queue: _Queue) -> None:
-        copy.queue = queue
-        queue[key] = copy
-        queue.weight += copy.weight
-
     def _remove(self, key: str) -> Copy | None:
         copy = self._copies.pop(key, None)
         if copy is not None:
-            del copy.queue[key]
-            copy.queue.weight -= copy.weight
+            queue = self._queues[copy.queue]
+            del queue[key]
+            queue.weight -= copy.weight
         return copy
 
-    def _evict(self) -> None:
-        # Review probation before memory is full too, or all that was ever hit would be protected at once.
-        if self.weight <= self._budget:
-            if self._probation.weight > self._budget // 5:
-                self._review(self._probation, may_evict=False)
+    def _evict(self, added: int) -> None:
+        (probation, protected, absent), budget = self._queues, self._budget
+        if probation.weight + protected.weight + absent.weight <= budget:
+            # Review probation before memory is full too, or all that was ever hit would be protected at once.
+            while added and probation.weight > budget // 5:
+                added -= 1
+                if self._copies[key := next(iter(probation))].hits:
+                    self._review(probation)
+                else:
+                    probation.move_to_end(key)
             return
-        while self.weight > self._budget:
-            if self._absent.weight > self._budget // 10:
-                self._review(self._absent)
-            elif self._probation.weight > self._budget // 5:
-                self._review(self._probation)
+        while probation.weight + protected.weight + absent.weight > budget:
+            if absent.weight > budget // 10:
+                self._review(absent)
+            elif probation.weight > budget // 5:
+                self._review(probation)
             else:
-                self._review(self._protected)
+                self._review(protected)
 
-    def _review(self, queue: _Queue, may_evict: bool = True) -> None:
-        """Give the oldest copy another round if it has been hit."""
+    def _review(self, queue: _Queue) -> None:
+        """Evict the oldest copy, or give it another round if it has been hit."""
         key, copy = queue.popitem(last=False)
         queue.weight -= copy.weight
         if copy.hits:
-            copy.hits = 0
-            self._enqueue(key, copy, queue if queue is self._absent else self._protected)
-        elif not may_evict:
-            self._enqueue(key, copy, queue)
+            copy.hits, copy.queue = 0, _ABSENT if copy.queue == _ABSENT else _PROTECTED
+            queue = self._queues[copy.queue]
+            queue[key] = copy
+            queue.weight += copy.weight
         else:
             del self._copies[key]
-            if queue is self._probation:
+            if copy.queue == _PROBATION:
                 self._dismiss(key)
+
+
+def _weighed(rows: Iterable[tuple[str, Entry, Any]]) -> list[tuple[str, Entry, Any]]:
+    """For values that all callers share: each becomes a function that gives it, and its size."""
+    return [(key, entry, (repeat(value).__next__, footprint(value))) for key, entry, value in rows]
+
+
+def _note_own_tags(copy: Copy) -> None:
+    """Its entry has other tags than those that all its owner's have."""
+    tags = copy.entry.tags
+    copy.weight += sum(map(len, tags)) + _TAG_OVERHEAD * len(tags)
+    if any(tag[:1] in "#~" for tag in tags):
+        copy.epoch = None

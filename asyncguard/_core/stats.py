@@ -86,18 +86,18 @@ class Unstored(enum.Enum):
 
 
 class Tally:
-    """A count that only rises. `add` is a C function, so a memory hit can afford it, in any thread."""
+    """A count that only rises. Any thread may `add` one or, which is faster still, take `next(counter)`."""
 
-    __slots__ = ("_counter", "_offset", "add")
+    __slots__ = ("_offset", "add", "counter")
 
     def __init__(self) -> None:
-        self._counter = itertools.count()
+        self.counter = itertools.count()
         self._offset = 0
-        self.add = self._counter.__next__
+        self.add = self.counter.__next__
 
     def __int__(self) -> int:
         # Only its repr, "count(42)", tells where it stands without moving it.
-        return int(repr(self._counter)[6:-1]) + self._offset
+        return int(repr(self.counter)[6:-1]) + self._offset
 
     def add_many(self, count: int) -> None:
         self._offset += count

@@ -105,7 +105,7 @@ class Tiers(Struct, frozen=True):
         if copy is not None:
             memory.confirm(key, copy, entry, since, self.clock.now())
         elif memory.is_on:
-            memory.admit(key, entry, policy, value, since, self.clock.now())
+            memory.admit_many(((key, entry, value),), policy, since, self.clock.now())
         return Found(STORE, entry, value, since, entry.id)
 
     def decoded_many(

@@ -64,11 +64,10 @@ class TermsByVariant(dict[str, Terms]):
         return terms
 
 
-class Rivalry:
+class Rivalry(Struct, eq=False, gc=False):
     """Whether a reader has ever had to go aside. Until then it need not look there."""
 
-    def __init__(self) -> None:
-        self.is_known = False
+    is_known: bool = False
 
     def note(self) -> None:
         self.is_known = True

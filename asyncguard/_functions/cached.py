@@ -31,11 +31,11 @@ class CachedFunction(Entries):
 
     def _async_wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
         engine, policy, key_of = self.engine, self.policy, self._key_function()
-        raises, count_hit = self.loader.not_found is not None, policy.counters.memory_hits.add
+        raises, hits = self.loader.not_found is not None, policy.counters.memory_hits.counter
         one_terms = self.loader.terms if self.plan.key_and_variant is None else None
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            key, terms = key_of(*args, **kwargs), one_terms
+            key, terms = key_of(*args, **kwargs) if kwargs else key_of(*args), one_terms
             if terms is None:
                 key, terms = key[0], self.terms_by_variant[key[1]]
             if engine.partitions_or_verifies:
@@ -51,7 +51,7 @@ class CachedFunction(Entries):
             else:
                 make = engine.memory.hit_variant(key, policy, terms)
             if make is not None:
-                count_hit()
+                next(hits)
                 return self.loader.answer(make()) if raises else make()
             if not engine.is_in_use():
                 return self.loader.answer(await self.loader.call_uncached(self.func, *args, **kwargs))
@@ -72,11 +72,11 @@ class CachedFunction(Entries):
 
     def _blocking_wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
         engine, policy, key_of, loader = self.engine, self.policy, self._key_function(), self.loader
-        raises, count_hit = loader.not_found is not None, policy.counters.memory_hits.add
+        raises, hits = loader.not_found is not None, policy.counters.memory_hits.counter
         one_terms = loader.terms if self.plan.key_and_variant is None else None
 
         def cached(*args: Any, **kwargs: Any) -> Any:
-            key, terms = key_of(*args, **kwargs), one_terms
+            key, terms = key_of(*args, **kwargs) if kwargs else key_of(*args), one_terms
             if terms is None:
                 key, terms = key[0], self.terms_by_variant[key[1]]
             if engine.partitions_or_verifies:
@@ -92,7 +92,7 @@ class CachedFunction(Entries):
             else:
                 make = engine.memory.hit_variant(key, policy, terms)
             if make is not None:
-                count_hit()
+                next(hits)
                 return loader.answer(make()) if raises else make()
             if not engine.is_in_use():
                 return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))

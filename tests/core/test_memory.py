@@ -1,6 +1,8 @@
 """The memory tier, as callers see it."""
 
 import asyncio
+import gc
+import weakref
 
 from asyncguard import Cache
 from tests.support import eventually
@@ -55,6 +57,58 @@ async def test_floods_stay_within_the_budget_and_spare_the_hot_keys():
     for id in range(100):
         await get(id)
     assert loads == []
+
+
+async def test_a_batch_larger_than_the_budget_spares_the_hot_keys(redis):
+    async with Cache(redis.url, memory_bytes=200_000, memory_ttl=600) as cache:
+        get, _ = rows(cache)
+
+        @cache.cached_many(ttl=600, key="other:{id}")
+        async def many(ids: list[int]):
+            return {id: {"id": id} for id in ids if id % 2}
+
+        for id in [*range(100)] * 2:
+            await get(id)
+        assert len(await many(range(2000))) == 1000
+        assert 190_000 < cache.stats().memory_bytes <= 200_000
+        for id in range(100):
+            await get(id)
+        [stats] = [each for each in cache.stats().loaders.values() if each.loads == 100]
+        assert (stats.memory_hits, stats.redis_hits) == (200, 0)
+
+
+async def test_copies_give_the_garbage_collector_nothing_to_do():
+    cache = Cache()
+    get, _ = rows(cache)
+    await get(0)
+    gc.collect()
+    before = len(gc.get_objects())
+    for id in range(5000):
+        await get(id)
+    gc.collect()
+    assert cache.stats().memory_entries == 5000
+    assert len(gc.get_objects()) - before < 2500
+
+
+async def test_a_shared_value_that_refers_to_its_cache_does_not_keep_it_alive():
+    def refers_to(cache):
+        class Kept:
+            def encode(self, value, key):
+                return b"kept"
+
+            def decode(self, payload, key):
+                return [cache]
+
+        @cache.cached(ttl=600, key="k", copy=False, codec=Kept())
+        async def get():
+            return [cache]
+
+        return get, weakref.ref(cache)
+
+    get, cache = refers_to(Cache())
+    assert await get() is await get()
+    del get
+    await eventually(lambda: gc.collect() >= 0 and cache() is None)
 
 
 async def test_new_hot_keys_replace_old_ones():
