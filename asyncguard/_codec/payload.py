@@ -5,6 +5,7 @@ whose items share a type, so that decoding calls back into Python once a list an
 """
 
 from datetime import UTC, datetime
+from itertools import chain
 from types import NoneType
 from typing import Any
 
@@ -139,6 +140,17 @@ class BuiltIn:
 
 
 BUILT_IN: Codec = BuiltIn()
+
+
+def encode_flat_rows(values: list[Any]) -> list[bytes] | None:
+    """As `BUILT_IN.encode` for each, with no call into Python for any. Only for dicts of scalars."""
+    if set(map(type, values)) != {dict}:
+        return None
+    try:
+        keys_and_items = chain.from_iterable(chain(values, map(dict.values, values)))
+        return list(map(_pack, values)) if NATIVE.issuperset(map(type, keys_and_items)) else None
+    except Exception:  # such as for a huge integer
+        return None
 
 
 def decode_all(payloads: list[bytes]) -> list[Any]:

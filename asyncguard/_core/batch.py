@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -65,7 +65,8 @@ class BatchRead:
         self._bundles: list[Bundle] = []
         self._slot: Slot | None = None  # until a load takes it over
         self._outer = enclosing_dependencies()  # those of the load around the caller
-        if len(reader.tiers.memory):
+        memory = reader.tiers.memory
+        if memory.has_any(keys) or (policy.rivalry.is_known and len(memory)):
             self._take_memory_hits()
 
     @property
@@ -83,7 +84,7 @@ class BatchRead:
 
     def places_of(self, loads: list[Load], bundles: list[Bundle]) -> dict[str, int]:
         """By key, in the order of the call."""
-        keys = [*(load.request.home for load in loads), *(key for each in bundles for key in each.keys)]
+        keys = chain([load.request.home for load in loads], *[bundle.keys for bundle in bundles])
         return {self._keys[place]: place for place in sorted(map(self._first_places.__getitem__, keys))}
 
     def give(self, load: Load, value: Any) -> None:
@@ -104,11 +105,19 @@ class BatchRead:
         tags = [policy.tags] * len(keys) if tags_of is None else list(map(tags_of, places))
         async with aclosing(tiers.store.read_many(keys, tags)) as pieces:
             async for piece in pieces:
-                for offset in self._take_store_hits(piece, keys[piece.where], places[piece.where]):
-                    at = piece.where.start + offset
-                    member = None if member_of is None else member_of(places[at])
-                    request = Request(policy, keys[at], tags[at], member, began, self._terms_of(places[at]))
-                    self._want(places[at], request, is_empty=piece.replies[offset] is None)
+                some, their_tags, their_places = keys[piece.where], tags[piece.where], places[piece.where]
+                if member_of is None and self._are_new_misses(piece, some):
+                    self._first_places.update(zip(some, their_places, strict=True))
+                    terms = self._terms_at(their_places)
+                    self._misses += map(
+                        Request, repeat(policy), some, their_tags, repeat(None), repeat(began), terms
+                    )
+                    continue
+                for at in self._take_store_hits(piece, some, their_places):
+                    place = their_places[at]
+                    member = None if member_of is None else member_of(place)
+                    request = Request(policy, some[at], their_tags[at], member, began, self._terms_of(place))
+                    self._want(place, request, is_empty=piece.replies[at] is None)
         self._unknown = []
 
     async def advance(self) -> tuple[list[Load], list[Bundle]]:
@@ -165,6 +174,14 @@ class BatchRead:
         values = self._values = [make() if make else _UNKNOWN for make in makers]
         self._unknown = [place for place, value in enumerate(values) if value is _UNKNOWN]
         policy.counters.memory_hits.add_many(len(values) - len(self._unknown))
+
+    def _are_new_misses(self, piece: Piece, keys: list[str]) -> bool:
+        """Whether neither tier has any of these keys, and the call names each for the first time."""
+        return (
+            all(reply is None for reply in piece.replies)
+            and not self._reader.tiers.memory.has_any(keys)
+            and len(set(keys).difference(self._first_places)) == len(keys)
+        )
 
     def _take_store_hits(self, piece: Piece, keys: list[str], places: range | list[int]) -> list[int]:
         """Gives the offsets in the piece of the other keys."""

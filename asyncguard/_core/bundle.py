@@ -10,10 +10,11 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import copy_context
-from itertools import chain
+from itertools import chain, repeat
 from time import monotonic
 from typing import Any
 
+from asyncguard._codec import BUILT_IN, encode_flat_rows
 from asyncguard._core.alarms import Alarm
 from asyncguard._core.entry import Entry, id_naming
 from asyncguard._core.flight import Flight, Leader, Shared
@@ -159,27 +160,35 @@ class Bundle:
         if settles_at < math.inf or plain_tags(tags):
             return {}
         now, jitter, max_size = tiers.clock.now(), policy.options.jitter, tiers.options.max_size
-        encode, entries = policy.codec.encode, {}
-        for key, entry_id in zip(self._flights, new_tokens(len(self._flights)), strict=True):
-            if key not in values or key in tiers.warm_keys:
-                continue
-            value, request = values[key], self._requests[key]
+        keys = [key for key in self._flights if key in values and key not in tiers.warm_keys]
+        rows, entries = list(map(values.__getitem__, keys)), {}
+        payloads = (policy.codec is BUILT_IN and encode_flat_rows(rows)) or repeat(None)
+        for key, value, payload, entry_id in zip(keys, rows, payloads, new_tokens(len(keys)), strict=False):
             try:
-                lifetime, payload = lifetime_of(value), None if value is None else encode(value, key)
+                lifetime = lifetime_of(value)
+                if payload is None and value is not None:
+                    payload = policy.codec.encode(value, key)
             except Exception:  # its `Load` meets the same error, and deals with it
                 continue
-            times, terms = deadlines(lifetime, now, jitter, duration, math.inf), request.terms
+            renew_at, fresh_until, stale_until, error_until, kept_until = deadlines(
+                lifetime, now, jitter, duration, math.inf
+            )
+            request = self._requests[key]
             entry = Entry(
                 id_naming(self._claim.shard_of(key), entry_id),
-                terms.version,
+                request.terms.version,
                 False,
                 now,
-                *times,
+                renew_at,
+                fresh_until,
+                stale_until,
+                error_until,
+                kept_until,
                 request.tags,
                 self._tokens[key],
                 payload,
                 0,
-                terms.variant,
+                request.terms.variant,
             )
             if obstacle_to(entry, lifetime, max_size) is None:
                 entries[key] = entry

@@ -57,6 +57,35 @@ async def test_a_cold_id_costs_three_commands_and_leaves_only_its_entry(redis, d
         assert 50 < client.ttl(f"asyncguard:row:{ODD_ONE}") <= 60
 
 
+@pytest.mark.parametrize("odd", [1, 2**70, "\ud800", (1, 2), {3}, bytearray(b"x")], ids=ascii)
+@pytest.mark.parametrize("place", ["item", "key"])
+async def test_one_odd_row_among_flat_ones_keeps_its_types(redis, odd, place):
+    row = {odd: 1} if place == "key" and odd.__hash__ else {"item": odd}
+    table, loads = {id: {"id": id} for id in range(10)} | {5: row}, []
+    async with Cache(redis.url, memory_bytes=0) as cache:
+
+        @cache.cached_many(ttl=60, key="row:{id}")
+        async def many(ids: list[int]):
+            loads.extend(ids)
+            return table
+
+        assert ascii(await many(table)) == ascii(await many(table)) == ascii(table)
+    assert loads == list(table)
+
+
+async def test_cold_ids_that_repeat_far_apart_are_loaded_once(redis):
+    ids, loads = [*range(1000), *range(500)], []
+    async with Cache(redis.url) as cache:
+
+        @cache.cached_many(ttl=60, key="row:{id}")
+        async def many(ids: list[int]):
+            loads.extend(ids)
+            return {id: -id for id in ids}
+
+        assert await many(ids) == {id: -id for id in ids}
+    assert loads == list(range(1000))
+
+
 async def test_ids_that_have_expired_are_as_cheap_as_cold_ones(redis, db):
     async with Cache(redis.url) as cache:
         many = Subject(cache, db).many(ttl=0.2)
