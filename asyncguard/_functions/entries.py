@@ -105,7 +105,8 @@ class Entries:
 
     def changes_of_call(self, args: Args, kwargs: Kwargs) -> list[Change]:
         """For the entry that a call with these arguments reads."""
-        return [*self.additions(args, kwargs), self.policy.invalidation(self.whole_key(args, kwargs))]
+        change = self.policy.invalidation(self.whole_key(args, kwargs))
+        return [change] if self._filter is None else [*self.additions(args, kwargs), change]
 
     def changes(self, args: Args, kwargs: Kwargs) -> list[Change]:
         """For each id of a list, and each spelling of an id. Takes what `key_arguments` gives."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct, field
+
 from asyncguard._core.store import Change
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.ledger import Owed
@@ -15,28 +17,27 @@ async def deliver(link: Link, changes: Sequence[Change]) -> bool:
         link.tier.ledger.queue(changes)
     else:
         if (delivery := pipeline.gathered.get(_Delivery)) is None:
-            delivery = pipeline.gathered[_Delivery] = _Delivery(link, pipeline)
-        delivery.changes.extend(changes)
+            delivery = pipeline.gathered[_Delivery] = _Delivery(link)
+            pipeline.before_start(delivery.write)
+            # A callback, so that the outcome is recorded even if the callers are cancelled.
+            pipeline.then(delivery.record)
+        delivery.changes += changes
         if await pipeline.wait() and not (delivery.owed and any(map(delivery.owed.get, changes))):
             return True
     link.tier.check_credentials()
     return False
 
 
-class _Delivery:
-    def __init__(self, link: Link, pipeline: Pipeline) -> None:
-        self.changes: list[Change] = []
-        self.owed: dict[Change, Owed] = {}
-        self._link = link
-        self._calls: list[Item] = []
-        pipeline.before_start(self._write)
-        # A callback, so that the outcome is recorded even if the callers are cancelled.
-        pipeline.then(self._record)
+class _Delivery(Struct):
+    _link: Link
+    changes: list[Change] = field(default_factory=list)
+    owed: dict[Change, Owed] = field(default_factory=dict)
+    _calls: Sequence[Item] = ()
 
-    def _write(self, pipeline: Pipeline) -> None:
+    def write(self, pipeline: Pipeline) -> None:
         self._calls = self._link.tier.write_changes(pipeline, self.changes)
 
-    def _record(self, pipeline: Pipeline) -> None:
+    def record(self, pipeline: Pipeline) -> None:
         tier = self._link.tier
         if not pipeline.succeeded:
             tier.ledger.queue(self.changes)

@@ -98,4 +98,5 @@ class Listener:
 
     def _on_message(self, message: bytes) -> None:
         for key in self._tier.channel.hear(message):
-            self.wake(key)
+            if key in self._sleepers:
+                self.wake(key)

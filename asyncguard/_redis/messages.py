@@ -1,7 +1,6 @@
 """What processes tell each other. It only makes them faster: no promise rests on a message."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import msgspec
 
@@ -24,6 +23,7 @@ class _Message(msgspec.Struct, array_like=True):
     settle: float = 0  # the keys' and tags' tokens say so too, but a full server may evict them
 
 
+_pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(_Message).decode
 
 
@@ -35,22 +35,34 @@ class Channel:
         self._clock = clock
         self._sender = new_token()
 
-    def announce(
+    def announce(self, pipeline: Pipeline, *, keys: Sequence[str] = (), released: Sequence[str] = ()) -> None:
+        """In one message with all else that the pipeline's turn announces."""
+        if self not in pipeline.gathered:
+            pipeline.gathered[self] = ([], [])
+            pipeline.before_start(self._publish_gathered)
+        all_keys, all_released = pipeline.gathered[self]
+        all_keys += keys
+        all_released += released
+
+    def publish(
         self,
         pipeline: Pipeline,
-        *,
-        keys: Sequence[str] = (),
-        tags: Sequence[str] = (),
-        released: Sequence[str] = (),
-        settle: float = 0,
+        keys: Sequence[str],
+        tags: Sequence[str],
+        released: Sequence[str],
+        settle: float,
     ) -> None:
-        if (self, settle) not in pipeline.gathered:
-            pipeline.gathered[self, settle] = ([], [], [])
-            pipeline.before_start(partial(self._publish, settle))
-        all_keys, all_tags, all_released = pipeline.gathered[self, settle]
-        all_keys += keys
-        all_tags += tags
-        all_released += released
+        """Call it once the pipeline has the changes that it tells of."""
+        most = _NAMES_PER_MESSAGE
+        if (longest := max(len(keys), len(tags), len(released))) > most:
+            for start in range(0, longest, most):
+                part = slice(start, start + most)
+                self.publish(pipeline, keys[part], tags[part], released[part], settle)
+        elif longest:
+            message = _pack(_Message(self._sender, keys, tags, released, settle))
+            # Last, or a listener could drop its copy and read the old value again. On a cluster it
+            # follows the change of the families on their connection.
+            pipeline.send(self._route, b"PUBLISH", self._name, message, last=True)
 
     def hear(self, data: bytes) -> Sequence[str]:
         """Drop the copies that a message outdates, and give the keys whose waiters it wakes."""
@@ -68,13 +80,6 @@ class Channel:
                 self._memory.drop(key)
         return [*message.keys, *message.released]
 
-    def _publish(self, settle: float, pipeline: Pipeline) -> None:
-        keys, tags, released = pipeline.gathered.pop((self, settle))  # what is announced later starts another
-        for start in range(0, max(len(keys), len(tags), len(released)), _NAMES_PER_MESSAGE):
-            part = slice(start, start + _NAMES_PER_MESSAGE)
-            message = msgspec.msgpack.encode(
-                _Message(self._sender, keys[part], tags[part], released[part], settle)
-            )
-            # Last, or a listener could drop its copy and read the old value again. On a cluster it
-            # follows the change of the families on their connection.
-            pipeline.send(self._route, b"PUBLISH", self._name, message, last=True)
+    def _publish_gathered(self, pipeline: Pipeline) -> None:
+        keys, released = pipeline.gathered.pop(self)  # what is announced later starts another
+        self.publish(pipeline, keys, (), released, 0)

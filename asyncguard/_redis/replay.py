@@ -54,7 +54,7 @@ async def _send(
 
 
 def failed_keys(calls: Sequence[Item]) -> frozenset[str]:
-    return frozenset(call.keys[0] for call in calls if call.reply is None)
+    return frozenset([call.keys[0] for call in calls if call.reply is None])
 
 
 def owed_after(tier: RedisTier, change: Change, failed: frozenset[str]) -> Owed | None:

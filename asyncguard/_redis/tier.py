@@ -54,6 +54,7 @@ class RedisTier:
         # An invalidation's token ends this much before the entries loaded under it. If it ended just
         # after them, the next load would fall under it too.
         self.settle_lead = min(0.02, self.settle / 10)
+        self._settle_ms = milliseconds(self.settle - self.settle_lead)
         self.clock = clock
         self.ledger = Ledger()
         self.filters: dict[str, Guard] = {}
@@ -113,8 +114,28 @@ class RedisTier:
         announce: bool = True,
     ) -> list[Item]:
         """`only` picks among the keys of `Names.stages`."""
-        names, settle_ms = self.names, milliseconds(self.settle - self.settle_lead)
-        calls, keys, tags = [], [], []
+        names, settle_ms = self.names, self._settle_ms
+        calls, keys = [], []
+        tags: dict[str, None] = {}
+        for change in changes:
+            if change.kind == "key":
+                keys.append(change.name)
+                to = names.entry_lock_fence(change.name)
+                if only is None or to[0] in only:
+                    calls.append(pipeline.run(script.INVALIDATE_KEY, to, (settle_ms,)))
+            else:
+                if change.kind != "filter":
+                    tags[change.name if change.kind == "tag" else filter_tag(change.name)] = None
+                calls += self._write_wide(pipeline, change, only)
+        if only is None or names.families in only:
+            calls += self.change_families(pipeline, changes)
+        if announce:
+            self.channel.publish(pipeline, keys, [*tags], (), settle_ms / 1000)
+        return calls
+
+    def _write_wide(self, pipeline: Pipeline, change: Change, only: Container[str] | None) -> list[Item]:
+        """The change of a tag or a filter."""
+        (kind, name, _, digests), names, calls = change, self.names, []
 
         def run(what: script.Script, to: Sequence[str], *args: object) -> None:
             if only is None or to[0] in only:
@@ -122,38 +143,30 @@ class RedisTier:
                     pipeline.run(what, to, args) if len(to) > 1 else pipeline.run_once(what, to[0], *args)
                 )
 
-        for kind, name, _, digests in changes:
-            if kind == "key":
-                keys.append(name)
-                run(script.INVALIDATE_KEY, names.entry_lock_fence(name), settle_ms)
-            elif kind == "tag":
-                tags.append(name)
-                if is_users(name):
-                    run(script.LOG_TAG, [names.tag_log], name)
-                for shard in () if is_family(name) else names.all_shards(name):
-                    run(script.INVALIDATE_TAG, [shard], settle_ms)
-            elif kind == "members":
-                tags.append(filter_tag(name))
-                run(script.ADD_MEMBERS, names.filter(name)[:3], digests)
-            else:
-                # Without its builder's lock, a build that lacks the lost additions cannot finish.
-                for key in names.filter(name)[::2]:
-                    run(script.DELETE, [key])
-        if announce:
-            self.channel.announce(
-                pipeline, keys=keys, tags=list(dict.fromkeys(tags)), settle=settle_ms / 1000
-            )
-        if only is None or names.families in only:
-            calls += self.change_families(pipeline, changes)
+        if kind == "tag":
+            if is_users(name):
+                run(script.LOG_TAG, [names.tag_log], name)
+            for shard in () if is_family(name) else names.all_shards(name):
+                run(script.INVALIDATE_TAG, [shard], self._settle_ms)
+        elif kind == "members":
+            run(script.ADD_MEMBERS, names.filter(name)[:3], digests)
+        else:
+            # Without its builder's lock, a build that lacks the lost additions cannot finish.
+            for key in names.filter(name)[::2]:
+                run(script.DELETE, [key])
         return calls
 
     def change_families(self, pipeline: Pipeline, changes: Sequence[Change]) -> list[Item]:
         """Drop what is built on too many keys to list. Last, as `Dependencies` reads in the other order."""
-        names = [self.names.families + tag for tag in {ANYTHING, *map(Change.family, changes)}]
-        return [
-            pipeline.send(self.names.families, b"UNLINK", *names[start : start + _MOST_FAMILIES], last=True)
-            for start in range(0, len(names), _MOST_FAMILIES)
-        ]
+        prefix, calls = self.names.families, []
+        families = {prefix + ANYTHING}
+        for change in changes:
+            families.add(prefix + change.family())
+        names = [*families]
+        while names:
+            calls.append(pipeline.send(prefix, b"UNLINK", *names[:_MOST_FAMILIES], last=True))
+            del names[:_MOST_FAMILIES]
+        return calls
 
     def add_filter(self, name: str, guard: Guard) -> None:
         self.filters[name] = guard

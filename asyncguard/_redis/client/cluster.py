@@ -55,10 +55,10 @@ class Part(Connections):
             self.blocking_reads.close()
         self._cluster.opened.discard(self)
 
-    def _answer(self, command: Command, reply: Any) -> None:
+    def _on_error(self, command: Command, reply: Exception) -> None:
         if isinstance(reply, ClusterDownError) and "not served" not in str(reply):
             self.fail(reply)
-        self._cluster._answer(command, reply)
+        self._cluster._on_error(command, reply)
 
 
 class Cluster(Connections):
@@ -159,9 +159,9 @@ class Cluster(Connections):
         except Exception as unexpected:
             self.fail(unexpected)
 
-    def _answer(self, command: Command, reply: Any) -> None:
+    def _on_error(self, command: Command, reply: Exception) -> None:
         if not (isinstance(reply, TryAgainError) and command.args[0] == b"MGET" and len(command.args) > 2):
-            return super()._answer(command, reply)
+            return super()._on_error(command, reply)
         # A slot that is moving answers for several keys only if it has them all, but always for one.
         keys, replies = command.args[1:], {}
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Iterable, Sized
+from collections.abc import Awaitable, Callable, Sized
 from functools import partial
 from typing import Any
 
@@ -91,7 +91,7 @@ class Connections:
 
     async def dial(self, node: Node, dialer: Dialer | None = None) -> Wire:
         """Open a connection that no pipeline uses."""
-        wire = Wire(dialer or self.address.dialer, node, self._answer, self.fail)
+        wire = Wire(dialer or self.address.dialer, node, self._on_error, self.fail)
         self._all_wires.append(wire)
         self._watch()
         connecting = self._spawn(wire.connect, is_vital=False)
@@ -242,26 +242,31 @@ class Connections:
 
     def _write(self, commands: list[Command]) -> Node | None:
         """Write them all, or else give a node to which there is no connection yet."""
-        queues = self._by_node(commands) if self._is_cluster else [(self.owners[0], commands)]
-        for node, _ in queues:
-            if node not in self.wires:
-                return node
-        for node, queue in queues:
-            self.wires[node].send(queue)
+        if self._is_cluster:
+            queues = self._by_node(commands)
+            for node in queues:
+                if node not in self.wires:
+                    return node
+            for node, queue in queues.items():
+                self.wires[node].send(queue)
+        elif (wire := self.wires.get(self.owners[0])) is None:
+            return self.owners[0]
+        else:
+            wire.send(commands)
         if self._watchdog is None:
             self._watch()
         return None
 
-    def _by_node(self, commands: list[Command]) -> Iterable[tuple[Node, list[Command]]]:
+    def _by_node(self, commands: list[Command]) -> dict[Node, list[Command]]:
         queues: dict[Node, list[Command]] = {}
         for command in commands:
             queues.setdefault(command.node or self.owners[command.slot], []).extend(self._as_sent(command))
-        return queues.items()
+        return queues
 
     def _as_sent(self, command: Command) -> tuple[Command, ...]:
         return (command,) if command.node is None else (Command((b"ASKING",), _ignore), command)
 
-    def _answer(self, command: Command, reply: Any) -> None:
+    def _on_error(self, command: Command, reply: Exception) -> None:
         if not isinstance(reply, _REDIRECTS) or command.redirects == MOST_REDIRECTS:
             command.on_reply(reply)
             return

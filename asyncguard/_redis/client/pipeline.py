@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
+from msgspec import Struct, field
 from redis.crc import key_slot
 from redis.exceptions import ResponseError
 
@@ -44,46 +44,42 @@ class Script(Protocol):
     def wants_run_id(self) -> bool: ...
 
 
-class Item:
+class Item(Struct, eq=False):
     """One item of a script, or one plain command. `reply` stays None if Redis is away or refuses."""
 
-    __slots__ = ("args", "keys", "reply", "size")
-
-    def __init__(self, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> None:
-        self.keys = keys
-        self.args = args
-        self.size = size
-        self.reply: Any = None
+    keys: Sequence[str]
+    args: Sequence[Any]
+    size: int = 0
+    reply: Any = None
 
 
-class Pipeline:
-    def __init__(self, loop: asyncio.AbstractEventLoop, is_alone: Callable[[], bool] = bool) -> None:
-        """`is_alone` tells whether the server has nothing else of ours to work on."""
-        self.is_alone = is_alone
-        self.is_sealed = False
-        self.succeeded: bool | None = None
-        self.refusal: Exception | None = None
-        self.reads: dict[str, bytes | None] = {}
-        self.gathered: dict[object, Any] = {}  # by whom; see `before_start`
-        self._loop = loop
-        self._calls: defaultdict[Script, dict[object, Item]] = defaultdict(dict)
-        self._plain: list[tuple[bool, Item]] = []
-        self._preparations: list[Callable[[Pipeline], None]] = []
-        self._callbacks: list[Callable[[Pipeline], None]] = []
-        self._waiters: list[asyncio.Future[bool]] = []
-        self._stages: list[list[Command]] = []
-        self._unanswered = 0
-        self._submit: Callable[[list[Command]], None]
-        self._sharding: Sharding
+class Pipeline(Struct, eq=False):
+    _loop: asyncio.AbstractEventLoop
+    is_alone: Callable[[], bool] = bool  # whether the server has nothing else of ours to work on
+    is_sealed: bool = False
+    succeeded: bool | None = None
+    refusal: Exception | None = None
+    reads: dict[str, bytes | None] = field(default_factory=dict)
+    gathered: dict[object, Any] = field(default_factory=dict)  # by whom; see `before_start`
+    _calls: dict[Script, dict[object, Item]] = field(default_factory=dict)
+    _plain: list[tuple[bool, Item]] = field(default_factory=list)
+    _preparations: "list[Callable[[Pipeline], None]]" = field(default_factory=list)
+    _callbacks: "list[Callable[[Pipeline], None]]" = field(default_factory=list)
+    _waiters: "list[asyncio.Future[bool]]" = field(default_factory=list)
+    _stages: list[tuple[Callable[[list[Command]], None], list[Command]]] = field(default_factory=list)
+    _unanswered: int = 0
+    _sharding: Sharding | None = None  # once started
+
+    __repr__ = object.__repr__  # and not its values
 
     def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Item:
         call = Item(keys, args, size)
-        self._calls[script][call] = call
+        self._calls.setdefault(script, {})[call] = call
         return call
 
     def run_once(self, script: Script, key: str, *args: Any) -> Item:
         """Share one item among all who ask for the same."""
-        calls = self._calls[script]
+        calls = self._calls.setdefault(script, {})
         call = calls.get((key, args))
         if call is None:
             call = calls[key, args] = Item((key,), args)
@@ -134,8 +130,8 @@ class Pipeline:
             slot = slot_of(call.keys[0]) if is_cluster else 0
             (last if is_last else main).append(Command(tuple(call.args), partial(self._on_reply, call), slot))
         if has_shards:
-            self._submit, self._stages = submit, list(filter(None, (first, main, last)))
-            main = self._stages.pop(0) if self._stages else main
+            main, *later = list(filter(None, (first, main, last))) or [main]
+            self._stages = [(submit, stage) for stage in later]
         self._unanswered = len(main)
         if not main:
             self.finish(True)
@@ -151,8 +147,10 @@ class Pipeline:
                 callback(self)
             except Exception as error:
                 self._recover(callback, error)
-        if self._waiters:
+        if len(self._waiters) > 1:
             self.wake([(waiter, self.succeeded) for waiter in self._waiters])
+        elif self._waiters and not self._waiters[0].done():
+            self._waiters[0].set_result(self.succeeded)
 
     def wake(self, waiters: "list[tuple[asyncio.Future[Any], Any]]") -> None:
         """Give each future its result.
@@ -179,7 +177,7 @@ class Pipeline:
         """Those that may share an EVAL, after their slot."""
         if is_cluster:
             return by_slot(calls, _first_key)
-        if not self._sharding.is_hidden:
+        if not (self._sharding and self._sharding.is_hidden):
             return [(0, calls)]
         # A proxy may have slots of its own, so only keys with the same hash tag are sure to share one.
         groups: dict[str, list[Item]] = {}
@@ -188,8 +186,11 @@ class Pipeline:
         return [(0, group) for group in groups.values()]
 
     def _add_scripts(self, first: list[Command], main: list[Command], is_cluster: bool) -> None:
-        for script in sorted(self._calls, key=_rank):
-            stage, calls = first if script.goes_first else main, list(self._calls[script].values())
+        for script in sorted(self._calls, key=_rank) if len(self._calls) > 1 else self._calls:
+            stage, calls = first if script.goes_first else main, [*self._calls[script].values()]
+            if len(calls) == 1:
+                stage.append(self._eval(script, calls, slot_of(calls[0].keys[0]) if is_cluster else 0))
+                continue
             for slot, group in self._groups(calls, is_cluster):
                 for part in _bounded(group, script.most_items):
                     stage.append(self._eval(script, part, slot))
@@ -202,13 +203,15 @@ class Pipeline:
                 stage.append(Command((b"MGET", *some), partial(self._on_values, some), slot))
 
     def _eval(self, script: Script, calls: list[Item], slot: int) -> Command:
-        keys = [key for call in calls for key in call.keys]
-        args = [b"EVAL", script.source, len(keys), *keys]
+        keys: list[str] = []
+        args: list[Any] = []
         for call in calls:
+            keys += call.keys
             args += call.args
         if script.wants_token:
             args.append(new_token())
-        return Command(tuple(args), partial(self._on_items, script.fits, calls), slot, script.wants_run_id)
+        on_reply = partial(self._on_items, script.fits, calls)
+        return Command((b"EVAL", script.source, len(keys), *keys, *args), on_reply, slot, script.wants_run_id)
 
     def _on_values(self, keys: list[str], reply: Any) -> None:
         if type(reply) is not list or len(reply) != len(keys):
@@ -227,9 +230,9 @@ class Pipeline:
         if type(reply) is not list or len(reply) != len(calls):
             self._refuse(reply)
         else:
-            for call, item in zip(calls, reply, strict=True):
+            for at, item in enumerate(reply):
                 if fits(item):
-                    call.reply = item
+                    calls[at].reply = item
                 else:
                     self._refuse(item)
         self._answered()
@@ -244,7 +247,7 @@ class Pipeline:
     def _refuse(self, reply: Any) -> None:
         if not isinstance(reply, Exception):
             reply = ResponseError(f"an answer of the wrong shape: {type(reply).__name__}")
-        elif _SPANS_SLOTS.search(str(reply)):
+        elif self._sharding and _SPANS_SLOTS.search(str(reply)):
             self._sharding.is_hidden = True
         self.refusal = reply
 
@@ -253,9 +256,9 @@ class Pipeline:
         if self._unanswered:
             return
         if self._stages:
-            stage = self._stages.pop(0)
+            submit, stage = self._stages.pop(0)
             self._unanswered = len(stage)
-            self._submit(stage)
+            submit(stage)
         else:
             self.finish(True)
 

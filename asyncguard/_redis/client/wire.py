@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hiredis import Reader, pack_command  # redis-py's own parser and packer, without its loops around them
+from msgspec import Struct
 from redis.asyncio.connection import DefaultParser
 from redis.credentials import StreamingCredentialProvider
 from redis.exceptions import ConnectionError as RedisConnectionError
@@ -18,30 +19,21 @@ _READ_SIZE = 1 << 18
 _MOST_KEPT = 4 << 20  # of the parser's buffer, which it would otherwise free and grow for each large value
 
 
-class Command:
-    __slots__ = ("args", "node", "on_reply", "redirects", "size", "slot", "wants_run_id")
-
-    def __init__(
-        self,
-        args: tuple[Any, ...],
-        on_reply: Callable[[Any], None],
-        slot: int = 0,
-        wants_run_id: bool = False,
-    ) -> None:
-        self.args = args
-        self.on_reply = on_reply  # an error reply arrives as its exception
-        self.slot = slot
-        self.wants_run_id = wants_run_id  # as a last argument, of the server that it really goes to
-        self.node: Node | None = None  # overrides the slot's owner
-        self.redirects = 0
-        self.size = 0
+class Command(Struct, eq=False):
+    args: tuple[Any, ...]
+    on_reply: Callable[[Any], None]  # an error reply arrives as its exception
+    slot: int = 0
+    wants_run_id: bool = False  # as a last argument, of the server that it really goes to
+    node: Node | None = None  # overrides the slot's owner
+    redirects: int = 0
+    size: int = 0
 
 
 class Wire(asyncio.BufferedProtocol):
     """redis-py connects, secures and signs in. Then this takes over its transport, so that a reply is
     handled in the turn of the event loop in which it arrives.
 
-    `answer` gets each command with its reply, and `fail` whatever ends the connection.
+    `on_error` gets each command that is answered with an error, and `fail` whatever ends the connection.
     """
 
     _transport: asyncio.Transport  # once connected
@@ -50,7 +42,7 @@ class Wire(asyncio.BufferedProtocol):
         self,
         dialer: Dialer,
         node: Node,
-        answer: Callable[[Command, Any], None],
+        on_error: Callable[[Command, Exception], None],
         fail: Callable[[Exception], None],
     ) -> None:
         wire = self
@@ -74,7 +66,7 @@ class Wire(asyncio.BufferedProtocol):
         self.is_connecting = True
         self.is_closed = False
         self.on_message: Callable[[bytes], None] | None = None
-        self._answer = answer
+        self._on_error = on_error
         self._fail = fail
         self._reader = Reader(replyError=DefaultParser.parse_error)
         self._reader.setmaxbuf(_MOST_KEPT)
@@ -121,15 +113,18 @@ class Wire(asyncio.BufferedProtocol):
         try:
             reader.feed(self._buffer, 0, nbytes)  # type: ignore[arg-type]  # it takes any buffer
             while not self.is_closed and (reply := reader.gets()) is not False:
-                if isinstance(reply, RedisConnectionError):  # such as LOADING
-                    raise reply
-                if self.on_message is not None and type(reply) is list:
-                    if reply[:1] == [b"message"]:
+                if isinstance(reply, Exception):
+                    if isinstance(reply, RedisConnectionError):  # such as LOADING
+                        raise reply
+                    self._on_error(self.unanswered.popleft(), reply)
+                    continue
+                if self.on_message is not None and type(reply) is list and reply:
+                    if reply[0] == b"message":
                         self.on_message(reply[2])
                         continue
-                    if reply[:1] == [b"subscribe"]:
+                    if reply[0] == b"subscribe":
                         self._channel = reply[1]
-                self._answer(self.unanswered.popleft(), reply)
+                self.unanswered.popleft().on_reply(reply)
         except Exception as error:
             self._fail(error)
 
