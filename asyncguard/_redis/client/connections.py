@@ -66,6 +66,11 @@ class Connections:
         pipeline.then(self._unfinished.discard)
         self._wake_sender()
 
+    def send_now(self) -> None:
+        """Spare the one pipeline under way its wait for the next turn."""
+        if len(self._unfinished) == len(self._unstarted) == 1 and not self._outbox:
+            self._send()
+
     def send_alone(self, commands: list[Command], on_failure: Callable[[], None]) -> bool:
         """Write reads at once, in place of a pipeline of their own. False if they might overtake anything.
 
