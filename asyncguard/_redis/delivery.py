@@ -21,7 +21,7 @@ async def deliver(link: Link, changes: Sequence[Change]) -> bool:
             pipeline.before_start(delivery.write)
             # A callback, so that the outcome is recorded even if the callers are cancelled.
             pipeline.then(delivery.record)
-        delivery.changes += changes
+        delivery.changes.extend(changes)
         if await pipeline.wait() and not (delivery.owed and any(map(delivery.owed.get, changes))):
             return True
     link.tier.check_credentials()

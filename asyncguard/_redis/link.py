@@ -88,8 +88,8 @@ class Link:
         connections, latest = self._connections, self._lookups
         if latest is not None and not latest.pipeline.is_sealed:
             return latest
-        if connections is not None and (latest is None or len(latest) <= 1) and connections.is_idle:
-            return LoneLookup(connections, self.tier, self.pipelined_lookups)
+        if connections is not None and (latest is None or len(latest.keys) <= 1) and connections.is_idle:
+            return LoneLookup(connections, self.tier, self.pipelined_lookups, self.loop.create_future())
         return self.pipelined_lookups()
 
     def pipelined_lookups(self) -> Lookups:

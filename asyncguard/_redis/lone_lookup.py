@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec import Struct, field
+
 from asyncguard._core.entry import Entry
 from asyncguard._core.store import Member, Reply
 from asyncguard._core.tags import Tags
@@ -16,28 +18,18 @@ from asyncguard._redis.tier import RedisTier
 from asyncguard._tokens import tick
 
 
-class LoneLookup:
+class LoneLookup(Struct):
     """The core's `Lookups`, for one key. Whatever is not plain it leaves to those of a `pipeline`."""
 
-    __slots__ = (
-        "_asked",
-        "_connections",
-        "_future",
-        "_has_failed",
-        "_pipelined",
-        "_shard",
-        "_stand_in",
-        "_tier",
-        "since",
-    )
-
-    def __init__(self, connections: Connections, tier: RedisTier, pipelined: Callable[[], Lookups]) -> None:
-        self.since = tick()
-        self._connections = connections
-        self._tier = tier
-        self._pipelined = pipelined
-        self._stand_in: Lookups | None = None
-        self._has_failed = False
+    _connections: Connections
+    _tier: RedisTier
+    _pipelined: Callable[[], Lookups]
+    _future: "asyncio.Future[Reply]"
+    since: int = field(default_factory=tick)
+    _asked: tuple[str, Tags, Member | None] = ("", (), None)
+    _shard: int = 0
+    _stand_in: Lookups | None = None
+    _has_failed: bool = False
 
     def is_away_for(self, key: str) -> bool:
         return self._has_failed if self._stand_in is None else self._stand_in.is_away_for(key)
@@ -47,7 +39,6 @@ class LoneLookup:
         name = names.prefix + key
         self._asked = key, tags, member
         if member is None and not (known and known.of(name)):
-            self._future: asyncio.Future[Reply] = self._connections.loop.create_future()
             if names.shards == 1:
                 commands = [Command((b"MGET", name, *names.tags(tags, 0)), self._on_values)]
             else:

@@ -14,8 +14,6 @@ from asyncguard._redis.known_tags import KnownTags
 from asyncguard._redis.names import Names
 from asyncguard._tokens import TOKEN_LENGTH, tick
 
-_PLAIN = frozenset({bytes, type(None)})
-
 
 class _Unread(bytes):
     pass
@@ -58,7 +56,7 @@ class Lookups:
         self._names = names
         self._guards = guards
         self._known = known
-        self._keys: list[str] = []
+        self.keys: list[str] = []
         self._tags: list[Tags] = []
         self._waiters: list[tuple[asyncio.Future[Any], int | slice]] = []
         # For each filter, by the index of the key. Not yet asked about.
@@ -73,9 +71,6 @@ class Lookups:
         pipeline.before_start(self._ask)
         pipeline.then(self._on_entries)
 
-    def __len__(self) -> int:
-        return len(self._keys)
-
     def is_away_for(self, key: str) -> bool:
         return not self.pipeline.succeeded or self._names.prefix + key in self._unread
 
@@ -85,8 +80,8 @@ class Lookups:
         if self.pipeline.succeeded is False:
             future.set_result(None)
             return future
-        index = len(self._keys)
-        self._keys.append(self._names.prefix + key)
+        index = len(self.keys)
+        self.keys.append(self._names.prefix + key)
         self._tags.append(tags)
         self._waiters.append((future, index))
         if member is not None:
@@ -99,24 +94,24 @@ class Lookups:
         if self.pipeline.succeeded is False:
             future.set_result([None] * len(keys))
             return future
-        start, prefix = len(self._keys), self._names.prefix
-        self._keys += [prefix + key for key in keys]
+        start, prefix = len(self.keys), self._names.prefix
+        self.keys += [prefix + key for key in keys]
         self._tags += tags
-        self._waiters.append((future, slice(start, len(self._keys))))
+        self._waiters.append((future, slice(start, len(self.keys))))
         return future
 
     def _ask(self, pipeline: Pipeline) -> None:
         self.since = tick()
         names, reads = self._names, pipeline.reads
-        self._shards = [0] * len(self._keys) if names.shards == 1 else list(map(names.shard, self._keys))
-        reads.update(zip(self._keys, repeat(UNREAD)))
+        self._shards = [0] * len(self.keys) if names.shards == 1 else list(map(names.shard, self.keys))
+        reads.update(zip(self.keys, repeat(UNREAD)))
         for group, _ in groupby(zip(self._tags, self._shards, strict=True)):
             if group not in self._tag_keys:
                 tag_keys = self._tag_keys[group] = names.tags(*group)
                 for name in tag_keys:
                     reads[name] = UNREAD
         if self._known:
-            for tag_names in filter(None, map(self._known.of, self._keys)):
+            for tag_names in filter(None, map(self._known.of, self.keys)):
                 reads.update(zip(tag_names, repeat(UNREAD)))
         if self._members:
             for name in [name for name in self._members if self._guards[name].is_rejecting]:
@@ -124,7 +119,7 @@ class Lookups:
 
     def _on_entries(self, pipeline: Pipeline) -> None:
         if not pipeline.succeeded:
-            self._found = [None] * len(self._keys)
+            self._found = [None] * len(self.keys)
             self._answer()
             return
         if entries := self._all_valid():
@@ -132,7 +127,7 @@ class Lookups:
             self._answer()
             return
         found, last_tags, last_shard, tokens = self._found, None, 0, None
-        values = map(self._values.__getitem__, self._keys)
+        values = map(self._values.__getitem__, self.keys)
         for stored, tags, shard in zip(values, self._tags, self._shards, strict=True):
             if tags is not last_tags or shard != last_shard:
                 last_tags, last_shard = tags, shard
@@ -154,25 +149,25 @@ class Lookups:
         """An entry of release 0.1, or from before a slot moved, has another shard than a new one would."""
         for index, reply in enumerate(self._found):
             if type(reply) is bytes:
-                name = self._keys[index]
+                name = self.keys[index]
                 entry = entry_elsewhere(self._names, name, self._values[name], self._shards[index])
                 if entry is not None and set(entry.tags).issuperset(self._tags[index]):
                     self._found[index] = self._check_or_defer(index, entry)
 
     def _note_unread(self) -> None:
-        for index, name in enumerate(self._keys):
+        for index, name in enumerate(self.keys):
             if self._values[name] is UNREAD:
                 self._found[index] = None
             self._note_if_unread(index, [name, *self._tag_keys[self._tags[index], self._shards[index]]])
 
     def _note_if_unread(self, index: int, names: list[str]) -> None:
         if any(self._values[name] is UNREAD for name in names):
-            self._unread.add(self._keys[index])
+            self._unread.add(self.keys[index])
 
     def _check_or_defer(self, index: int, entry: Entry) -> Reply:
         """For an entry with tags, or a shard, that its reader did not name."""
-        tag_names = self._names.tags(entry.tags, self._names.shard_of(self._keys[index], entry.shard))
-        self._known.note(self._keys[index], tag_names)
+        tag_names = self._names.tags(entry.tags, self._names.shard_of(self.keys[index], entry.shard))
+        self._known.note(self.keys[index], tag_names)
         if all(map(self._values.__contains__, tag_names)):
             return self._checked(index, entry, tag_names)
         self._unchecked.append((index, entry, tag_names))
@@ -180,10 +175,10 @@ class Lookups:
 
     def _all_valid(self) -> list[Entry] | None:
         """A short cut for a long list in which every key holds a small entry, with the same valid tags."""
-        if len(self._keys) < 16 or len(self._tag_keys) > 1:
+        if len(self.keys) < 16 or len(self._tag_keys) > 1:
             return None
         [((tags, _), tag_keys)] = self._tag_keys.items()
-        values: list[Any] = list(map(self._values.__getitem__, self._keys))
+        values: list[Any] = list(map(self._values.__getitem__, self.keys))
         if not all(values) or max(map(len, values)) >= LARGE:
             return None
         try:
@@ -267,8 +262,11 @@ def entry_elsewhere(names: Names, name: str, stored: bytes | None, shard: int) -
 
 def examine_values(values: Any, tags: Tags) -> Reply | Literal[False]:
     """As `examine`, for what MGET gives for a key and its reader's tags. False if that is not just values."""
-    if type(values) is not list or len(values) != len(tags) + 1 or not _PLAIN.issuperset(map(type, values)):
+    if type(values) is not list or len(values) != len(tags) + 1:
         return False
+    for value in values:
+        if type(value) is not bytes and value is not None:
+            return False
     return examine(values[0], tags, joined_tokens(values[1:]))
 
 

@@ -67,7 +67,7 @@ class Connections:
         self._wake_sender()
 
     def send_now(self) -> None:
-        """Spare the one pipeline under way its wait for the next turn."""
+        """Spare the one pipeline under way its wait for the next turn. Its servers must be connected."""
         if len(self._unfinished) == len(self._unstarted) == 1 and not self._outbox:
             self._send()
 
@@ -76,7 +76,7 @@ class Connections:
 
         Call `end_alone` once they are answered.
         """
-        if not (self.is_idle and self.may_read) or self._write(commands) is not None:
+        if self._unfinished or self._lone or not self.may_read or self._write(commands) is not None:
             return False
         self._lone = on_failure
         return True
@@ -231,10 +231,11 @@ class Connections:
             # Here and not when a pipeline opens: another thread may queue a write while it still grows.
             self.check_queue()
             while self._unstarted:
-                self._outbox += self._unstarted.pop(0).start(
+                commands = self._unstarted.pop(0).start(
                     self._enqueue, self._is_cluster, self.address.sharding
                 )
-            if (missing := self._write(self._outbox)) is not None:
+                self._outbox += commands  # only now: a callback may have called `send_now`, which replaces it
+            if self._outbox and (missing := self._write(self._outbox)) is not None:
                 self._spawn(partial(self._send_once_connected, missing))
             else:
                 self._outbox, self._is_sending = [], False
@@ -299,7 +300,9 @@ class Connections:
     def _watch(self) -> None:
         if self._watchdog is None and self.failure is None:
             step = self.timeout / _TICKS
-            self._watchdog = self.loop.call_later(step, self._check_silence, self.loop.time() + step)
+            self._watchdog = self.loop.call_later(
+                step, self._check_silence, self.loop.time() + step, context=self._context
+            )
 
     def _check_silence(self, due: float) -> None:
         """Count silence in ticks. A late tick means that the loop was busy, not Redis: it counts little."""

@@ -52,6 +52,8 @@ class Item(Struct, eq=False):
     size: int = 0
     reply: Any = None
 
+    __repr__ = object.__repr__  # as for a command
+
 
 class Pipeline(Struct, eq=False):
     _loop: asyncio.AbstractEventLoop
@@ -71,7 +73,7 @@ class Pipeline(Struct, eq=False):
     _unanswered: int = 0
     _sharding: Sharding | None = None  # once started
 
-    __repr__ = object.__repr__  # and not its values
+    __repr__ = object.__repr__  # as for a command
 
     @property
     def has_one_caller(self) -> bool:

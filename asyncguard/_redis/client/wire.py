@@ -28,6 +28,8 @@ class Command(Struct, eq=False):
     redirects: int = 0
     size: int = 0
 
+    __repr__ = object.__repr__  # error trackers must not see a password or a value
+
 
 class Wire(asyncio.BufferedProtocol):
     """redis-py connects, secures and signs in. Then this takes over its transport, so that a reply is
