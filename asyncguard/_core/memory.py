@@ -95,6 +95,7 @@ class Memory:
         self._trust = trust
         self._copies: dict[str, Copy] = {}
         self._queues = _Queue(), _Queue(), _Queue()
+        self._unreviewed = 0  # how many of the oldest copies on probation may have been hit
         self._dismissed: set[int] = set()  # from probation, lately
         self._dismissed_earlier: set[int] = set()
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
@@ -233,7 +234,7 @@ class Memory:
         with self._lock:
             if self._copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
                 copy.checked, copy.epoch = since, copy.epoch and self._epoch
-                copy.hits += 1
+                self._count_hit(copy)
                 start = monotonic()
                 copy.offset, copy.confirmed_until = start - now, start + self._trust
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
@@ -304,9 +305,14 @@ class Memory:
             copy.checked, copy.epoch = self.history.latest, copy.epoch and self._epoch
             return True
 
+    def _count_hit(self, copy: Copy) -> None:
+        copy.hits += 1
+        if copy.queue == _PROBATION:
+            self._unreviewed = len(self._queues[_PROBATION])
+
     def _prepare(self, key: str, copy: Copy, owner: Owner) -> Callable[[], Any] | None:
         """Count a hit, and give a function that returns the value."""
-        copy.hits += 1
+        self._count_hit(copy)
         if copy.make is not None:
             return copy.make
         try:
@@ -334,7 +340,7 @@ class Memory:
         if key in self._copies and (former := self._remove(key)) is not None:
             is_wanted = former.hits > 0 or former.queue == _PROTECTED
         else:
-            is_wanted = hash(key) in self._dismissed or hash(key) in self._dismissed_earlier
+            is_wanted = (code := hash(key)) in self._dismissed or code in self._dismissed_earlier
         if is_wanted and copy.queue == _PROBATION:
             copy.queue = _PROTECTED
 
@@ -352,37 +358,45 @@ class Memory:
         return copy
 
     def _evict(self, added: int) -> None:
+        """Make room. The oldest copy of a queue goes, or has another round if it has been hit."""
         (probation, protected, absent), budget = self._queues, self._budget
-        if probation.weight + protected.weight + absent.weight <= budget:
-            # Review probation before memory is full too, or all that was ever hit would be protected at once.
-            while added and probation.weight > budget // 5:
-                added -= 1
-                if self._copies[key := next(iter(probation))].hits:
-                    self._review(probation)
-                else:
-                    probation.move_to_end(key)
-            return
+        if self._unreviewed and probation.weight > budget // 5 and self.weight <= budget:
+            self._review(added)
         while probation.weight + protected.weight + absent.weight > budget:
-            if absent.weight > budget // 10:
-                self._review(absent)
-            elif probation.weight > budget // 5:
-                self._review(probation)
-            else:
-                self._review(protected)
-
-    def _review(self, queue: _Queue) -> None:
-        """Evict the oldest copy, or give it another round if it has been hit."""
-        key, copy = queue.popitem(last=False)
-        queue.weight -= copy.weight
-        if copy.hits:
-            copy.hits, copy.queue = 0, _ABSENT if copy.queue == _ABSENT else _PROTECTED
-            queue = self._queues[copy.queue]
-            queue[key] = copy
-            queue.weight += copy.weight
-        else:
+            queue = (
+                absent
+                if absent.weight > budget // 10
+                else probation
+                if probation.weight > budget // 5
+                else protected
+            )
+            key, copy = queue.popitem(False)
+            queue.weight -= copy.weight
+            if copy.hits:
+                self._spare(key, copy)
+                continue
             del self._copies[key]
-            if copy.queue == _PROBATION:
+            if queue is probation:
                 self._dismiss(key)
+
+    def _review(self, count: int) -> None:
+        """Review probation before memory is full too, or all that was ever hit would be protected at once."""
+        probation = self._queues[_PROBATION]
+        self._unreviewed = max(0, self._unreviewed - count)
+        while count and probation.weight > self._budget // 5:
+            count -= 1
+            if (copy := self._copies[key := next(iter(probation))]).hits:
+                del probation[key]
+                probation.weight -= copy.weight
+                self._spare(key, copy)
+            else:
+                probation.move_to_end(key)
+
+    def _spare(self, key: str, copy: Copy) -> None:
+        copy.hits, copy.queue = 0, _ABSENT if copy.queue == _ABSENT else _PROTECTED
+        queue = self._queues[copy.queue]
+        queue[key] = copy
+        queue.weight += copy.weight
 
 
 def _weighed(rows: Iterable[tuple[str, Entry, Any]]) -> list[tuple[str, Entry, Any]]:
