@@ -71,16 +71,14 @@ class Link:
         """The pipeline that leaves next. If Redis is away, it has failed already."""
         if not self._pipeline.is_sealed:
             return self._pipeline
-        last, connections = self._pipeline, self._connections
         pipeline = self._pipeline = Pipeline(self.loop, self._is_lone_server_idle)
+        connections = self._connections
         if self.is_away or (connections is not None and isinstance(connections.failure, TimeoutError)):
             pipeline.finish(False)
         else:
             pipeline.then(self._check_refusal)
             if connections is not None and connections.failure is None:
                 connections.submit(pipeline)
-                if last.has_one_caller:
-                    pipeline.leave_now = connections.send_now
         return pipeline
 
     def lookups(self) -> Lookups | LoneLookup:

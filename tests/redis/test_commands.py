@@ -55,15 +55,11 @@ async def test_no_key_is_touched_by_every_read(cluster):
     assert all(100 < count["mget"] < 290 and not count["eval"] for count in commands), commands
 
 
-async def test_a_lone_caller_does_not_wait_for_others_and_a_crowd_shares_a_script(own_redis):
-    async def scripts_for_a_crowd():
-        own_redis.reset_commands()
-        assert all(await asyncio.gather(*map(get.invalidate, range(20))))
-        return own_redis.commands()["eval"]
-
+async def test_the_invalidations_of_one_turn_share_a_script_and_a_message(own_redis):
     async with Cache(own_redis.url) as cache:
         get = cache.cached(ttl=60, key="row:{id}")(row)
-        await get(1)
         await get.invalidate(1)
-        assert await scripts_for_a_crowd() == 2  # the first has left before the others come
-        assert await scripts_for_a_crowd() == 1
+        own_redis.reset_commands()
+        assert all(await asyncio.gather(*map(get.invalidate, range(20))))
+        commands = own_redis.commands()
+    assert (commands["eval"], commands["publish"]) == (1, 1)

@@ -66,11 +66,6 @@ class Connections:
         pipeline.then(self._unfinished.discard)
         self._wake_sender()
 
-    def send_now(self) -> None:
-        """Spare the one pipeline under way its wait for the next turn. Its servers must be connected."""
-        if len(self._unfinished) == len(self._unstarted) == 1 and not self._outbox:
-            self._send()
-
     def send_alone(self, commands: list[Command], on_failure: Callable[[], None]) -> bool:
         """Write reads at once, in place of a pipeline of their own. False if they might overtake anything.
 
@@ -231,11 +226,10 @@ class Connections:
             # Here and not when a pipeline opens: another thread may queue a write while it still grows.
             self.check_queue()
             while self._unstarted:
-                commands = self._unstarted.pop(0).start(
+                self._outbox += self._unstarted.pop(0).start(
                     self._enqueue, self._is_cluster, self.address.sharding
                 )
-                self._outbox += commands  # only now: a callback may have called `send_now`, which replaces it
-            if self._outbox and (missing := self._write(self._outbox)) is not None:
+            if (missing := self._write(self._outbox)) is not None:
                 self._spawn(partial(self._send_once_connected, missing))
             else:
                 self._outbox, self._is_sending = [], False

@@ -58,7 +58,6 @@ class Item(Struct, eq=False):
 class Pipeline(Struct, eq=False):
     _loop: asyncio.AbstractEventLoop
     is_alone: Callable[[], bool] = bool  # whether the server has nothing else of ours to work on
-    leave_now: Callable[[], None] | None = None  # if its first waiter is likely to be its only one
     is_sealed: bool = False
     succeeded: bool | None = None
     refusal: Exception | None = None
@@ -74,10 +73,6 @@ class Pipeline(Struct, eq=False):
     _sharding: Sharding | None = None  # once started
 
     __repr__ = object.__repr__  # as for a command
-
-    @property
-    def has_one_caller(self) -> bool:
-        return len(self._waiters) == 1 and not self.reads
 
     def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Item:
         call = Item(keys, args, size)
@@ -110,15 +105,10 @@ class Pipeline(Struct, eq=False):
             callback(self)
 
     def wait(self) -> "asyncio.Future[bool]":
-        """Each waiter has a future of its own, so that its cancellation touches nothing else.
-
-        Add the commands first, as this may seal the pipeline.
-        """
+        """Each waiter has a future of its own, so that its cancellation touches nothing else."""
         future: asyncio.Future[bool] = self._loop.create_future()
         if self.succeeded is None:
             self._waiters.append(future)
-            if self.leave_now is not None and not self.is_sealed:
-                self.leave_now()
         else:
             future.set_result(self.succeeded)
         return future
