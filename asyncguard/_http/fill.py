@@ -2,7 +2,7 @@
 
     head --may be shared--> held back --whole--> stored, then sent
       '--may not--+-------------'--too slow, too large or cut short
-                  '--> waiters released, then it flows to its own client
+                  '--> waiters released, then it flows to its own client, or that client asks for itself
 
 The app's response is not sent while the lock is held, so no client can slow down another. If the app
 hangs, its client may get the former page from a task of its own, while the call goes on.
@@ -10,58 +10,74 @@ hangs, its client may get the former page from a task of its own, while the call
 
 import asyncio
 import logging
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
+from contextvars import Context, copy_context
 from functools import partial
+from inspect import isawaitable
 from time import monotonic
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope
 
 from asyncguard._core.lifetimes import is_client_error
+from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.client import BODY, START, Client, NobodyListens
-from asyncguard._http.identity import session_state, unkeyed_credential
 from asyncguard._http.load import PageLoad
 from asyncguard._http.nesting import FILLING, Filling
 from asyncguard._http.overload import is_overload, reports_overload, send_overloaded
 from asyncguard._http.rules.cache_status import cache_status
-from asyncguard._http.rules.fields import Headers, content_length, field, lower_cased, without
+from asyncguard._http.rules.fields import Headers, content_length, decoded, field, lower_cased
 from asyncguard._http.rules.freshness import FAILED, Freshness, assess
-from asyncguard._http.rules.sharing import CONDITIONS
 from asyncguard._http.rules.stored import Stored, validators
+from asyncguard._http.section import Section
 
 logger = logging.getLogger("asyncguard")
 
 _HOLD = 1.0
 _HOLD_AFTER_THE_END = 0.25
-_REWRITTEN = ("extensions", "headers", "query_string", FILLING)
-_BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
+_DISCONNECT = "http.disconnect"
+_ABOUT_THE_BODY = ("framing", "slow", "too-large")
+_UNAVAILABLE = (502, 503, 504)
+
+GoOn: TypeAlias = Callable[[str | Stored, Receive], Coroutine[Any, Any, None]]
 
 
 class Fill:
     _filling: Filling
-    _own_scope: Scope
+    _go_on: GoOn
+    _context: Context  # of the request, outside the load
     _head: Message
     _freshness: Freshness
     _length: int | None
 
     def __init__(
-        self, load: PageLoad, client: Client, scope: Scope, receive: Receive, keyed: Headers, miss: str
+        self,
+        load: PageLoad,
+        client: Client,
+        request: SharedRequest,
+        scope: Scope,
+        receive: Receive,
+        miss: str,
     ) -> None:
         self._load = load
         self._section = load.section
         self._client = client
+        self._request = request
         self._scope = scope
         self._client_receive = receive
-        self._keyed = keyed
         self._outcome = miss
-        self._session = session_state(scope)
         self._began = monotonic()
         self._held: bytearray | None = None
         self._is_stream = False  # the held body came in several messages
         self._has_ended = False  # the last message of the held body has come
         self._is_decided = False  # it is too late for an older response to stand in
         self._has_served_its_own = False  # the client got this call's response, by way of the store
-        self._ask_again: str | None = None  # why this call's response is of no use to its client
+        self._ask_again: str | Stored | None = None  # why this call's response is of no use to its client
+        self._again: asyncio.Task[None] | None = None  # that answers the client, if this call goes on
+        self._is_dismissed = False  # and the app is told that its client has left
         self._may_hear_the_client = asyncio.Event()
         self._turn = asyncio.Lock()  # between the app's messages and the timer's release
         self._timer: asyncio.TimerHandle | None = None
@@ -69,70 +85,63 @@ class Fill:
         self._watch: asyncio.Task[None] | None = None  # for a hang
         self._has_hung = False  # and the watch is answering the client, or has done so
 
-    async def run(self, app: ASGIApp, page_key: str | None, patience: float | None) -> str | None:
-        """Gives a reason if the client is still unanswered, and the app must see its request as it came."""
-        self._filling = Filling(page_key)
-        self._own_scope = self._scope_for_everyone()
+    async def run(self, app: ASGIApp, page_key: str | None, patience: float | None, go_on: GoOn) -> None:
+        """Calls `go_on` if the response is of no use to its client: with the reason, or another's variant."""
+        self._go_on, self._context = go_on, copy_context()
+        self._filling = self._request.scope[FILLING] = Filling(page_key)
+        if self._load.former is not None:
+            self._request.scope["headers"] += self._load.former.validators
         if not self._client.is_answered:
-            # Once nobody waits for it any more, a long poll should learn that its client has left.
-            wait = self._section.policy.options.takeover if patience is None else patience
-            self._timer = asyncio.get_running_loop().call_later(wait, self._may_hear_the_client.set)
-            if self._load.can_be_spared:
-                self._watch = asyncio.create_task(self._hide_a_hang())
+            self._mind_the_client(patience)
         try:
-            try:
-                with self._load.load or nullcontext():
-                    await app(self._own_scope, self.fresh_receive(), self._send)
-            except Exception as error:
-                async with self._turn:
-                    if not await self._recover(error):
-                        raise
-            else:
-                async with self._turn:
-                    await self._finish()
+            await self._call(app)
             if self._release is not None:
                 await self._release
             if self._watch is not None and self._has_hung:
                 await self._watch
+            if self._again is not None:
+                await self._again
         finally:
-            for pending in (self._timer, self._release, self._watch):
+            for pending in (self._timer, self._release, self._watch, self._again):
                 if pending is not None:
                     pending.cancel()
             self._may_hear_the_client.set()
             if self._ask_again is None:
                 self._show_routing()
-        return self._ask_again
+        if self._ask_again is not None and self._again is None:
+            await self._ask(self._ask_again)
 
-    def fresh_receive(self) -> Receive:
-        """An empty request, then silence: one client's leaving must not cut short what others wait for."""
-        request: list[Message] = [{"type": "http.request", "body": b"", "more_body": False}]
+    def _mind_the_client(self, patience: float | None) -> None:
+        # Once nobody waits for it any more, a long poll should learn that its client has left.
+        wait = self._section.policy.options.takeover if patience is None else patience
+        self._call_later(wait, self._may_hear_the_client.set)
+        if self._load.can_be_spared:
+            self._watch = asyncio.create_task(self._hide_a_hang())
 
-        async def receive() -> Message:
-            if request:
-                return request.pop()
-            await self._may_hear_the_client.wait()
-            while (message := await self._client_receive())["type"] != "http.disconnect":
-                pass
-            await self._may_hear_the_client.wait()  # Servers also say this once we have hidden a hang.
-            self._load.abandon()  # Whatever the app sends now may be cut short.
-            return message
+    async def _call(self, app: ASGIApp) -> None:
+        try:
+            with self._load.load or nullcontext():
+                await app(self._request.scope, _after_an_empty_request(self._hear_the_client), self._send)
+        except Exception as error:
+            async with self._turn:
+                if not await self._recover(error):
+                    raise
+        else:
+            async with self._turn:
+                await self._finish()
 
-        return receive
-
-    def _scope_for_everyone(self) -> Scope:
-        scope, former = self._scope, self._load.former
-        extensions = scope.get("extensions") or {}
-        return {
-            **scope,
-            "headers": [*without(scope["headers"], CONDITIONS), *(former.validators if former else ())],
-            "query_string": self._section.query(scope),
-            "extensions": {name: value for name, value in extensions.items() if name not in _BODILESS_SENDS},
-            FILLING: self._filling,
-        }
+    async def _hear_the_client(self) -> Message:
+        """Silence at first: one client's leaving must not cut short what others wait for."""
+        await self._may_hear_the_client.wait()
+        if self._is_dismissed:
+            return {"type": _DISCONNECT}
+        message = await _disconnect(self._client_receive)
+        await self._may_hear_the_client.wait()  # Servers also say this once we have hidden a hang.
+        self._load.abandon()  # Whatever the app sends now may be cut short.
+        return message
 
     def _show_routing(self) -> None:
-        """Outer middleware reads what the app leaves in the scope, often as soon as the head arrives."""
-        self._scope.update(item for item in self._own_scope.items() if item[0] not in _REWRITTEN)
+        self._request.show_routing(but=FILLING)
 
     async def _send(self, message: Message) -> None:
         async with self._turn:
@@ -161,7 +170,7 @@ class Fill:
             await self._discard(reason)
             raise NobodyListens
         else:
-            await self._let_go(reason)
+            await self._refuse(reason)
 
     async def _renew(self, former: Stored) -> None:
         """With the headers of its 304, the former response is judged as a new one: they may set a cookie."""
@@ -172,7 +181,7 @@ class Fill:
         headers = former.updated_by(self._head["headers"])
         self._head = {"type": START, "status": former.status, "headers": headers}
         self._held, self._has_ended = bytearray(former.body), True
-        await (self._let_go(reason) if (reason := self._refusal()) else self._store())
+        await (self._refuse(reason) if (reason := self._refusal()) else self._store())
         self._client.hang_up()  # The 304's own empty body is still to come.
 
     def _refusal(self) -> str | None:
@@ -194,7 +203,7 @@ class Fill:
 
     async def _on_chunk(self, held: bytearray, chunk: bytes, more: bool) -> None:
         if len(held) + len(chunk) > self._section.engine.options.max_size:
-            await self._let_go("too-large")
+            await self._refuse("too-large")
             return await self._client.relay({"type": BODY, "body": chunk, "more_body": more})
         held += chunk
         if more:
@@ -221,7 +230,13 @@ class Fill:
             await self._shed()
         elif not self._is_decided and not is_client_error(error) and await self._hide(error):
             return True
+        elif not self._is_decided and self._request.may_mislead(500) and not self._client.is_answered:
+            # It may have missed what it was not shown. If not, the client's own request raises again.
+            self._stop_holding()
+            self._dismiss("error")
         await self._give_up()
+        if self._ask_again is not None:
+            return True
         if self._client.is_answered and not is_overload(error) and not _is_caused_by_us(error):
             logger.error("%s failed after its client was answered", self._section.policy.name, exc_info=error)
         return self._client.is_answered
@@ -264,22 +279,27 @@ class Fill:
         await self._client.answer(stored, cache_status(self._outcome, "stale-if-error"), age)
 
     async def _store(self) -> None:
-        scope, section = self._own_scope, self._section
-        # Session middleware further out adds its cookie where we cannot see it.
-        if self._session is not None and session_state(scope) != self._session:
-            return await self._let_go("session")
-        if not section.anyone and (credential := unkeyed_credential(scope, self._keyed)):
-            return await self._let_go(credential)
-        head, body, freshness = self._head, self._stop_holding(), self._freshness
-        now = section.engine.clock.now()
-        stored = Stored.of(head["status"], head["headers"], body, self._scope["headers"], freshness, now)
+        request, status, headers = self._request, self._head["status"], self._head["headers"]
+        body = bytes(self._held or b"")
+        if reason := request.obstacle() or await _veto(self._section, status, headers, body):
+            return await self._refuse(reason)
+        if request.is_echoed_in(headers, body):
+            # The next call goes without tracing headers. A note would let any client turn the page off.
+            self._section.hints.note_echo()
+            self._load.abandon()
+            return await self._let_go("tracing")
+        self._stop_holding()
+        stored, answer = request.page(status, headers, body, self._freshness)
         if inner := self._filling.tags:
             stored = replace(stored, tags=tuple(sorted(inner.union(stored.tags))))
-        self._has_served_its_own = not self._client.is_answered
-        is_stored = await self._load.share(stored, freshness, self._scope["path"])
-        status = cache_status(f"{self._outcome}; stored" if is_stored else self._outcome)
+        is_theirs = self._section.suits(stored, self._scope)
+        self._has_served_its_own = is_theirs and not self._client.is_answered
+        is_stored = await self._load.share(stored, self._freshness, self._scope["path"])
+        if not is_theirs:
+            return self._dismiss("redirect" if self._section.is_for(stored, self._scope) else stored)
         self._show_routing()
-        await self._client.answer(stored, status, freshness.age or None)
+        outcome = cache_status(f"{self._outcome}; stored" if is_stored else self._outcome)
+        await self._client.answer(answer, outcome, self._freshness.age or None)
         self._may_hear_the_client.set()
 
     async def _give_up(self) -> None:
@@ -297,12 +317,34 @@ class Fill:
         if body or self._has_ended:
             await self._client.relay({"type": BODY, "body": body, "more_body": not self._has_ended})
 
+    async def _refuse(self, reason: str) -> None:
+        """It cannot be shared. If that may be for what the app was not shown, the client asks for itself."""
+        status, obstacle = self._head["status"], self._request.obstacle()
+        is_about_the_client = (obstacle or reason) not in _ABOUT_THE_BODY and status not in _UNAVAILABLE
+        # The session that it has written to was a copy.
+        must_ask = self._request.may_mislead(status) or (obstacle == "session" and self._section.is_anonymous)
+        await (self._discard if is_about_the_client and must_ask else self._let_go)(obstacle or reason)
+
     async def _discard(self, reason: str) -> None:
-        self._is_decided = True
+        self._stop_holding()
         await self._load.keep_private(self._head["status"], reason, self._scope["path"])
+        self._dismiss(reason)
+
+    def _dismiss(self, reason: str | Stored) -> None:
+        """Its client has no use for this call. The app may end it in peace, but is not waited for long."""
+
+        def go_on() -> None:
+            self._is_dismissed = True
+            self._may_hear_the_client.set()
+            self._again = asyncio.create_task(self._ask(reason), context=self._context)
+
         if not self._client.is_answered:
             self._ask_again = reason
+            self._call_later(_HOLD_AFTER_THE_END, go_on)
         self._client.hang_up()
+
+    def _ask(self, reason: str | Stored) -> Coroutine[Any, Any, None]:
+        return self._go_on(reason, _after_an_empty_request(self._client_receive))
 
     def _stop_holding(self) -> bytes:
         held, self._held, self._is_decided = self._held, None, True
@@ -313,15 +355,48 @@ class Fill:
             async with self._turn:
                 if self._held is not None:
                     with suppress(OSError):  # The client is gone, as the app's next send will tell it.
-                        await self._let_go("slow")
+                        await self._refuse("slow")
 
         def start() -> None:
             if self._held is not None and self._release is None:
                 self._release = asyncio.create_task(release())
 
+        self._call_later(seconds, start)
+
+    def _call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, start)
+        self._timer = asyncio.get_running_loop().call_later(seconds, callback)
+
+
+async def _veto(section: Section, status: int, headers: Headers, body: bytes) -> str | None:
+    """The rule's `store_if` has the last word."""
+    if section.store_if is None:
+        return None
+    response = Response(decoded(headers, body, section.engine.options.max_size) or body, status)
+    response.raw_headers = list(headers)
+    try:
+        verdict = section.store_if(response)
+        return None if (await verdict if isawaitable(verdict) else verdict) else "store-if"
+    except Exception:
+        logger.exception("the store_if of %s failed, so the page is not stored", section.policy.name)
+        return "store-if"
+
+
+async def _disconnect(receive: Receive) -> Message:
+    while (message := await receive())["type"] != _DISCONNECT:
+        pass
+    return message
+
+
+def _after_an_empty_request(receive: Receive) -> Receive:
+    """Each call of the app gets a request of its own, which a GET that shares never has a body in."""
+    request: list[Message] = [{"type": "http.request", "body": b"", "more_body": False}]
+
+    async def receive_anew() -> Message:
+        return request.pop() if request else await _disconnect(receive)
+
+    return receive_anew
 
 
 def _is_caused_by_us(error: BaseException | None) -> bool:

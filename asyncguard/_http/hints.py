@@ -1,5 +1,6 @@
 """What this process has learned about a rule's pages. Hints save time; none decides who gets a response."""
 
+from itertools import accumulate
 from typing import TypeVar
 
 from asyncguard._http.rules.fields import Headers
@@ -16,6 +17,7 @@ V = TypeVar("V")
 class Hints:
     def __init__(self) -> None:
         self.occupants: dict[str, tuple[tuple[bytes, ...], str]] = {}
+        self.may_trace = True  # until a page has shown a tracing header
         self._shared_keys: dict[str, None] = {}
         self._unshared_paths: dict[int, None] = {}  # hashed, since a path can be long
 
@@ -27,6 +29,14 @@ class Hints:
                 break
             key = f"{key}:{ours}"
         return key
+
+    def varied(self, page_key: str, key: str) -> set[bytes]:
+        """The headers that have led from a page's key to that of a variant."""
+        steps = accumulate(key.removeprefix(page_key).split(":")[1:], "{}:{}".format, initial=page_key)
+        return {name for step in steps if (occupant := self.occupants.get(step)) for name in occupant[0]}
+
+    def note_echo(self) -> None:
+        self.may_trace = False
 
     def note_other_variant(self, key: str, occupant: Stored) -> None:
         _remember(self.occupants, key, (occupant.vary, occupant.selector))

@@ -4,8 +4,10 @@ from uuid import UUID
 
 from starlette.types import Scope
 
+from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Headers
-from asyncguard._http.rules.sharing import HARMLESS, IN_THE_KEY, WELL_KNOWN_CREDENTIALS
+
+_NO_CREDENTIALS = (known.HARMLESS, known.ORIGIN, known.SELECTING, known.TRACING)
 
 
 def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
@@ -14,13 +16,17 @@ def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
         return "client-certificate"
     if scope.get("session") and not any(name == b"cookie" for name, _ in keyed):
         return "session"
-    if "user" in scope and _is_authenticated(scope["user"]):
-        # Nothing says which header a user came from. One with an id has that in the key as well, so
-        # any header of the rule's own will do. For one without, it must be a known credential.
-        names = {name for name, _ in keyed} - HARMLESS - IN_THE_KEY
-        if not (names if user_id(scope) else names & WELL_KNOWN_CREDENTIALS):
-            return "user"
+    if "user" in scope and _is_authenticated(scope["user"]) and not _accounts_for_user(scope, keyed):
+        return "user"
     return None
+
+
+def _accounts_for_user(scope: Scope, keyed: Headers) -> bool:
+    """Nothing says which header a user came from. One with an id has that in the key as well, so any
+    header of the rule's own will do. For one without, it must be a known credential.
+    """
+    names = [name for name, _ in keyed if not any(name in each for each in _NO_CREDENTIALS)]
+    return any(user_id(scope) or name == b"cookie" or name in known.CREDENTIALS for name in names)
 
 
 def user_id(scope: Scope) -> str:

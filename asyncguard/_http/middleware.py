@@ -11,15 +11,16 @@ from asyncguard._core.engine import Engine, HasEngine
 from asyncguard._core.nesting import FRAME
 from asyncguard._http.client import send_stored
 from asyncguard._http.identity import unkeyed_credential
+from asyncguard._http.lists import checked_lists
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.overload import forward
 from asyncguard._http.owner import owner_of
-from asyncguard._http.rule import Rule, texts
+from asyncguard._http.rule import Rule
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers, printable_name
-from asyncguard._http.rules.sharing import FOR_THE_APP, WELL_KNOWN_CREDENTIALS, matching
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section, Sections, route_path
+from asyncguard._http.site import Site
 from asyncguard._http.verified import verified
 from asyncguard._http.visit import Visit
 from asyncguard._verify.check import is_chosen
@@ -27,7 +28,12 @@ from asyncguard._verify.check import is_chosen
 logger = logging.getLogger("asyncguard")
 
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PROPFIND", "QUERY", "TRACE"})
-_MOST_REPORTED_HEADERS = 100
+_MOST_REPORTED_NAMES = 100
+_PLACES = (b"cookie:", b"query:")
+_UNFAMILIAR = (
+    "requests with the %s %r are not cached, as it may be a credential. If it changes no response, add it to"
+    " ignore_%ss; if it does, add it to the rule's vary. Or list your credentials in credentials="
+)
 _METHOD = cache_status("fwd=method")
 
 
@@ -41,6 +47,9 @@ class CacheMiddleware:
         ignore_headers: Request headers, or patterns such as `"x-app-*"`, that carry no identity and do
             not change a response. A request with any other unfamiliar header passes the cache by.
         ignore_cookies: The same for cookies.
+        credentials: All that identifies a user here, such as `["cookie:sessionid", "x-token", "query:sig"]`.
+            These and the well-known ones pass the cache by. Other unfamiliar headers and cookies then
+            share, and the app does not see them.
 
     A hit runs nothing inside it, so checks of address, rate or token expiry belong outside.
     """
@@ -53,17 +62,18 @@ class CacheMiddleware:
         *,
         ignore_headers: Iterable[str] = (),
         ignore_cookies: Iterable[str] = (),
+        credentials: Iterable[str] | None = None,
     ) -> None:
         if not isinstance(getattr(cache, "_engine", None), Engine):
             raise TypeError(
                 f'cache must be a Cache, such as Cache("redis://localhost"), not a {type(cache).__name__}'
             )
-        headers, cookies = _ignored(ignore_headers, ignore_cookies)
+        lists = checked_lists(ignore_headers, ignore_cookies, credentials)
         rules = _reachable(rules)
         self.app = app
         self._engine = cache._engine
-        owner = once(partial(owner_of, app))
-        self._sections = Sections([Section(rule, cache._engine, headers, cookies, owner) for rule in rules])
+        self._site = Site(cache._engine, lists, once(partial(owner_of, app)))
+        self._sections = Sections([Section(rule, self._site) for rule in rules])
         self._refusals: dict[bytes, Header] = {}
 
     def __repr__(self) -> str:
@@ -72,7 +82,7 @@ class CacheMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A hit is a few microseconds, so here even a call that would do nothing is worth a test.
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            return await self._pass_on(scope, receive, send)
         section = self._sections[route_path(scope) if scope.get("root_path") else scope["path"]]
         if section is None:
             return await self.app(scope, receive, send)
@@ -88,11 +98,18 @@ class CacheMiddleware:
             status = cache_status("fwd=bypass", "disabled")
         elif isinstance(screened := section.screen.sort(scope["headers"]), bytes):
             status = self._refusals.get(screened) or self._refuse(screened)
+        elif name := section.queries[scope.get("query_string", b"")].credential:
+            status = self._refuse(b"query:" + name)
         elif not section.anyone and (credential := unkeyed_credential(scope, screened[0])):
             status = cache_status("fwd=bypass", credential)
         else:
             return await self._share(app, section, scope, receive, send, screened)
         await forward(app, scope, receive, send, status, section.policy.counters)
+
+    def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] == "lifespan":
+            self._site.on_lifespan(scope.get("state", {}))
+        return self.app(scope, receive, send)
 
     def _share(
         self,
@@ -105,12 +122,12 @@ class CacheMiddleware:
         may_verify: bool = True,
     ) -> Awaitable[None]:
         """Answer a request that may share a response: from memory if it can, and otherwise by a `Visit`."""
-        engine, request, (keyed, conditions) = self._engine, scope["headers"], screened
+        engine, (keyed, conditions) = self._engine, screened
         if engine.partitions_or_verifies and may_verify and is_chosen(engine, section.policy):
             answer = partial(self._share, app, section, scope, receive, send, screened, may_verify=False)
             return verified(app, section, scope, keyed, answer)
-        key, hints = section.key(scope, keyed), section.hints
-        variant = hints.variant_key(key, request) if key in hints.occupants else key
+        key = section.key(scope, keyed)
+        variant = section.variant_key(key, scope) if key in section.hints.occupants else key
         make = (
             None
             if FILLING in scope or FRAME.get() is not None
@@ -118,39 +135,28 @@ class CacheMiddleware:
             or engine.memory.hit_aside(variant, section.policy, section.terms)
         )
         page = make and make()
-        if type(page) is Stored and page.is_reusable and (not page.vary or page.is_for(request)):
+        if type(page) is Stored and page.is_reusable and section.suits(page, scope):
             section.policy.counters.memory_hits.add()
             age = engine.clock.now() - page.born
             return send_stored(send, page, HIT, age, conditions, scope["method"] == "HEAD")
         if type(page) is Unshared:
             status = cache_status("fwd=uri-miss", page.reason)
             return forward(app, scope, receive, send, status, section.policy.counters)
-        return Visit(app, section, scope, receive, send, keyed, conditions).serve(key)
+        return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()
 
-    def _refuse(self, header: bytes) -> Header:
-        name = printable_name(header)
-        status = cache_status("fwd=bypass", f"header {name}")
+    def _refuse(self, refused: bytes) -> Header:
+        """`refused` is a header's name, or "cookie:" or "query:" and a name there."""
+        place, _, raw = refused.partition(b":") if refused.startswith(_PLACES) else (b"header", b"", refused)
+        name = printable_name(raw)
+        status = cache_status(
+            "fwd=bypass", "header cookie" if place == b"cookie" else f"{place.decode()} {name}"
+        )
         # Clients choose the names, so they must not be able to fill the log or the memory.
-        if len(self._refusals) < _MOST_REPORTED_HEADERS and len(header) == len(name):
-            self._refusals[header] = status
-            if header not in WELL_KNOWN_CREDENTIALS | FOR_THE_APP:
-                logger.warning(
-                    "requests with the header %r are not cached, as it may be a credential. If it changes no"
-                    " response, add it to ignore_headers; if it does, add it to the rule's vary",
-                    name,
-                )
+        if len(self._refusals) < _MOST_REPORTED_NAMES and len(raw) == len(name):
+            self._refusals[refused] = status
+            if self._site.lists.is_unfamiliar(place, raw):
+                logger.warning(_UNFAMILIAR, place.decode(), name, place.decode())
         return status
-
-
-def _ignored(headers: Iterable[str], cookies: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    headers = tuple(map(str.lower, texts("ignore_headers", headers, "x-app-version")))
-    cookies = texts("ignore_cookies", cookies, "theme")
-    fix = "Name what is harmless, or say anyone=True on the rules whose pages are the same for every user"
-    for name in sorted(filter(matching(headers).fullmatch, WELL_KNOWN_CREDENTIALS)):
-        raise ValueError(f"ignore_headers covers {name.decode()!r}, which is a credential. {fix}")
-    if "*" in cookies:
-        raise ValueError(f"ignore_cookies covers every cookie, sessions too. {fix}")
-    return headers, cookies
 
 
 def _reachable(rules: Iterable[Rule] | None) -> list[Rule]:

@@ -1,8 +1,9 @@
 """`Rule`: which paths the middleware takes, and how it treats them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
+from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp
 
@@ -10,7 +11,7 @@ from asyncguard._bloom.public import BloomFilter
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._http.rules.fields import TOKEN
 from asyncguard._http.rules.freshness import Defaults
-from asyncguard._http.rules.sharing import CONDITIONS, FOR_THE_APP
+from asyncguard._http.rules.sharing import CONDITIONS, FOR_THE_APP, ONE_COOKIE
 from asyncguard._http.rules.stored import PageCodec
 from asyncguard._keys import Template
 from asyncguard._options import Duration, LoadOptions, seconds, switch
@@ -26,9 +27,12 @@ class Rule:
         ttl: The lifetime of a 200, 203, 204, 301 or 308 that states none. Without it, only responses
             that state one are stored. 0 keeps these paths out of the cache altogether.
         null_ttl: The same for a 404 or 410. Beside a `ttl` it is 300 by default, and at most `ttl`.
-        vary: Request headers that go into the key. `["authorization"]` gives each user their own copy.
+        vary: Request headers that go into the key. `["authorization"]` gives each user their own copy, and
+            `["cookie:lang"]` names one cookie.
         anyone: Share with every client, whatever credentials it sends.
+        query: The query parameters, or patterns, that change the response. By default, all.
         ignore_query: Query parameters, or patterns such as `"utm_*"`, that do not change the response.
+        store_if: A function that gets a whole `Response` and says whether to store it.
         tags: Templates over the path's parameters, for `Cache.invalidate_tags`.
         bloom: A filter of the ids that exist. Others get `not_found`, and the app is not called.
         member: A template for that id, where the path has several parameters.
@@ -55,7 +59,9 @@ class Rule:
         null_ttl: Duration | None = None,
         vary: Iterable[str] = (),
         anyone: bool = False,
+        query: Iterable[str] | None = None,
         ignore_query: Iterable[str] = (),
+        store_if: Callable[[Response], bool | Awaitable[bool]] | None = None,
         tags: Iterable[str] = (),
         bloom: BloomFilter | None = None,
         member: str | None = None,
@@ -75,7 +81,11 @@ class Rule:
         self._defaults = _defaults(ttl, null_ttl, stale_while_revalidate, stale_if_error)
         self._vary = frozenset(map(_header_name, texts("vary", vary, "authorization")))
         self._anyone = switch("anyone", anyone)
+        self._query = None if query is None else texts("query", query, "page")
         self._ignore_query = texts("ignore_query", ignore_query, "utm_*")
+        if store_if is not None and not callable(store_if):
+            raise TypeError(f"store_if must be a function of the response, not {store_if!r}")
+        self._store_if = store_if
         self._tags = [
             Template(tag, self._converters, option="tags") for tag in texts("tags", tags, "products")
         ]
@@ -161,9 +171,16 @@ def texts(option: str, values: Iterable[str], example: str) -> tuple[str, ...]:
 
 
 def _header_name(text: str) -> bytes:
-    name = text.lower().encode(errors="replace")
+    place, colon, rest = (part.strip() for part in text.encode(errors="replace").partition(b":"))
+    is_cookie = bool(colon) and place.lower() == b"cookie"
+    name = rest if is_cookie else place.lower() + colon + rest
     if b"*" in name or not TOKEN.fullmatch(name):
-        raise ValueError(f'vary takes exact header names, one in each string, such as "cookie", not {text!r}')
+        raise ValueError(
+            'vary takes exact header names, one in each string, such as "cookie" or "cookie:lang",'
+            f" not {text!r}"
+        )
+    if is_cookie:
+        return ONE_COOKIE + name
     if name in CONDITIONS | FOR_THE_APP:
         raise ValueError(f"vary cannot name {text!r}, which the cache handles for each request: remove it")
     return name

@@ -1,7 +1,6 @@
 """A rule bound to a cache: the keys, tags and members of its requests."""
 
 import re
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import itemgetter
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Scope
 
-from asyncguard._core.engine import Engine
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Member
 from asyncguard._core.variants import Terms
@@ -19,13 +17,16 @@ from asyncguard._http.nesting import FILLING, Filling
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.memo import Memo
-from asyncguard._http.rules.sharing import Screen, matching
-from asyncguard._http.rules.stored import trim_page
+from asyncguard._http.rules.query import Queries
+from asyncguard._http.rules.sharing import Screen, plain_value
+from asyncguard._http.rules.stored import Stored, trim_page
 from asyncguard._http.rules.variants import digest
+from asyncguard._http.site import Site
 
 
 def _key(parts: tuple[Any, ...]) -> str:
     terms, scheme, root, path, *rest, keyed = parts
+    keyed = [(name, plain_value(name, value, scheme or "http")) for name, value in keyed]
     # The order of headers counts only among those of one name.
     return "http:" + digest(
         [terms, scheme, root, path.encode(errors="surrogatepass"), *rest, sorted(keyed, key=itemgetter(0))]
@@ -54,21 +55,15 @@ class Place(NamedTuple):
 class Section:
     """The part of a site that one rule covers."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        engine: Engine,
-        ignore_headers: Sequence[str],
-        ignore_cookies: Sequence[str],
-        owner: Callable[[], str],
-    ) -> None:
+    def __init__(self, rule: Rule, site: Site) -> None:
+        engine, lists = site.engine, site.lists
         self.filter = None if rule._bloom is None else rule._bloom._filter
         if self.filter is not None and self.filter.engine is not engine:
             raise ValueError(
                 f"the filter of {rule!r} belongs to another cache: make it with this one's bloom()"
             )
         self._rule = rule
-        self._owner = owner
+        self.site = site
         self.engine = engine
         self.policy = engine.register(
             Policy.of(
@@ -86,24 +81,19 @@ class Section:
         self.not_found = rule._not_found
         self.hints = Hints()
         self._places = Memo(self._place)
-        has_ttl = self.defaults.ttl is not None
-        self.screen = Screen(
-            vary=rule._vary,
-            negotiated=has_ttl,
-            anyone=rule._anyone,
-            ignore_headers=ignore_headers,
-            ignore_cookies=ignore_cookies,
-        )
-        self._ignored_query = matching(rule._ignore_query) if rule._ignore_query else None
+        self.store_if = rule._store_if
+        self.is_anonymous = self.defaults.ttl is not None  # see anonymous.py
+        self.screen = Screen(lists, vary=rule._vary, is_anonymous=self.is_anonymous, anyone=rule._anyone)
+        self.queries = Queries(rule._query, rule._ignore_query, lists.credential_query, rule._anyone)
         # A deploy that narrows who may share must not serve what was stored under the wider terms.
         # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
-        names = sorted(rule._vary), sorted(ignore_headers), sorted(ignore_cookies)
-        self._sharing = digest([rule._format, has_ttl, rule._anyone, *names])
+        names = sorted(rule._vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
+        self._sharing = digest([rule._format, self.is_anonymous, rule._anyone, *names])
 
     @cached_property
     def terms(self) -> Terms:
         """The app is its pages' variant. It may get its routes after it is wrapped, so this waits."""
-        return self.policy.terms.of_variant(self._owner())
+        return self.policy.terms.of_variant(self.site.owner())
 
     def key(self, scope: Scope, keyed: Headers) -> str:
         query = scope.get("query_string")
@@ -114,17 +104,32 @@ class Section:
             # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
             scope["path"],
             scope.get("raw_path"),
-            self.query(scope) if query else b"",
+            self.queries[query].kept if query else b"",
             user_id(scope) if "user" in scope and not self.anyone else "",
             tuple(keyed),
         ]
         return key if self.engine.partition is None else self.engine.prefix() + key
 
     def query(self, scope: Scope) -> bytes:
-        query: bytes = scope.get("query_string", b"")
-        if not query or (ignored := self._ignored_query) is None:
-            return query
-        return b"&".join(pair for pair in query.split(b"&") if not ignored.fullmatch(pair.partition(b"=")[0]))
+        return self.queries[scope.get("query_string", b"")].kept
+
+    def is_for(self, page: Stored, scope: Scope) -> bool:
+        """Whether it is the variant for this request."""
+        return not page.vary or page.is_for(self.screen.selecting(scope["headers"]))
+
+    def suits(self, page: Stored, scope: Scope) -> bool:
+        if not page.vary and page.status < 300:
+            return True
+        return self.is_for(page, scope) and not self.loses_parameters(page.status, scope)
+
+    def variant_key(self, key: str, scope: Scope) -> str:
+        if key not in self.hints.occupants:
+            return key
+        return self.hints.variant_key(key, self.screen.selecting(scope["headers"]))
+
+    def loses_parameters(self, status: int, scope: Scope) -> bool:
+        """Whether this is a redirect that was made without a part of the request's query string."""
+        return 300 <= status < 400 and self.query(scope) != scope.get("query_string", b"")
 
     def place(self, scope: Scope) -> Place | None:
         """None if a converter refuses its text, as `int` does with thousands of digits."""

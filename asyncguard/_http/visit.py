@@ -10,6 +10,7 @@ from asyncguard._core.nesting import enclosing_dependencies
 from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats import FLIGHT
+from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.client import Client, labelling, send_stored
 from asyncguard._http.fill import Fill
 from asyncguard._http.load import AppFailed, AppOverloaded, PageLoad
@@ -18,7 +19,7 @@ from asyncguard._http.overload import forward, send_overloaded
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers
 from asyncguard._http.rules.stored import Stored, Unshared
-from asyncguard._http.section import Section
+from asyncguard._http.section import Place, Section
 from asyncguard._tokens import tick
 
 _MOST_LOOKUPS = 4  # each after the first is for an app whose Vary differs between responses
@@ -27,6 +28,7 @@ _NOT_FOUND = PlainTextResponse("Not Found", 404)
 
 
 class Visit:
+    _place: Place
     _request: Request  # the latest that it has asked the core
 
     def __init__(
@@ -38,6 +40,7 @@ class Visit:
         send: Send,
         keyed: Headers,
         conditions: Headers,
+        page_key: str,
     ) -> None:
         self._app = app
         self._section = section
@@ -46,43 +49,55 @@ class Visit:
         self._send = send
         self._keyed = keyed
         self._conditions = conditions
+        self._page_key = page_key
+        self._lookups_left = _MOST_LOOKUPS
         self._is_head = scope["method"] == "HEAD"
         self._miss = "fwd=uri-miss"
         self._patience: float | None = None
         self._outer: Filling | None = scope.get(FILLING)
 
-    async def serve(self, page_key: str) -> None:
-        section, request = self._section, self._scope["headers"]
-        if (place := section.place(self._scope)) is None:
+    async def serve(self) -> None:
+        if (place := self._section.place(self._scope)) is None:
             return await self._forward(cache_status("fwd=bypass", "path"))
-        if self._outer is not None and self._outer.page_key == page_key:  # It would wait for the outer lock.
+        if (
+            self._outer is not None and self._outer.page_key == self._page_key
+        ):  # It would wait for the outer lock.
             return await self._forward(cache_status("fwd=bypass", "nested"))
-        for _ in range(_MOST_LOOKUPS):
-            key = section.hints.variant_key(page_key, request)
-            if key != page_key:
-                self._miss = "fwd=vary-miss"
-            try:
-                result = await self._read(
-                    Request(section.policy, key, place.tags, place.member, tick(), section.terms)
-                )
-            except Overloaded:
-                self._tell_outer_load(NOTHING)
-                return await send_overloaded(self._send, cache_status(self._miss), is_head=self._is_head)
-            except AppFailed:
-                break
-            page = result.former.value if isinstance(result, Load) else result.value
-            if self._outer is not None and isinstance(page, Stored):
-                self._outer.tags.update(page.tags)
-            try:
-                if not isinstance(page, Stored) or page.is_for(request):
-                    return await (
-                        self._load(result, page_key) if isinstance(result, Load) else self._use(key, result)
-                    )
-            finally:
-                if isinstance(result, Load):
-                    result.abandon()
-            section.hints.note_other_variant(key, page)
-        await self._forward(cache_status(self._miss))
+        self._place = place
+        await self._look()
+
+    async def _look(self) -> None:
+        section, place = self._section, self._place
+        if (key := section.variant_key(self._page_key, self._scope)) != self._page_key:
+            self._miss = "fwd=vary-miss"
+        try:
+            result = await self._read(
+                Request(section.policy, key, place.tags, place.member, tick(), section.terms)
+            )
+        except Overloaded:
+            self._tell_outer_load(NOTHING)
+            return await send_overloaded(self._send, cache_status(self._miss), is_head=self._is_head)
+        except AppFailed:
+            return await self._forward(cache_status(self._miss))
+        page = result.former.value if isinstance(result, Load) else result.value
+        if self._outer is not None and isinstance(page, Stored):
+            self._outer.tags.update(page.tags)
+        try:
+            if not isinstance(page, Stored) or section.suits(page, self._scope):
+                return await (self._load(result) if isinstance(result, Load) else self._use(key, result))
+        finally:
+            if isinstance(result, Load):
+                result.abandon()
+        await self._go_on("redirect" if section.is_for(page, self._scope) else page, self._receive)
+
+    async def _go_on(self, reason: str | Stored, receive: Receive) -> None:
+        """A response is not for this client: for a reason, or because it is another variant."""
+        self._receive = receive
+        if isinstance(reason, str):
+            return await self._forward(cache_status(self._miss, reason))
+        self._section.hints.note_other_variant(self._request.key, reason)
+        self._lookups_left -= 1
+        await (self._look() if self._lookups_left else self._forward(cache_status(self._miss)))
 
     async def _read(self, request: Request) -> Found | Load:
         section, self._request = self._section, request
@@ -113,7 +128,7 @@ class Visit:
             self._tell_outer_load(found)  # The app may answer 304, and make none of its cached calls.
             await self._fill(PageLoad(section, key, found), Client(self._send, self._conditions), None)
 
-    async def _load(self, load: Load, page_key: str) -> None:
+    async def _load(self, load: Load) -> None:
         key, now = load.request.home, self._section.engine.clock.now()
         former = load.former.as_answer(now)
         # Only a GET fills. And a part of a download is not worth asking for the whole.
@@ -124,7 +139,7 @@ class Visit:
             )
         page_load, client = PageLoad(self._section, key, load), Client(self._send, self._conditions)
         if page_load.former is None or not page_load.former.is_reusable or not former.is_servable(now):
-            return await self._fill(page_load, client, page_key)
+            return await self._fill(page_load, client, self._page_key)
 
         # The reload follows the answer in the same call, like a background task, so whatever outer
         # middleware lends to a request is still valid. A slow client must not delay it.
@@ -133,17 +148,19 @@ class Visit:
         answering = asyncio.create_task(self._answer(former))
         try:
             await asyncio.wait([answering], timeout=_HEAD_START)
-            await self._fill(page_load, client, page_key)
+            await self._fill(page_load, client, self._page_key)
             await answering
         finally:
             answering.cancel()
 
     async def _fill(self, load: PageLoad, client: Client, page_key: str | None) -> None:
-        miss = self._miss if load.former is None else "fwd=stale"
-        fill = Fill(load, client, self._scope, self._receive, self._keyed, miss)
-        if (reason := await fill.run(self._app, page_key, self._patience)) is not None:
-            self._receive = fill.fresh_receive()
-            await self._forward(cache_status(miss, reason))
+        varied = self._section.hints.varied(self._page_key, self._request.key)
+        if load.former is not None:
+            self._miss = "fwd=stale"
+            varied.update(load.former.vary)
+        request = SharedRequest(self._section, self._scope, self._keyed, varied)
+        fill = Fill(load, client, request, self._scope, self._receive, self._miss)
+        await fill.run(self._app, page_key, self._patience, self._go_on)
 
     async def _answer(self, found: Found) -> None:
         """Only here is a page counted as a hit: a note, or another variant, answers no request."""

@@ -21,7 +21,7 @@ REQUEST = {
     b"if-modified-since": DATES,
     b"if-none-match": [b'W/"a", "b"', b"*"],
     b"if-range": [b'"a"', *DATES],
-    b"range": [b"bytes=1-3", b"bytes=-2", b"bytes=2-"],
+    b"range": [b"bytes=1-3", b"bytes=-2", b"bytes=2-", b"bytes=9-"],
 }
 RESPONSE = {
     b"age": [b"10, 20"],

@@ -248,8 +248,8 @@ async def test_each_variant_has_its_own_stale_copy(cache, other_cache):
     await expiry()
     origin.respond = unavailable
     assert [(await get(second, "/", {"referer": referer})).text for referer in "bac"] == [
+        "3",
         "2",
-        "1",
         "unavailable",
     ]
 

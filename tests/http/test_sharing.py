@@ -13,7 +13,8 @@ from starlette.middleware.sessions import SessionMiddleware
 from starlette.responses import PlainTextResponse
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from asyncguard._http.rules.sharing import CONDITIONS, HARMLESS, IN_THE_KEY
+from asyncguard._http.rules.known import HARMLESS, ORIGIN, TRACING
+from asyncguard._http.rules.sharing import CONDITIONS
 from tests.http.support import Origin, get, waiting
 
 PUBLIC = {"cache-control": "public, max-age=60"}
@@ -41,15 +42,17 @@ async def test_two_tokens_and_none(cache, name, headers):
 
 
 _names = st.text(string.ascii_lowercase + "-_1", min_size=1, max_size=12)
-_near_misses = st.builds("{}{}".format, st.sampled_from(sorted(map(bytes.decode, HARMLESS))), _names)
-_known = st.sampled_from(sorted(map(bytes.decode, IN_THE_KEY - {b"host"} | {b"authorization", b"cookie"})))
+_near_misses = st.builds("{}{}".format, st.sampled_from(sorted(map(bytes.decode, HARMLESS.exact))), _names)
+_known = st.sampled_from(sorted(map(bytes.decode, ORIGIN.exact - {b"host"} | {b"authorization", b"cookie"})))
 _values = st.lists(st.text("ABab01=:-", min_size=1, max_size=6), min_size=2, max_size=3, unique=True)
 _namespaces = itertools.count()
 
 
 @settings(max_examples=150)
 @given(
-    name=(_names | _near_misses | _known).filter(lambda name: name.encode() not in HARMLESS | CONDITIONS),
+    name=(_names | _near_misses | _known).filter(
+        lambda name: all(name.encode() not in each for each in (HARMLESS, TRACING, CONDITIONS))
+    ),
     values=_values,
     order=st.randoms(),
     ttl=st.sampled_from([None, 60]),
@@ -82,15 +85,15 @@ async def test_a_harmless_header_counts_once_the_response_varies_on_it(cache, ot
 
 async def test_an_app_whose_vary_changes(cache):
     def respond(request):
-        names = ["referer"] if request.headers["referer"] == "a" else ["referer", "user-agent"]
+        names = ["referer", "user-agent"] if request.headers.get("referer") == "b" else ["referer"]
         return PlainTextResponse(
-            "".join(request.headers[name] for name in names), headers={"vary": ", ".join(names)}
+            "".join(request.headers.get(name, "") for name in names), headers={"vary": ", ".join(names)}
         )
 
     app = CacheMiddleware(origin := Origin(respond), cache, [Rule("/", ttl=60)])
     for (referer, agent), text in [("ax", "a"), ("bx", "bx"), ("by", "by"), ("ay", "a")] * 2:
         assert (await get(app, "/", {"referer": referer, "user-agent": agent})).text == text
-    assert origin.calls == 3
+    assert origin.calls == 3 + 2  # and one for each header that was not yet known to count
 
 
 async def test_what_is_in_the_key(cache):
@@ -127,7 +130,7 @@ async def test_vary_gives_each_user_a_copy_and_redis_no_token(cache, redis):
     app = CacheMiddleware(origin, cache, [Rule("/", ttl=60, vary=["Authorization"])])
     tokens = ["secret-a", "secret-b"] * 2
     replies = [await get(app, "/?secret", {"authorization": token, "referer": "secret"}) for token in tokens]
-    assert [reply.text for reply in replies] == ["1", "2", "1", "2"]
+    assert [reply.text for reply in replies] == ["2", "4", "2", "4"]  # 1 and 3 were made with no Referer
     keys = redis.client.keys()
     strings = [redis.client.get(key) for key in keys if redis.client.type(key) == b"string"]
     assert any(b"response1" in value for value in strings)
@@ -219,8 +222,9 @@ async def test_a_cookie_whose_header_has_capitals(cache):
 
 async def test_an_exception_stays_with_its_own_request(cache):
     async def respond(request):
-        if request.headers["user-agent"] == "first":
+        if origin.calls == 1:
             await waiting(cache, 1)
+        if request.headers.get("user-agent") != "second":
             raise PermissionError
         return PlainTextResponse("fine")
 

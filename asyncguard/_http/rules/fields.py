@@ -4,6 +4,7 @@ Every parser takes any bytes, runs in linear time, and answers `None` or nothing
 """
 
 import re
+import zlib
 from collections.abc import Container, Iterable, Sequence
 from datetime import UTC, datetime
 
@@ -83,6 +84,18 @@ def delta_seconds(value: bytes | None) -> int | None:
 
 def content_length(headers: Headers) -> int | None:
     return number(field(headers, b"content-length"))
+
+
+def decoded(headers: Headers, body: bytes, at_most: int) -> bytes | None:
+    """The body without its content coding, unless that is not gzip or the result is too large."""
+    if (coding := field(headers, b"content-encoding")) is None:
+        return body
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
+    try:
+        content = inflater.decompress(body, at_most) if coding.lower() == b"gzip" else None
+    except zlib.error:
+        return None
+    return content if inflater.eof else None
 
 
 def http_date(value: bytes | None, now: float) -> int | None:

@@ -1,35 +1,19 @@
-"""Who may share a response, judged from the request's headers.
+"""Who may share a response, and what the app sees of the request that makes it.
 
-Each header is harmless, part of the key, or possibly a credential. The last is the default: a name
-that nobody listed keeps its request away from the cache.
+A header or cookie is harmless, part of the key, or possibly a credential. The last is the default: a
+name that nobody listed keeps its request away from the cache.
 """
 
-import fnmatch
+import enum
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container
+from dataclasses import dataclass
 
+from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, Headers
+from asyncguard._http.rules.known import Names
+from asyncguard._http.rules.memo import Memo
 
-HARMLESS = frozenset(
-    b"""
-    accept accept-encoding accept-language cache-control connection content-type dnt http2-settings
-    keep-alive pragma priority purpose referer te upgrade upgrade-insecure-requests user-agent
-    sec-ch-ua sec-ch-ua-mobile sec-ch-ua-platform sec-fetch-dest sec-fetch-mode sec-fetch-site
-    sec-fetch-storage-access sec-fetch-user sec-gpc sec-purpose
-    b3 request-id sentry-trace traceparent tracestate x-amz-cf-id x-amzn-trace-id x-b3-flags
-    x-b3-parentspanid x-b3-sampled x-b3-spanid x-b3-traceid x-cloud-trace-context x-correlation-id
-    x-datadog-parent-id x-datadog-sampling-priority x-datadog-trace-id x-request-id x-request-start
-    cdn-loop cf-connecting-ip cf-ray true-client-ip via x-envoy-attempt-count
-    x-envoy-expected-rq-timeout-ms x-envoy-external-address x-forwarded-for x-forwarded-server x-real-ip
-    """.split()
-)
-IN_THE_KEY = frozenset(
-    b"""
-    cf-visitor forwarded host origin x-forwarded-host x-forwarded-port x-forwarded-prefix
-    x-forwarded-proto x-forwarded-protocol x-forwarded-scheme x-forwarded-ssl x-scheme
-    """.split()
-)
 NEGOTIATED = frozenset({b"accept", b"accept-language"})
 """In the key under a rule's `ttl`: an app that never asked to be cached has no reason to send `Vary`."""
 
@@ -39,82 +23,212 @@ CONDITIONS = frozenset({b"if-modified-since", b"if-none-match", b"if-range", b"r
 FOR_THE_APP = frozenset({b"content-length", b"if-match", b"if-unmodified-since", b"transfer-encoding"})
 """A request body, and the preconditions that only an origin may evaluate (RFC 9111, section 4.3.2)."""
 
-WELL_KNOWN_CREDENTIALS = frozenset({b"authorization", b"cookie", b"proxy-authorization", b"x-api-key"})
-
-ANALYTICS_COOKIES = """
-    _ga _ga_* _gid _gat _gat_* _gac_* _gcl_* __utm[abctvz] __gads __gpi _fbp _fbc _clck _clsk _uetsid
-    _uetvid _hjSession* _pk_id* _pk_ses* _pk_ref* _ttp __hstc __hssc __hssrc __cf_bm _cfuvid
-    """.split()  # noqa: SIM905
+ONE_COOKIE = b"cookie:"
+"""With a cookie's name after it, it stands for that cookie among the headers of a key."""
 
 _FORWARDED_NODE = re.compile(rb'(?<![^;, ])(?:for|by)=(?:"[\w.:\[\]-]*+"|[\w.-]*+)(?![^;, ])', re.IGNORECASE)
-_TO_SPACES = bytes.maketrans(b";,", b"  ")
-_REMEMBERED_NAMES = 512
+# Some parsers also split at a space or a comma, and would find a session in "_ga=1 session=2".
+_COOKIE_NAME = re.compile(rb"(?:^|;)\s*+(=|[^;=]++)|(?<=[,\s])([\w.-]++)(?=\s*+=)")
+_USUAL_CODINGS = re.compile(
+    rb"(?:(?:br|compress|dc[bz]|deflate|gzip|identity|zstd|\*)(?: ?; ?q=[01](?:\.\d)?)?(?:, ?|\Z)){1,9}", re.I
+)
+_DEFAULT_PORTS = {"http": b":80", "https": b":443"}
 
 
-def matching(patterns: Iterable[str]) -> re.Pattern[bytes]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)).encode() or b"(?!)")
+class Kind(enum.Enum):
+    HARMLESS = enum.auto()
+    TRACING = enum.auto()
+    KEYED = enum.auto()
+    CONDITION = enum.auto()
+    FOR_THE_APP = enum.auto()
+    COOKIES = enum.auto()  # a Cookie header that is not in the key as a whole
+    CREDENTIAL = enum.auto()
+    UNKNOWN = enum.auto()
 
 
-@dataclass(slots=True)
-class _Names:
-    """Names that match shell-style patterns. Asked on every request, so it remembers its answers."""
+HARMLESS, TRACING, KEYED, CONDITION, _FOR_THE_APP, COOKIES, CREDENTIAL, UNKNOWN = Kind
 
-    pattern: re.Pattern[bytes]
-    known: set[bytes] = field(default_factory=set)
 
-    def learn(self, name: bytes) -> bool:
-        if not self.pattern.fullmatch(name):
+@dataclass(frozen=True, slots=True)
+class Lists:
+    """What the user has told the middleware of names, for all its rules."""
+
+    ignore_headers: tuple[str, ...] = ()
+    ignore_cookies: tuple[str, ...] = ()
+    credential_headers: tuple[str, ...] = ()
+    credential_cookies: tuple[str, ...] = ()
+    credential_query: tuple[str, ...] = ()
+    names_all_credentials: bool = False  # so what is unknown is none
+
+    def is_unfamiliar(self, place: bytes, name: bytes) -> bool:
+        """Whether a request was refused only because nothing is known of this header or cookie."""
+        if self.names_all_credentials or place == b"query":
             return False
-        if len(self.known) < _REMEMBERED_NAMES and len(name) < 100:
-            self.known.add(name)
-        return True
+        if place == b"cookie":
+            return name not in known.CREDENTIAL_COOKIES
+        return name not in known.CREDENTIALS and name not in FOR_THE_APP
 
 
 class Screen:
-    """Sorts the headers of the requests under one rule."""
+    """Sorts the headers of the requests under one rule. `is_anonymous` is true under a `ttl`."""
 
     def __init__(
         self,
+        lists: Lists = Lists(),
         *,
         vary: Collection[bytes] = (),
-        negotiated: bool = False,
+        is_anonymous: bool = False,
         anyone: bool = False,
-        ignore_headers: Iterable[str] = (),
-        ignore_cookies: Iterable[str] = (),
     ) -> None:
-        self._anyone = anyone
-        self._in_the_key = IN_THE_KEY.union(vary, NEGOTIATED if negotiated else ())
-        self._ignored = _Names(matching(map(str.lower, ignore_headers)), set(HARMLESS - self._in_the_key))
-        self._cookies = _Names(matching([*ANALYTICS_COOKIES, *ignore_cookies]))
+        self._vary = vary
+        self._is_anonymous = is_anonymous
+        self._ignored_headers, self._ignored_cookies = (
+            Names(lists.ignore_headers),
+            Names(lists.ignore_cookies),
+        )
+        self._credentials = Names(lists.credential_headers)
+        self._credential_cookies = Names(lists.credential_cookies)
+        self._kinds, self._cookie_kinds = Memo(self._kind), Memo(self._cookie_kind)
+        self._has_keyed_cookies = any(name.startswith(ONE_COOKIE) for name in vary)
+        self._refused = (
+            () if anyone else (CREDENTIAL,) if lists.names_all_credentials else (CREDENTIAL, UNKNOWN)
+        )
+        self._harmless = frozenset(
+            name
+            for name in known.HARMLESS.exact | known.TRACING.exact
+            if self._kind(name) in (HARMLESS, TRACING)
+        )
+        # With no ttl the app states its own terms, and for that it must see what they are about.
+        self._shown: tuple[Kind, ...] = (KEYED,)
+        if not is_anonymous:
+            self._shown += (
+                (HARMLESS, CREDENTIAL) if lists.names_all_credentials else (HARMLESS, CREDENTIAL, UNKNOWN)
+            )
 
     def sort(self, headers: Headers) -> tuple[list[Header], list[Header]] | bytes:
         """The headers for the key and the conditions, or the name of one that rules out sharing."""
         keyed: list[Header] = []
         conditions: list[Header] = []
-        harmless = self._ignored.known
+        harmless, kinds = self._harmless, self._kinds
         for name, value in headers:
             if name in harmless:
                 continue
-            if name in self._in_the_key:
-                # Like X-Forwarded-For, the addresses in Forwarded would give every client its own entry.
-                keyed.append((name, _FORWARDED_NODE.sub(b"", value) if name == b"forwarded" else value))
-            elif name in CONDITIONS:
+            if (kind := kinds[name]) is KEYED:
+                keyed.append((name, _without_nodes(value) if name == b"forwarded" else value))
+            elif kind is CONDITION:
                 conditions.append((name, value))
-            elif name in FOR_THE_APP:
-                if (name, value) != (b"content-length", b"0"):
-                    return name
-            elif self._anyone:
-                if name != name.lower():  # ASGI lets a server keep capitals: "Host" would miss the key.
-                    return name
-            elif not (self._only_ignored_cookies(value) if name == b"cookie" else self._ignored.learn(name)):
+            elif kind is COOKIES:
+                if (refused := self._sort_cookies(value, keyed)) is not None:
+                    return refused
+            elif kind in self._refused or (
+                kind is _FOR_THE_APP and (name, value) != (b"content-length", b"0")
+            ):
                 return name
         return keyed, conditions
 
-    def _only_ignored_cookies(self, header: bytes) -> bool:
-        # Some parsers also split at a space or a comma, and would find a session in "_ga=1 session=2".
-        known = self._cookies.known
-        for cookie in header.translate(_TO_SPACES).split():
-            name = cookie.partition(b"=")[0]
-            if name not in known and not self._cookies.learn(name):
-                return False
-        return True
+    def for_the_app(
+        self, headers: Headers, scheme: str, *, varied: Container[bytes] = (), traces: bool = False
+    ) -> list[Header]:
+        """The headers of a request that fills the cache. `varied` are those that the page's `Vary` names."""
+        shown: list[Header] = []
+        for name, value in headers:
+            kind = self._kinds[name]
+            if kind is COOKIES or name in varied:
+                shown += self.selecting([(name, value)])
+            elif kind in self._shown or (kind is TRACING and traces):
+                shown.append((name, plain_value(name, value, scheme)))
+            elif name == b"accept-encoding" and _USUAL_CODINGS.fullmatch(value):
+                # An encoded response always varies on it. Without it, compression inside would stop.
+                shown.append((name, value))
+        return shown
+
+    def selecting(self, headers: Headers) -> Headers:
+        """The headers as `Vary` sees them: without what the app is never shown."""
+        if UNKNOWN in self._shown:
+            return headers
+        kinds, found = self._kinds, []
+        for header in headers:
+            if (kind := kinds[header[0]]) is COOKIES:
+                if cookies := [b"%b=%b" % cookie for cookie in self._shown_cookies(header[1])]:
+                    found.append((b"cookie", b"; ".join(cookies)))
+            elif kind is not CREDENTIAL or kind in self._shown:
+                found.append(header)
+        return found
+
+    def has_strangers(self, headers: Headers) -> bool:
+        """Whether a header or cookie outside the key may identify a user."""
+        kinds = {self._kinds[name] for name, _ in headers}
+        for name, value in headers:
+            if self._kinds[name] is COOKIES:
+                kinds.update(self._cookie_kinds[each] for each in _cookie_names(value))
+        return CREDENTIAL in kinds or UNKNOWN in kinds
+
+    def _sort_cookies(self, header: bytes, keyed: list[Header]) -> bytes | None:
+        kinds, refused = self._cookie_kinds, self._refused
+        for name in _cookie_names(header) if refused else ():
+            if kinds[name] in refused:
+                return ONE_COOKIE + name
+        if self._has_keyed_cookies:
+            keyed += [(ONE_COOKIE + name, value) for name, value in _cookies(header) if kinds[name] is KEYED]
+        return None
+
+    def _shown_cookies(self, header: bytes) -> list[Header]:
+        if self._is_anonymous and not self._has_keyed_cookies:
+            return []
+        return [cookie for cookie in _cookies(header) if self._cookie_kinds[cookie[0]] in self._shown]
+
+    def _kind(self, name: bytes) -> Kind:
+        # ASGI lets a server keep capitals, and "Host" would miss the key. A colon would pass for a cookie.
+        if name in FOR_THE_APP or name != name.lower() or b":" in name:
+            return _FOR_THE_APP
+        if name in CONDITIONS:
+            return CONDITION
+        if name in self._vary or name in known.ORIGIN:
+            return KEYED
+        if name == b"cookie":
+            return COOKIES
+        if name in self._credentials:
+            return CREDENTIAL
+        if name in known.TRACING:
+            return TRACING
+        return HARMLESS if name in self._ignored_headers else self._usual_kind(name)
+
+    def _usual_kind(self, name: bytes) -> Kind:
+        if name in known.CREDENTIALS:
+            return CREDENTIAL
+        if name in known.SELECTING or (self._is_anonymous and name in NEGOTIATED):
+            return KEYED
+        return HARMLESS if name in known.HARMLESS else UNKNOWN
+
+    def _cookie_kind(self, name: bytes) -> Kind:
+        if ONE_COOKIE + name in self._vary:
+            return KEYED
+        if name in self._credential_cookies:
+            return CREDENTIAL
+        if name in self._ignored_cookies:
+            return HARMLESS
+        if name in known.CREDENTIAL_COOKIES:
+            return CREDENTIAL
+        return HARMLESS if name in known.COOKIES else UNKNOWN
+
+
+def plain_value(name: bytes, value: bytes, scheme: str) -> bytes:
+    """One spelling for the key and for the app (RFC 9110, section 4.2.3)."""
+    if name == b"host":
+        host, colon, port = value.lower().removesuffix(_DEFAULT_PORTS.get(scheme, b"")).partition(b":")
+        return host.removesuffix(b".") + (colon + port if port else b"")
+    return _without_nodes(value) if name == b"forwarded" else value
+
+
+def _without_nodes(forwarded: bytes) -> bytes:
+    """Like X-Forwarded-For, the addresses in Forwarded would give every client its own entry."""
+    return _FORWARDED_NODE.sub(b"", forwarded)
+
+
+def _cookie_names(header: bytes) -> list[bytes]:
+    return [(first or further).rstrip() for first, further in _COOKIE_NAME.findall(header)]
+
+
+def _cookies(header: bytes) -> list[Header]:
+    pairs = (cookie.partition(b"=") for cookie in header.split(b";"))
+    return [(name.strip(), value.strip()) for name, _, value in pairs]

@@ -1,0 +1,168 @@
+"""The request that the app gets when its response is meant for everyone.
+
+Under a `ttl` the app never asked to be cached, so it cannot be trusted to say what its pages depend on.
+It is therefore shown only what is in the key, and tracing headers. A mistake then costs a hit, never a leak.
+"""
+
+import copy
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+from starlette.authentication import AuthCredentials, BaseUser, UnauthenticatedUser
+from starlette.types import Scope
+
+from asyncguard._http.identity import session_state, unkeyed_credential
+from asyncguard._http.rules.fields import Header, Headers, decoded, field, without
+from asyncguard._http.rules.freshness import Freshness
+from asyncguard._http.rules.sharing import CONDITIONS
+from asyncguard._http.rules.stored import Stored
+from asyncguard._http.rules.tracing import Marks, split_off_tracing
+from asyncguard._http.rules.variants import selector
+from asyncguard._http.section import Section
+
+_NOBODY = ("unknown", 0)  # RFC 7239's word. With None, every `request.client.host` would raise.
+_BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
+
+
+class _Session(dict[str, Any]):
+    """As Starlette's, which makes a response vary on `Cookie` if the app has looked at it."""
+
+    accessed = False
+
+    def mark_accessed(self) -> None:
+        self.accessed = True
+
+
+class _State(dict[str, Any]):
+    """`request.state` without what outer middleware has added, which may describe a user."""
+
+    def __init__(self, state: dict[str, Any], of_lifespan: Collection[str]) -> None:
+        super().__init__(item for item in state.items() if item[0] in of_lifespan)
+        self._withheld = state.keys() - self.keys()
+        self.was_missed = False
+
+    def __missing__(self, name: str) -> NoReturn:
+        self.was_missed |= name in self._withheld
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+class SharedRequest:
+    """`varied` are the headers that the page is known to vary on, which so are in the key of its variant."""
+
+    def __init__(self, section: Section, original: Scope, keyed: Headers, varied: Collection[bytes]) -> None:
+        self._section = section
+        self._original = original
+        self._keyed = keyed
+        self._varied = varied
+        self._headers = self._shown_headers(varied, section.hints.may_trace)
+        withheld = (*_BODILESS_SENDS, "tls") if section.is_anonymous else _BODILESS_SENDS
+        extensions = original.get("extensions") or {}
+        self._changes: dict[str, Any] = {
+            "method": "GET",
+            "headers": list(self._headers),
+            "query_string": section.query(original),
+            "extensions": {name: value for name, value in extensions.items() if name not in withheld},
+        }
+        if section.is_anonymous:
+            self._changes |= self._identity()
+        self.scope: Scope = {**original, **self._changes}
+        self._session = session_state(self.scope)
+
+    def may_mislead(self, status: int) -> bool:
+        """Whether the client's own request could have had another answer than this one."""
+        original, section = self._original, self._section
+        if not section.is_anonymous:
+            return section.loses_parameters(status, original)
+        if without(original["headers"], CONDITIONS) != self._headers or section.anyone:
+            return True
+        return original.get("client") is not None or section.query(original) != original.get(
+            "query_string", b""
+        )
+
+    def show_routing(self, but: str) -> None:
+        """Outer middleware reads what the app leaves in the scope, often as soon as the head arrives."""
+        self._original.update(
+            item for item in self.scope.items() if item[0] not in self._changes and item[0] != but
+        )
+        if isinstance(state := self._changes.get("state"), _State):
+            self._original["state"].update(state)
+
+    def obstacle(self) -> str | None:
+        """What the app has done with the request that rules out sharing its response."""
+        # Session middleware further out adds its cookie where we cannot see it.
+        if self._session is not None and session_state(self.scope) != self._session:
+            return "session"
+        if isinstance(state := self._changes.get("state"), _State) and state.was_missed:
+            return "state"
+        if self._section.anyone:
+            return None
+        # Under a ttl, a session that the app has found can only have come from a cookie that it was shown.
+        cookies = [
+            header for header in self._headers if header[0] == b"cookie" and self._section.is_anonymous
+        ]
+        return unkeyed_credential(self.scope, [*self._keyed, *cookies])
+
+    def is_echoed_in(self, headers: Headers, body: bytes) -> bool:
+        """Whether the response may show a tracing header that is not in its key."""
+        in_the_key = {*self._varied, *(name for name, _ in self._keyed)}
+        if not (marks := Marks([header for header in self._headers if header[0] not in in_the_key])):
+            return False
+        content = decoded(headers, body, self._section.engine.options.max_size)
+        values = b"\n".join(value for _, value in split_off_tracing(headers)[0])
+        return content is None or marks.are_in(content) or marks.are_in(values)
+
+    def page(self, status: int, headers: Headers, body: bytes, freshness: Freshness) -> tuple[Stored, Stored]:
+        """The response as it is stored, and as this request's own client gets it."""
+        shared, own = split_off_tracing(headers)
+        stored = Stored.of(status, shared, body, self._headers, freshness, self._section.engine.clock.now())
+        # The app has seen these, so they belong to the key even if this response does not say so.
+        if extra := {name for name, _ in self._headers} - {
+            name for name, _ in self._shown_headers((), False)
+        }:
+            vary = tuple(sorted(extra.intersection(self._varied).union(stored.vary)))
+            stored = replace(stored, vary=vary, selector=selector(vary, self._headers))
+        answer = stored
+        if getattr(self.scope.get("session"), "accessed", False) and self._session is not None:
+            # Session middleware further out says this for a miss, and would not for a hit.
+            stored = replace(stored, headers=_varying_on_cookie(stored.headers))
+            answer = stored if "session" in self._changes else answer
+        return stored, replace(answer, headers=(*answer.headers, *own)) if own else answer
+
+    def _shown_headers(self, varied: Collection[bytes], traces: bool) -> list[Header]:
+        scope = self._original
+        return self._section.screen.for_the_app(
+            scope["headers"], scope.get("scheme", "http"), varied=varied, traces=traces
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        """Unless the rule is for anyone, a user or a session that has come this far is in the key."""
+        scope, section = self._original, self._section
+        changes: dict[str, Any] = {"client": _NOBODY}
+        if "session" in scope and (section.anyone or isinstance(scope["session"], dict)):
+            changes["session"] = _Session({} if section.anyone else copy.deepcopy(dict(scope["session"])))
+        if not section.anyone:
+            return changes
+        if "user" in scope:
+            changes["user"] = UnauthenticatedUser() if isinstance(scope["user"], BaseUser) else None
+        if "auth" in scope:
+            changes["auth"] = AuthCredentials() if isinstance(scope["auth"], AuthCredentials) else None
+        if scope.get("state") and (
+            section.screen.has_strangers(scope["headers"]) or unkeyed_credential(scope, ())
+        ):
+            changes["state"] = _State(scope["state"], section.site.lifespan_state)
+        return changes
+
+
+def _varying_on_cookie(headers: Headers) -> tuple[Header, ...]:
+    vary = field(headers, b"vary")
+    if vary is not None and b"cookie" in vary.lower():
+        return tuple(headers)
+    others = [header for header in headers if header[0] != b"vary"]
+    return (*others, (b"vary", b"Cookie" if vary is None else vary + b", Cookie"))
