@@ -1,40 +1,20 @@
-"""Sending to one client.
-
-Every message is a new dict with a new list of headers: outer middleware edits them in place, and would
-otherwise put one client's `Set-Cookie` into a stored response.
-"""
+"""Sending the app's own response to one client."""
 
 from collections.abc import Awaitable, Callable
 from time import monotonic, time
 
-from starlette.types import Message, Send
+from starlette.types import Message, Scope, Send
 
+from asyncguard._http.delivery import BODY, START, Delivery
 from asyncguard._http.rules.conditions import Excerpt, excerpt
 from asyncguard._http.rules.fields import Header, Headers, content_length, without
 from asyncguard._http.rules.stored import Stored
-
-START, BODY = "http.response.start", "http.response.body"
 
 _MOST_SECONDS_UNHEARD = 1.0
 
 
 class NobodyListens(OSError):
     """Stops an app whose response has no reader left, as a server's `send` does (ASGI 2.4)."""
-
-
-async def send_stored(
-    send: Send, stored: Stored, cache_status: Header, age: float | None, conditions: Headers, is_head: bool
-) -> None:
-    """`age` is None for a response that the app has just made."""
-    status, body = stored.status, b"" if is_head else stored.body
-    headers = [*stored.headers, cache_status]
-    if age is not None:
-        headers.append((b"age", b"%d" % age if age > 0 else b"0"))
-    # With no body, HEAD has no size here, and so no ranges.
-    if conditions and (part := excerpt(conditions, status, headers, len(body), time())):
-        status, headers, body = part.status, part.headers, body[part.start : part.stop]
-    await send({"type": START, "status": status, "headers": headers})
-    await send({"type": BODY, "body": body})
 
 
 def labelling(
@@ -61,7 +41,9 @@ class Client:
     Once it has its answer, whatever else the app sends is dropped.
     """
 
-    def __init__(self, send: Send, conditions: Headers) -> None:
+    def __init__(self, delivery: Delivery, scope: Scope, send: Send, conditions: Headers) -> None:
+        self._delivery = delivery
+        self._scope = scope
         self._send = send
         self._conditions = conditions
         self._part: Excerpt | None = None
@@ -85,7 +67,7 @@ class Client:
     async def answer(self, stored: Stored, cache_status: Header, age: float | None) -> None:
         if not self.is_answered:
             self.hang_up()
-            await send_stored(self._send, stored, cache_status, age, self._conditions, is_head=False)
+            await self._delivery.send(self._scope, self._send, stored, cache_status, age, self._conditions)
 
     async def answer_by(self, respond: Callable[[Send], Awaitable[None]]) -> None:
         """With a response of ours, to which no condition applies."""

@@ -24,7 +24,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope
 
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._http.anonymous import SharedRequest
-from asyncguard._http.client import BODY, START, Client, NobodyListens
+from asyncguard._http.client import Client, NobodyListens
+from asyncguard._http.delivery import BODY, START
 from asyncguard._http.load import PageLoad
 from asyncguard._http.nesting import FILLING, Filling
 from asyncguard._http.overload import is_overload, reports_overload, send_overloaded

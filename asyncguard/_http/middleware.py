@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.engine import Engine, HasEngine
 from asyncguard._core.nesting import FRAME
-from asyncguard._http.client import send_stored
 from asyncguard._http.identity import unkeyed_credential
 from asyncguard._http.lists import checked_lists
 from asyncguard._http.nesting import FILLING
@@ -23,6 +22,7 @@ from asyncguard._http.section import Section, Sections, route_path
 from asyncguard._http.site import Site
 from asyncguard._http.verified import verified
 from asyncguard._http.visit import Visit
+from asyncguard._options import switch
 from asyncguard._verify.check import is_chosen
 
 logger = logging.getLogger("asyncguard")
@@ -50,6 +50,8 @@ class CacheMiddleware:
         credentials: All that identifies a user here, such as `["cookie:sessionid", "x-token", "query:sig"]`.
             These and the well-known ones pass the cache by. Other unfamiliar headers and cookies then
             share, and the app does not see them.
+        compress: Keep a gzip copy of each page for the clients that accept it. It is also done where
+            Starlette's `GZipMiddleware` stands outside.
 
     A hit runs nothing inside it, so checks of address, rate or token expiry belong outside.
     """
@@ -63,6 +65,7 @@ class CacheMiddleware:
         ignore_headers: Iterable[str] = (),
         ignore_cookies: Iterable[str] = (),
         credentials: Iterable[str] | None = None,
+        compress: bool = False,
     ) -> None:
         if not isinstance(getattr(cache, "_engine", None), Engine):
             raise TypeError(
@@ -72,7 +75,7 @@ class CacheMiddleware:
         rules = _reachable(rules)
         self.app = app
         self._engine = cache._engine
-        self._site = Site(cache._engine, lists, once(partial(owner_of, app)))
+        self._site = Site(cache._engine, lists, once(partial(owner_of, app)), switch("compress", compress))
         self._sections = Sections([Section(rule, self._site) for rule in rules])
         self._refusals: dict[bytes, Header] = {}
 
@@ -93,7 +96,7 @@ class CacheMiddleware:
         elif method != "GET" and method != "HEAD":
             # With a copy of the scope, which routing edits.
             invalidate = None if method in _SAFE_METHODS else partial(section.invalidate, dict(scope))
-            return await forward(app, scope, receive, send, _METHOD, section.policy.counters, invalidate)
+            return await forward(app, section, scope, receive, send, _METHOD, invalidate)
         elif not self._engine.is_in_use():
             status = cache_status("fwd=bypass", "disabled")
         elif isinstance(screened := section.screen.sort(scope["headers"]), bytes):
@@ -104,7 +107,7 @@ class CacheMiddleware:
             status = cache_status("fwd=bypass", credential)
         else:
             return await self._share(app, section, scope, receive, send, screened)
-        await forward(app, scope, receive, send, status, section.policy.counters)
+        await forward(app, section, scope, receive, send, status)
 
     def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
@@ -138,10 +141,10 @@ class CacheMiddleware:
         if type(page) is Stored and page.is_reusable and section.suits(page, scope):
             section.policy.counters.memory_hits.add()
             age = engine.clock.now() - page.born
-            return send_stored(send, page, HIT, age, conditions, scope["method"] == "HEAD")
+            return section.delivery.send(scope, send, page, HIT, age, conditions)
         if type(page) is Unshared:
             status = cache_status("fwd=uri-miss", page.reason)
-            return forward(app, scope, receive, send, status, section.policy.counters)
+            return forward(app, section, scope, receive, send, status)
         return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()
 
     def _refuse(self, refused: bytes) -> Header:

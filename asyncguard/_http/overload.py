@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.patience import Overloaded
-from asyncguard._core.stats import Counters
-from asyncguard._http.client import BODY, START, labelling
+from asyncguard._http.client import labelling
+from asyncguard._http.delivery import BODY, START
 from asyncguard._http.rules.fields import Header
+from asyncguard._http.section import Section
 
 _DETAIL = b'; detail="overloaded"'
 _TEXT = b"Service Unavailable"
@@ -49,11 +50,11 @@ async def send_overloaded(send: Send, cache_status: Header, *, is_head: bool = F
 
 async def forward(
     app: ASGIApp,
+    section: Section,
     scope: Scope,
     receive: Receive,
     send: Send,
     cache_status: Header,
-    counters: Counters,
     on_success: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """Call the app for a response that passes the cache by."""
@@ -63,7 +64,7 @@ async def forward(
     async def shed() -> None:
         nonlocal is_shed
         is_shed = True
-        counters.count_shed()
+        section.policy.counters.count_shed()
         await send_overloaded(send, cache_status, is_head=scope["method"] == "HEAD")
 
     async def send_unless_shed(message: Message) -> None:

@@ -27,6 +27,7 @@ class Rule:
         ttl: The lifetime of a 200, 203, 204, 301 or 308 that states none. Without it, only responses
             that state one are stored. 0 keeps these paths out of the cache altogether.
         null_ttl: The same for a 404 or 410. Beside a `ttl` it is 300 by default, and at most `ttl`.
+        browser_ttl: A lifetime for browsers, sent as `max-age` with a stored page that states none.
         vary: Request headers that go into the key. `["authorization"]` gives each user their own copy, and
             `["cookie:lang"]` names one cookie.
         anyone: Share with every client, whatever credentials it sends.
@@ -57,6 +58,7 @@ class Rule:
         *,
         ttl: Duration | None = None,
         null_ttl: Duration | None = None,
+        browser_ttl: Duration | None = None,
         vary: Iterable[str] = (),
         anyone: bool = False,
         query: Iterable[str] | None = None,
@@ -79,6 +81,7 @@ class Rule:
         self.path = path
         self._compile_path()
         self._defaults = _defaults(ttl, null_ttl, stale_while_revalidate, stale_if_error)
+        self._browser_ttl = None if browser_ttl is None else seconds("browser_ttl", browser_ttl)
         self._vary = frozenset(map(_header_name, texts("vary", vary, "authorization")))
         self._anyone = switch("anyone", anyone)
         self._query = None if query is None else texts("query", query, "page")

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Scope
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Member
 from asyncguard._core.variants import Terms
+from asyncguard._http.delivery import Delivery
 from asyncguard._http.hints import Hints
 from asyncguard._http.identity import user_id
 from asyncguard._http.nesting import FILLING, Filling
@@ -79,6 +80,7 @@ class Section:
         self.anyone = rule._anyone
         self.caps_loads = rule._caps_loads
         self.not_found = rule._not_found
+        self.delivery = Delivery(rule, site)
         self.hints = Hints()
         self._places = Memo(self._place)
         self.store_if = rule._store_if

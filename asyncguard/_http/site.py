@@ -13,6 +13,7 @@ class Site:
     engine: Engine
     lists: Lists
     owner: Callable[[], str]  # see owner.py
+    compress: bool
     lifespan_state: dict[str, Any] = field(default_factory=dict)  # the part of `request.state` that all share
 
     def on_lifespan(self, state: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from asyncguard._core.request import Request
 from asyncguard._http.anonymous import SharedRequest
-from asyncguard._http.client import BODY, START
+from asyncguard._http.delivery import BODY, START
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
 from asyncguard._http.rules.stored import Stored

@@ -11,7 +11,7 @@ from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats import FLIGHT
 from asyncguard._http.anonymous import SharedRequest
-from asyncguard._http.client import Client, labelling, send_stored
+from asyncguard._http.client import Client, labelling
 from asyncguard._http.fill import Fill
 from asyncguard._http.load import AppFailed, AppOverloaded, PageLoad
 from asyncguard._http.nesting import FILLING, Filling
@@ -126,7 +126,7 @@ class Visit:
             await self._forward(cache_status("fwd=stale"))
         else:
             self._tell_outer_load(found)  # The app may answer 304, and make none of its cached calls.
-            await self._fill(PageLoad(section, key, found), Client(self._send, self._conditions), None)
+            await self._fill(PageLoad(section, key, found), self._client(), None)
 
     async def _load(self, load: Load) -> None:
         key, now = load.request.home, self._section.engine.clock.now()
@@ -137,7 +137,7 @@ class Visit:
             return await (
                 self._use(key, former) if former.is_servable(now) else self._forward(cache_status(self._miss))
             )
-        page_load, client = PageLoad(self._section, key, load), Client(self._send, self._conditions)
+        page_load, client = PageLoad(self._section, key, load), self._client()
         if page_load.former is None or not page_load.former.is_reusable or not former.is_servable(now):
             return await self._fill(page_load, client, self._page_key)
 
@@ -171,7 +171,12 @@ class Visit:
             status = cache_status(f"{self._miss}; collapsed")
         elif found.entry is not None and found.is_stale:
             status = cache_status(f"hit; ttl={int(found.entry.fresh_until - now) - 1}")
-        await send_stored(self._send, stored, status, now - stored.born, self._conditions, self._is_head)
+        await self._section.delivery.send(
+            self._scope, self._send, stored, status, now - stored.born, self._conditions
+        )
+
+    def _client(self) -> Client:
+        return Client(self._section.delivery, self._scope, self._send, self._conditions)
 
     def _tell_outer_load(self, found: Found) -> None:
         """A page inside another page, or one that a loader has asked the app for, is a cached call too."""
@@ -179,6 +184,4 @@ class Visit:
             dependencies.add_answer(self._section.engine.tiers, self._request, found)
 
     async def _forward(self, status: Header) -> None:
-        await forward(
-            self._app, self._scope, self._receive, self._send, status, self._section.policy.counters
-        )
+        await forward(self._app, self._section, self._scope, self._receive, self._send, status)
