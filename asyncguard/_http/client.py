@@ -38,7 +38,7 @@ def labelling(
 class Client:
     """The client of a fill. The app answers without seeing its conditions, so they are applied here.
 
-    Once it has its answer, whatever else the app sends is dropped.
+    Once it has its answer, whatever else the app sends is dropped. For HEAD, the head is the whole answer.
     """
 
     def __init__(self, delivery: Delivery, scope: Scope, send: Send, conditions: Headers) -> None:
@@ -46,6 +46,7 @@ class Client:
         self._scope = scope
         self._send = send
         self._conditions = conditions
+        self._is_head = scope["method"] == "HEAD"
         self._part: Excerpt | None = None
         self._position = 0
         self._answered_at: float | None = None
@@ -55,7 +56,11 @@ class Client:
         return self._answered_at is not None
 
     def wants_less(self, status: int, headers: Headers) -> Excerpt | None:
-        if self.is_answered or not self._conditions:
+        if self.is_answered:
+            return None
+        if self._is_head:  # With no size, it has no ranges.
+            return excerpt(self._conditions, status, headers, None, time()) or Excerpt(status, list(headers))
+        if not self._conditions:
             return None
         return excerpt(self._conditions, status, headers, content_length(headers), time())
 
@@ -72,7 +77,7 @@ class Client:
     async def answer_by(self, respond: Callable[[Send], Awaitable[None]]) -> None:
         """With a response of ours, to which no condition applies."""
         self.hang_up()
-        await respond(self._send)
+        await respond(self._send_no_body if self._is_head else self._send)
 
     async def start(self, message: Message, cache_status: Header) -> None:
         """Begin a response that `relay` continues."""
@@ -107,3 +112,6 @@ class Client:
         wanted = chunk[max(part.start - offset, 0) : part.stop - offset]
         if wanted or not more:
             await self._send({"type": BODY, "body": wanted, "more_body": more})
+
+    async def _send_no_body(self, message: Message) -> None:
+        await self._send({**message, "body": b""} if message["type"] == BODY else message)
