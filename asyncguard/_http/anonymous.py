@@ -2,24 +2,38 @@
 
 Under a `ttl` the app never asked to be cached, so it cannot be trusted to say what its pages depend on.
 It is therefore shown only what is in the key, and tracing headers. A mistake then costs a hit, never a leak.
+
+With no `ttl` most pages are not cached at all, so the first call gets the request as it is. If that call saw
+something personal and its response may be shared, a signpost is stored in its place: a variant that is for
+no request. It leads every client to another variant, which is made without the personal headers.
 """
 
 import copy
-from collections.abc import Collection
-from typing import Any, NoReturn
+import logging
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.authentication import AuthCredentials, BaseUser, UnauthenticatedUser
 from starlette.types import Scope
 
-from asyncguard._http.identity import session_state, unkeyed_credential
+from asyncguard._http.identity import (
+    describes_nobody,
+    session_state,
+    unkeyed_credential,
+    user_id,
+    words_of_the_key,
+)
 from asyncguard._http.rules.fields import Header, Headers, decoded, field, without
 from asyncguard._http.rules.freshness import Freshness
-from asyncguard._http.rules.sharing import CONDITIONS
+from asyncguard._http.rules.sharing import CONDITIONS, IMPERSONAL
 from asyncguard._http.rules.stored import Stored
-from asyncguard._http.rules.tracing import Marks, split_off_tracing
+from asyncguard._http.rules.tracing import Marks, ids_in_state, split_off_tracing
 from asyncguard._http.rules.variants import selector
 from asyncguard._http.section import Section
+
+logger = logging.getLogger("asyncguard")
 
 _NOBODY = ("unknown", 0)  # RFC 7239's word. With None, every `request.client.host` would raise.
 _BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
@@ -35,16 +49,20 @@ class _Session(dict[str, Any]):
 
 
 class _State(dict[str, Any]):
-    """`request.state` without what outer middleware has added, which may describe a user."""
+    """`request.state`. What outer middleware has added about the client is only given by name, and noted."""
 
-    def __init__(self, state: dict[str, Any], of_lifespan: Collection[str]) -> None:
-        super().__init__(item for item in state.items() if item[0] in of_lifespan)
-        self._withheld = state.keys() - self.keys()
-        self.was_missed = False
+    def __init__(self, state: dict[str, Any], is_shown: Callable[[str, Any], bool]) -> None:
+        super().__init__(item for item in state.items() if is_shown(*item))
+        self._personal = {name: value for name, value in state.items() if name not in self.keys()}
+        self.personal_read: str | None = None
 
-    def __missing__(self, name: str) -> NoReturn:
-        self.was_missed |= name in self._withheld
-        raise KeyError(name)
+    def __missing__(self, name: str) -> Any:
+        value = self._personal[name]
+        self.personal_read = name
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return self.get(str(name), self) is not self
 
     def get(self, name: str, default: Any = None) -> Any:
         try:
@@ -61,7 +79,9 @@ class SharedRequest:
         self._original = original
         self._keyed = keyed
         self._varied = varied
-        self._headers = self._shown_headers(varied, section.hints.may_trace)
+        self._traces = section.hints.may_trace
+        self._headers = self._shown_headers(varied, self._traces)
+        self._ids = ids_in_state(original.get("state") or {}) if self._traces else {}
         withheld = (*_BODILESS_SENDS, "tls") if section.is_anonymous else _BODILESS_SENDS
         extensions = original.get("extensions") or {}
         self._changes: dict[str, Any] = {
@@ -70,6 +90,9 @@ class SharedRequest:
             "query_string": section.query(original),
             "extensions": {name: value for name, value in extensions.items() if name not in withheld},
         }
+        if "state" in original:
+            # Always a copy: Litestar keeps the parsed request there, and the app may be called again.
+            self._changes["state"] = self._state() if section.is_anonymous else dict(original["state"])
         if section.is_anonymous:
             self._changes |= self._identity()
         self.scope: Scope = {**original, **self._changes}
@@ -79,7 +102,10 @@ class SharedRequest:
         """Whether the client's own request could have had another answer than this one."""
         original, section = self._original, self._section
         if not section.is_anonymous:
-            return section.loses_parameters(status, original)
+            lacks_headers = IMPERSONAL in self._varied and self._headers != self._shown_headers(
+                (), self._traces
+            )
+            return lacks_headers or section.loses_parameters(status, original)
         if without(original["headers"], CONDITIONS) != self._headers or section.anyone:
             return True
         return original.get("client") is not None or section.query(original) != original.get(
@@ -91,15 +117,16 @@ class SharedRequest:
         self._original.update(
             item for item in self.scope.items() if item[0] not in self._changes and item[0] != but
         )
-        if isinstance(state := self._changes.get("state"), _State):
-            self._original["state"].update(state)
+        if "state" in self._changes:
+            self._original["state"].update(self._changes["state"])
 
     def obstacle(self) -> str | None:
         """What the app has done with the request that rules out sharing its response."""
         # Session middleware further out adds its cookie where we cannot see it.
         if self._session is not None and session_state(self.scope) != self._session:
             return "session"
-        if isinstance(state := self._changes.get("state"), _State) and state.was_missed:
+        if isinstance(state := self._changes.get("state"), _State) and state.personal_read is not None:
+            _report_state(self._section.policy.name, state.personal_read)
             return "state"
         if self._section.anyone:
             return None
@@ -112,7 +139,8 @@ class SharedRequest:
     def is_echoed_in(self, headers: Headers, body: bytes) -> bool:
         """Whether the response may show a tracing header that is not in its key."""
         in_the_key = {*self._varied, *(name for name, _ in self._keyed)}
-        if not (marks := Marks([header for header in self._headers if header[0] not in in_the_key])):
+        shown = [header for header in self._headers if header[0] not in in_the_key]
+        if not (marks := Marks(shown, self._ids.values())):
             return False
         content = decoded(headers, body, self._section.engine.options.max_size)
         values = b"\n".join(value for _, value in split_off_tracing(headers)[0])
@@ -122,10 +150,13 @@ class SharedRequest:
         """The response as it is stored, and as this request's own client gets it."""
         shared, own = split_off_tracing(headers)
         stored = Stored.of(status, shared, body, self._headers, freshness, self._section.engine.clock.now())
+        if self._was_personal(stored.vary):
+            signpost = replace(stored, body=b"", vary=(IMPERSONAL, *stored.vary), selector="nobody")
+            return signpost, signpost
         # The app has seen these, so they belong to the key even if this response does not say so.
-        if extra := {name for name, _ in self._headers} - {
-            name for name, _ in self._shown_headers((), False)
-        }:
+        impersonal = {IMPERSONAL}.intersection(self._varied)
+        usual = self._shown_headers(impersonal, False)
+        if extra := impersonal.union(header[0] for header in self._headers if header not in usual):
             vary = tuple(sorted(extra.intersection(self._varied).union(stored.vary)))
             stored = replace(stored, vary=vary, selector=selector(vary, self._headers))
         answer = stored
@@ -134,6 +165,15 @@ class SharedRequest:
             stored = replace(stored, headers=_varying_on_cookie(stored.headers))
             answer = stored if "session" in self._changes else answer
         return stored, replace(answer, headers=(*answer.headers, *own)) if own else answer
+
+    def _was_personal(self, vary: Collection[bytes]) -> bool:
+        """Whether the app has seen something personal that the response does not vary on."""
+        if self._section.is_anonymous or IMPERSONAL in self._varied:
+            return False
+        allowed = self._shown_headers({IMPERSONAL, *self._varied, *vary}, self._traces)
+        # A header that is varied on comes as it was sent, so only Cookie is compared by value.
+        names = {name for name, _ in allowed} - {b"cookie"}
+        return any(header[0] not in names and header not in allowed for header in self._headers)
 
     def _shown_headers(self, varied: Collection[bytes], traces: bool) -> list[Header]:
         scope = self._original
@@ -153,11 +193,36 @@ class SharedRequest:
             changes["user"] = UnauthenticatedUser() if isinstance(scope["user"], BaseUser) else None
         if "auth" in scope:
             changes["auth"] = AuthCredentials() if isinstance(scope["auth"], AuthCredentials) else None
-        if scope.get("state") and (
-            section.screen.has_strangers(scope["headers"]) or unkeyed_credential(scope, ())
-        ):
-            changes["state"] = _State(scope["state"], section.site.lifespan_state)
         return changes
+
+    def _state(self) -> dict[str, Any]:
+        scope, section = self._original, self._section
+        state, of_lifespan = scope["state"], section.site.lifespan_state
+        if section.screen.is_of_one_user(self._keyed) or (user_id(scope) and not section.anyone):
+            return dict(state)
+        # Even a connection may then be the user's own.
+        may_be_a_user = section.anyone and (
+            section.screen.has_strangers(scope["headers"]) or unkeyed_credential(scope, ())
+        )
+        partition = section.engine.partition
+        words = words_of_the_key(scope, self._keyed, str(partition()) if partition else "")
+
+        def is_shown(name: str, value: object) -> bool:
+            if name in self._ids or (name in of_lifespan and of_lifespan[name] is value):
+                return True
+            return not may_be_a_user and describes_nobody(value, words)
+
+        return _State(state, is_shown)
+
+
+@lru_cache(maxsize=100)
+def _report_state(rule: str, name: str) -> None:
+    logger.warning(
+        "a page of %s is not shared, as it reads %r in request.state, which may describe one client. If it"
+        " does not, move the middleware that sets it inside CacheMiddleware, or keep it in app.state",
+        rule,
+        name,
+    )
 
 
 def _varying_on_cookie(headers: Headers) -> tuple[Header, ...]:

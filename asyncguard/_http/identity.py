@@ -1,5 +1,6 @@
-"""Credentials that other middleware, or the server, has put into the scope."""
+"""What other middleware, or the server, has put into the scope about a client."""
 
+import re
 from uuid import UUID
 
 from starlette.types import Scope
@@ -7,7 +8,9 @@ from starlette.types import Scope
 from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Headers
 
-_NO_CREDENTIALS = (known.HARMLESS, known.ORIGIN, known.SELECTING, known.TRACING)
+_NO_CREDENTIALS = (known.HARMLESS, known.PERSONAL, known.ORIGIN, known.SELECTING, known.TRACING)
+_OF_A_RESOURCE = ("__aenter__", "__enter__", "aclose", "close", "dispose")
+_PLAIN = (str, bytes, int, float, tuple, list, dict, set, frozenset)
 
 
 def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
@@ -45,6 +48,21 @@ def user_id(scope: Scope) -> str:
 def session_state(scope: Scope) -> str | None:
     """Changes when the app writes to the session."""
     return repr(scope["session"]) if "session" in scope else None
+
+
+def words_of_the_key(scope: Scope, keyed: Headers, partition: str) -> set[str]:
+    """What outer middleware may have taken from the key, such as a tenant from the host."""
+    values = {name: value.decode("latin-1") for name, value in keyed}
+    place = "/".join([values.get(b"host", ""), scope["path"], partition])
+    return {partition, *values.values(), *re.split(r"[./:]", place)}
+
+
+def describes_nobody(value: object, words_of_the_key: set[str]) -> bool:
+    """Whether a value in `request.state` is empty, a guest, in the key, or a resource, as a pool is."""
+    if value is None or isinstance(value, _PLAIN):
+        return not value or (isinstance(value, str) and value in words_of_the_key)
+    is_resource = callable(value) or any(hasattr(type(value), name) for name in _OF_A_RESOURCE)
+    return is_resource or not _is_authenticated(value)
 
 
 def _is_authenticated(user: object) -> bool:

@@ -2,8 +2,12 @@
 
 import asyncio
 import gzip
+import html
+import io
 import random
 import re
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 from starlette.applications import Starlette
@@ -57,10 +61,108 @@ async def test_the_app_sees_the_key_and_tracing_headers(cache):
 
 
 async def test_with_no_ttl_the_app_sees_the_request(cache):
-    origin = Origin(headers={"cache-control": "max-age=60"})
-    await visit(site(origin, cache, ttl=None), "/", {"referer": "a", "cookie": "_ga=1"})
+    headers = {
+        "referer": "a",
+        "cookie": "_ga=1",
+        "cf-ipcity": "Ulm",
+        "forwarded": "for=192.0.2.1",
+        "host": "a",
+    }
+    await visit(site(origin := Origin(), cache, ttl=None), "/", headers)
     (request,) = origin.requests
-    assert (request.headers["referer"], request.cookies, request.client) == ("a", {"_ga": "1"}, ADDRESS)
+    assert (dict(request.headers), request.client) == (headers, ADDRESS)
+
+
+PERSONAL = {"cf-ipcity": "{}", "hx-current-url": "/{}", "baggage": "user={}", "cookie": "OptanonConsent={}"}
+
+
+@pytest.mark.parametrize("name", PERSONAL)
+@pytest.mark.parametrize("control", ["max-age=60", "no-cache"])
+async def test_with_no_ttl_a_shared_page_is_made_without_what_is_personal(cache, other_cache, name, control):
+    origin = printing(lambda request: request.headers.get(name), **{"cache-control": control, "etag": '"1"'})
+    apps = [site(origin, worker, ttl=None) for worker in (cache, other_cache)]
+    crowd = [visit(apps[number % 2], "/", {name: PERSONAL[name].format(number)}) for number in range(10)]
+    assert {reply.text for reply in [*await asyncio.gather(*crowd), await visit(apps[0])]} == {"None"}
+    assert control == "no-cache" or origin.calls == 2
+
+
+@pytest.mark.parametrize("name", PERSONAL)
+async def test_with_no_ttl_a_page_may_vary_on_what_is_personal(cache, name):
+    origin = printing(lambda request: request.headers.get(name), vary=name, **{"cache-control": "max-age=60"})
+    app = site(origin, cache, ttl=None)
+    for value in map(PERSONAL[name].format, "abab"):
+        reply = await visit(app, "/", {name: value, "fly-client-ip": f"192.0.2.{origin.calls}"})
+        assert reply.text == value
+    assert reply.outcome == "hit"
+
+
+async def test_with_no_ttl_a_page_that_turns_private_sees_its_client_again(cache):
+    headers = {"cache-control": "max-age=60"}
+    origin = Origin(lambda request: PlainTextResponse(request.headers.get("cf-ipcity", "-"), headers=headers))
+    app = site(origin, cache, ttl=None)
+    assert (await visit(app, "/", {"cf-ipcity": "Ulm"})).text == "-"
+    headers["cache-control"] = "private"
+    await cache.invalidate_path("/")
+    assert (await visit(app, "/", {"cf-ipcity": "Ulm"})).text == "Ulm"
+
+
+def with_state(app, make):
+    async def outer(scope, receive, send):
+        scope.setdefault("state", {}).update(make(scope))
+        await app(scope, receive, send)
+
+    return outer
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: [text], lambda text: SimpleNamespace(address=text)])
+@pytest.mark.parametrize("option", [{}, {"anyone": True}, {"vary": ["cookie"]}])
+async def test_state_about_an_anonymous_client_reaches_no_other(cache, wrap, option):
+    app = site(printing(lambda request: request.state.place), cache, **option)
+    app = with_state(app, lambda scope: {"place": wrap(scope["client"][0])})
+    for address in ("192.0.2.1", "192.0.2.2"):
+        reply = await visit(app, "/", {"cookie": "cookieconsent_status=allow"}, client=(address, 1))
+        assert (reply.text, reply.outcome) == (str(wrap(address)), 'fwd=uri-miss; detail="state"')
+
+
+async def test_state_that_keeps_a_page_from_being_shared_is_named_once(cache, caplog):
+    app = site(printing(lambda request: "nonce" in request.scope["state"]), cache)
+    for url in ("/a", "/b"):
+        assert (await visit(app, url, state={"nonce": "abc"})).text == "True"
+    assert caplog.text.count("reads 'nonce' in request.state") == 1
+
+
+@pytest.mark.parametrize("value", [None, False, "shop", UnauthenticatedUser(), io.StringIO()])
+async def test_state_that_describes_nobody_costs_no_hit(cache, value):
+    app = site(
+        printing(lambda request: request.state.value is value and bool(request.state.request_id)), cache
+    )
+    app = with_state(
+        app, lambda scope: {"value": value, "request_id": str(uuid4()), "unread": scope["client"]}
+    )
+    replies = [await visit(app), await visit(app)]
+    assert [(reply.text, reply.outcome) for reply in replies] == [
+        ("True", "fwd=uri-miss; stored"),
+        ("True", "hit"),
+    ]
+
+
+async def test_a_request_id_in_the_state_is_not_replayed(cache):
+    app = site(printing(lambda request: request.state.request_id), cache)
+    for own in ("request-1", "request-2", "request-3"):
+        assert (await visit(app, state={"request_id": own})).text == own
+
+
+@pytest.mark.parametrize("name", ["authorization", "x-token"])
+async def test_a_users_own_copy_may_show_that_users_state(cache, name):
+    app = site(printing(lambda request: request.state.name), cache, {"credentials": ["x-token"]}, vary=[name])
+    replies = [await visit(app, "/", {name: user}, state={"name": user.upper()}) for user in "aba"]
+    assert ([reply.text for reply in replies], replies[-1].outcome) == (["A", "B", "A"], "hit")
+
+
+async def test_a_tracing_header_that_a_page_would_escape_is_not_shown(cache):
+    app = site(printing(lambda request: html.escape(request.headers.get("x-request-id", ""))), cache)
+    await visit(app, "/", {"x-request-id": "<ann's text>"})
+    assert (await visit(app)).text == ""
 
 
 def signing_in(app):
@@ -254,10 +356,10 @@ async def test_query_names_the_parameters_that_count(cache):
     assert (await visit(app, "/?page=1&junk=9")).outcome == "hit"
 
 
-@pytest.mark.parametrize("name", ["api_key", "API_KEY", "access%5Ftoken", "sig"])
+@pytest.mark.parametrize("name", ["api_key", "API_KEY", "access%5Ftoken", "X-Amz-Signature", "seal"])
 @pytest.mark.parametrize("option", [{}, {"query": ["page"]}, {"ignore_query": ["*"]}])
 async def test_a_credential_in_the_query_is_checked_every_time(cache, name, option):
-    app = site(origin := Origin(), cache, {"credentials": ["query:sig"]}, **option)
+    app = site(origin := Origin(), cache, {"credentials": ["query:seal"]}, **option)
     assert (await visit(app, f"/?{name}=1")).outcome.startswith('fwd=bypass; detail="query ')
     origin.status = 401
     assert (await visit(app, f"/?{name}=1")).status == 401
@@ -273,8 +375,9 @@ async def test_with_credentials_named_the_rest_shares_unseen(cache, ttl):
     origin = Origin(headers={"cache-control": "max-age=60"})
     app = site(origin, cache, {"credentials": ["Cookie: sid", " X-Token"]}, ttl=ttl)
     for number in range(3):
-        assert (await visit(app, "/", {"x-foo": str(number), "cookie": f"new={number}"})).text == "1"
-    assert {"x-foo", "cookie"}.isdisjoint(origin.requests[0].headers)
+        reply = await visit(app, "/", {"x-foo": str(number), "cookie": f"new={number}"})
+        assert reply.text == ("1" if ttl else "2")
+    assert {"x-foo", "cookie"}.isdisjoint(origin.requests[-1].headers)
     for headers in (
         {"cookie": "new=1; sid=2"},
         {"x-token": "1"},
@@ -366,6 +469,7 @@ PLACES = """
     referer user-agent x-forwarded-for x-real-ip x-request-id traceparent tracestate accept-encoding
     accept-language authorization x-foo x-app-build cookie:_ga cookie:lang cookie:theme cookie:sid
     query:utm_source query:page query:api_key query:junk forwarded client
+    cf-ipcity baggage hx-current-url hx-target x-vercel-id cookie:OptanonConsent
     """.split()  # noqa: SIM905
 
 
@@ -412,12 +516,14 @@ async def test_nothing_outside_the_key_reaches_another_client(cache, seed):
 
     def echo(request):
         user = request.user
-        seen = repr((request.scope, user.display_name, request.auth.scopes))
+        address = request.state.address if chance.random() < 0.05 else None
+        seen = repr((request.scope, user.display_name, request.auth.scopes, address))
         headers = {"vary": vary, "x-seen": ",".join(re.findall(r"secret\w+", seen))}
         return PlainTextResponse(seen, chance.choice([200, 200, 200, 301, 404]), headers)
 
     rule, middleware = options_at_random(chance)
     app = signing_in(site(Origin(echo), cache, middleware, **rule))
+    app = with_state(app, lambda scope: {"address": scope["client"][0].removeprefix("proxy")})
     outcomes = []
 
     async def client(number):

@@ -28,6 +28,7 @@ def _all(meaning: str) -> Names:
 
 
 HARMLESS = _all("harmless")
+PERSONAL = _all("personal")
 TRACING = _all("tracing")
 ORIGIN = _all("origin")
 SELECTING = _all("selecting")

@@ -13,6 +13,7 @@ from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, Headers
 from asyncguard._http.rules.known import Names
 from asyncguard._http.rules.memo import Memo
+from asyncguard._http.rules.tracing import is_opaque
 
 NEGOTIATED = frozenset({b"accept", b"accept-language"})
 """In the key under a rule's `ttl`: an app that never asked to be cached has no reason to send `Vary`."""
@@ -26,7 +27,13 @@ FOR_THE_APP = frozenset({b"content-length", b"if-match", b"if-unmodified-since",
 ONE_COOKIE = b"cookie:"
 """With a cookie's name after it, it stands for that cookie among the headers of a key."""
 
-_FORWARDED_NODE = re.compile(rb'(?<![^;, ])(?:for|by)=(?:"[\w.:\[\]-]*+"|[\w.-]*+)(?![^;, ])', re.IGNORECASE)
+IMPERSONAL = b":impersonal"
+"""Among the headers that a page varies on, it says to make the page without the personal ones."""
+
+# Vercel adds `sig` and `exp`, which differ for each request.
+_FORWARDED_NODE = re.compile(
+    rb'(?<![^;, ])(?:for|by|sig|exp)=(?:"[\w.:\[\]-]*+"|[\w.:\[\]+/=-]*+)(?![^;, ])', re.IGNORECASE
+)
 # Some parsers also split at a space or a comma, and would find a session in "_ga=1 session=2".
 _COOKIE_NAME = re.compile(rb"(?:^|;)\s*+(=|[^;=]++)|(?<=[,\s])([\w.-]++)(?=\s*+=)")
 _USUAL_CODINGS = re.compile(
@@ -37,6 +44,7 @@ _DEFAULT_PORTS = {"http": b":80", "https": b":443"}
 
 class Kind(enum.Enum):
     HARMLESS = enum.auto()
+    PERSONAL = enum.auto()
     TRACING = enum.auto()
     KEYED = enum.auto()
     CONDITION = enum.auto()
@@ -46,7 +54,7 @@ class Kind(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-HARMLESS, TRACING, KEYED, CONDITION, _FOR_THE_APP, COOKIES, CREDENTIAL, UNKNOWN = Kind
+HARMLESS, PERSONAL, TRACING, KEYED, CONDITION, _FOR_THE_APP, COOKIES, CREDENTIAL, UNKNOWN = Kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,15 +103,15 @@ class Screen:
         )
         self._harmless = frozenset(
             name
-            for name in known.HARMLESS.exact | known.TRACING.exact
-            if self._kind(name) in (HARMLESS, TRACING)
+            for name in known.HARMLESS.exact | known.PERSONAL.exact | known.TRACING.exact
+            if self._kind(name) in (HARMLESS, PERSONAL, TRACING)
         )
-        # With no ttl the app states its own terms, and for that it must see what they are about.
-        self._shown: tuple[Kind, ...] = (KEYED,)
+        self._shown: tuple[Kind, ...] = (KEYED,)  # to a call that makes a shared page
+        self._shown_at_first: tuple[Kind, ...] = self._shown
         if not is_anonymous:
-            self._shown += (
-                (HARMLESS, CREDENTIAL) if lists.names_all_credentials else (HARMLESS, CREDENTIAL, UNKNOWN)
-            )
+            # The app states its own terms, and for that it must see what they are about.
+            self._shown += (HARMLESS, CREDENTIAL) + (() if lists.names_all_credentials else (UNKNOWN,))
+            self._shown_at_first = (*self._shown, PERSONAL, UNKNOWN)
 
     def sort(self, headers: Headers) -> tuple[list[Header], list[Header]] | bytes:
         """The headers for the key and the conditions, or the name of one that rules out sharing."""
@@ -131,12 +139,17 @@ class Screen:
     ) -> list[Header]:
         """The headers of a request that fills the cache. `varied` are those that the page's `Vary` names."""
         shown: list[Header] = []
+        kinds = self._shown if IMPERSONAL in varied else self._shown_at_first
         for name, value in headers:
             kind = self._kinds[name]
-            if kind is COOKIES or name in varied:
+            if kind is COOKIES:
+                is_whole = name in varied and UNKNOWN in kinds
+                shown += [(name, value)] if is_whole else self._only(kinds, value)
+            elif name in varied:
                 shown += self.selecting([(name, value)])
-            elif kind in self._shown or (kind is TRACING and traces):
-                shown.append((name, plain_value(name, value, scheme)))
+            elif kind in kinds or (kind is TRACING and traces and is_opaque(value)):
+                is_as_sent = name == b"forwarded" and not self._is_anonymous
+                shown.append((name, value if is_as_sent else plain_value(name, value, scheme)))
             elif name == b"accept-encoding" and _USUAL_CODINGS.fullmatch(value):
                 # An encoded response always varies on it. Without it, compression inside would stop.
                 shown.append((name, value))
@@ -149,8 +162,7 @@ class Screen:
         kinds, found = self._kinds, []
         for header in headers:
             if (kind := kinds[header[0]]) is COOKIES:
-                if cookies := [b"%b=%b" % cookie for cookie in self._shown_cookies(header[1])]:
-                    found.append((b"cookie", b"; ".join(cookies)))
+                found += self._only(self._shown, header[1])
             elif kind is not CREDENTIAL or kind in self._shown:
                 found.append(header)
         return found
@@ -163,6 +175,22 @@ class Screen:
                 kinds.update(self._cookie_kinds[each] for each in _cookie_names(value))
         return CREDENTIAL in kinds or UNKNOWN in kinds
 
+    def is_of_one_user(self, keyed: Headers) -> bool:
+        """Whether a key holds a credential."""
+        for name, value in keyed:
+            if name == b"cookie":
+                is_one = any(
+                    self._cookie_kinds[each] in (CREDENTIAL, UNKNOWN) for each in _cookie_names(value)
+                )
+            elif name.startswith(ONE_COOKIE):
+                cookie = name.removeprefix(ONE_COOKIE)
+                is_one = cookie in known.CREDENTIAL_COOKIES or cookie in self._credential_cookies
+            else:
+                is_one = name in known.CREDENTIALS or name in self._credentials
+            if is_one:
+                return True
+        return False
+
     def _sort_cookies(self, header: bytes, keyed: list[Header]) -> bytes | None:
         kinds, refused = self._cookie_kinds, self._refused
         for name in _cookie_names(header) if refused else ():
@@ -172,10 +200,15 @@ class Screen:
             keyed += [(ONE_COOKIE + name, value) for name, value in _cookies(header) if kinds[name] is KEYED]
         return None
 
-    def _shown_cookies(self, header: bytes) -> list[Header]:
+    def _only(self, kinds: Container[Kind], header: bytes) -> list[Header]:
+        """A Cookie header with the cookies of these kinds, or none."""
         if self._is_anonymous and not self._has_keyed_cookies:
             return []
-        return [cookie for cookie in _cookies(header) if self._cookie_kinds[cookie[0]] in self._shown]
+        cookies = _cookies(header)
+        kept = [cookie for cookie in cookies if self._cookie_kinds[cookie[0]] in kinds]
+        if kept == cookies and not self._is_anonymous:
+            return [(b"cookie", header)]
+        return [(b"cookie", b"; ".join(b"%b=%b" % cookie for cookie in kept))] if kept else []
 
     def _kind(self, name: bytes) -> Kind:
         # ASGI lets a server keep capitals, and "Host" would miss the key. A colon would pass for a cookie.
@@ -187,17 +220,20 @@ class Screen:
             return KEYED
         if name == b"cookie":
             return COOKIES
-        if name in self._credentials:
+        # A pattern such as "cf-*" is not meant for the credentials that it happens to cover.
+        if name in self._credentials or (
+            name in known.CREDENTIALS and name not in self._ignored_headers.exact
+        ):
             return CREDENTIAL
         if name in known.TRACING:
             return TRACING
         return HARMLESS if name in self._ignored_headers else self._usual_kind(name)
 
     def _usual_kind(self, name: bytes) -> Kind:
-        if name in known.CREDENTIALS:
-            return CREDENTIAL
         if name in known.SELECTING or (self._is_anonymous and name in NEGOTIATED):
             return KEYED
+        if name in known.PERSONAL:
+            return PERSONAL
         return HARMLESS if name in known.HARMLESS else UNKNOWN
 
     def _cookie_kind(self, name: bytes) -> Kind:
@@ -205,11 +241,11 @@ class Screen:
             return KEYED
         if name in self._credential_cookies:
             return CREDENTIAL
+        if name in known.CREDENTIAL_COOKIES and name not in self._ignored_cookies.exact:
+            return CREDENTIAL
         if name in self._ignored_cookies:
             return HARMLESS
-        if name in known.CREDENTIAL_COOKIES:
-            return CREDENTIAL
-        return HARMLESS if name in known.COOKIES else UNKNOWN
+        return PERSONAL if name in known.COOKIES else UNKNOWN
 
 
 def plain_value(name: bytes, value: bytes, scheme: str) -> bytes:

@@ -1,5 +1,6 @@
 import pytest
 
+from asyncguard._http.rules import known
 from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.fields import directives, end_to_end, http_date, printable_name
 from asyncguard._http.rules.freshness import Defaults, Freshness, assess
@@ -181,6 +182,41 @@ def test_ignored_names_are_harmless_unless_they_are_in_the_key():
     )
     for _ in range(2):
         assert screen.sort(request) == (headers("x-app-tenant: a"), headers("range: bytes=1-"))
+
+
+HEADER_MEANINGS = ("harmless", "personal", "tracing", "origin", "selecting", "credentials")
+
+
+@pytest.mark.parametrize("meanings", [HEADER_MEANINGS, ("cookies", "credential_cookies")])
+def test_no_name_or_pattern_in_the_table_has_two_meanings(meanings):
+    names = {meaning: getattr(known, meaning.upper()) for meaning in meanings}
+    for meaning, own in names.items():
+        for text in own.texts:
+            example = text.replace("*", "x").encode()
+            assert [each for each in meanings if text.encode() in names[each] or example in names[each]] == [
+                meaning
+            ]
+
+
+def test_the_table_is_well_formed():
+    for software in known.SOFTWARE.values():
+        assert software["docs"].startswith("https://")
+        assert set(software) <= {
+            "docs",
+            *HEADER_MEANINGS,
+            "cookies",
+            "credential_cookies",
+            "credential_query",
+        }
+        for meaning in (*HEADER_MEANINGS, "credential_query"):
+            assert all(name == name.lower() for name in software.get(meaning, ()))
+
+
+def test_a_pattern_of_the_users_covers_no_known_credential():
+    screen = Screen(Lists(ignore_headers=("cf-*", "x-csrf-token"), ignore_cookies=("s*", "csrftoken")))
+    assert screen.sort(headers("cf-access-jwt-assertion: 1")) == b"cf-access-jwt-assertion"
+    assert screen.sort(headers("cookie: skin=1; sessionid=1")) == b"cookie:sessionid"
+    assert screen.sort(headers("cf-new: 1", "x-csrf-token: 1", "cookie: skin=1; csrftoken=1")) == ([], [])
 
 
 def test_forwarded_is_in_the_key_without_its_addresses():
