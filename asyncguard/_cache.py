@@ -5,14 +5,16 @@ import enum
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 from urllib.parse import unquote, urlsplit
+from weakref import WeakSet
 
 from asyncguard._backend import Backend
 from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.public import BloomFilter, Id
 from asyncguard._bloom.scan import Source
 from asyncguard._core.nesting import bypassing
+from asyncguard._core.partition import in_any_partition
 from asyncguard._core.stats import Stats
 from asyncguard._core.tags import EVERYTHING
 from asyncguard._functions.decorate import Decorators
@@ -23,7 +25,14 @@ from asyncguard._redis.client.address import Location
 from asyncguard._redis.client.late_address import address_or_late
 from asyncguard._sync.blocking import Blocking
 
+if TYPE_CHECKING:  # Scripts and workers need not pay for importing the HTTP front.
+    from starlette.responses import Response
+    from starlette.types import ASGIApp
+
+    from asyncguard._http.pages import Page
+
 T = TypeVar("T")
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
 class _Omitted(enum.Enum):
@@ -90,6 +99,8 @@ class Cache:
         self._engine = self._backend.engine
         self._decorators = Decorators(self._engine, self._backend)
         self._get_or_load = GetOrLoad(self._engine)
+        self._pages: WeakSet[Page] = WeakSet()
+        self._loaders: WeakSet[Any] = WeakSet()  # A route that holds one of these goes around its cache.
         self.sync = BlockingCache(self)
 
     def __repr__(self) -> str:
@@ -122,6 +133,10 @@ class Cache:
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """For `Starlette(lifespan=...)`: runs the background work, and closes cleanly."""
+        if app is not None:
+            from asyncguard._http.middleware import check_app
+
+            check_app(app, self)
         async with self:
             yield
 
@@ -166,7 +181,50 @@ class Cache:
             codec: `SignedPickle(secret)` stores any object. Default: None, the built-in codec.
         """
         keys = {"key": key, "ignore": ignore, "tags": tags, "member": member}
-        return cast("Decorator", self._decorators.cached(LoadOptions.given("cached", ttl, options), keys))
+        decorate = self._decorators.cached(LoadOptions.given("cached", ttl, options), keys)
+
+        def decorator(target: Any) -> Any:
+            if inspect.isfunction(target):
+                self._loaders.add(target)
+            return decorate(target)
+
+        return cast("Decorator", decorator)
+
+    def page(
+        self,
+        *,
+        ttl: Duration | None = None,
+        null_ttl: Duration | None = None,
+        browser_ttl: Duration | None = None,
+        vary: Iterable[str] = (),
+        anyone: bool = False,
+        query: Iterable[str] | None = None,
+        ignore_query: Iterable[str] = (),
+        store_if: "Callable[[Response], bool | Awaitable[bool]] | None" = None,
+        invalidate_on: Iterable[str] | None = None,
+        tags: Iterable[str] = (),
+        bloom: BloomFilter | None = None,
+        member: str | None = None,
+        not_found: "ASGIApp | None" = None,
+        stale_while_revalidate: Duration = 0,
+        stale_if_error: Duration = 0,
+        jitter: float = 0.1,
+        lock_ttl: Duration = 5,
+        takeover: Duration = 30,
+        max_loads: int | None = None,
+        max_wait: Duration | None = None,
+        version: str | int | None = None,
+        track: bool = True,
+    ) -> Callable[[Endpoint], Endpoint]:
+        """Cache the responses of a Starlette or FastAPI endpoint. The app needs a `CacheMiddleware`.
+
+        It goes on a function or an `HTTPEndpoint`, above or below `@app.get`, and covers exactly its routes.
+        The options are those of `Rule`. `tags` and `member` see the path's parameters, with their types.
+        """
+        options = {name: value for name, value in locals().items() if name != "self"}
+        from asyncguard._http.pages import declaring
+
+        return declaring(self._engine, options, self._pages.add)
 
     @shows_options(LoadOptions, LoadKeywords, without="not_found")
     def cached_many(
@@ -249,7 +307,8 @@ class Cache:
 
         What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
         """
-        named = {tag: self._engine.tag_changes(tag) for tag in _checked_tags("invalidate_tags", tags)}
+        engine, tags = self._engine, _checked_tags("invalidate_tags", tags)
+        named = {tag: in_any_partition(engine.partition, engine.tag_changes(tag)) for tag in tags}
         return await self._engine.invalidate_named("tag", named, literal)
 
     def add_tags(self, *tags: str) -> None:
@@ -272,6 +331,7 @@ class Cache:
         )
         # Whether "%20" was meant literally cannot be known, and dropping both is harmless.
         changes = self._engine.path_changes({path, path.partition("?")[0], plain, unquote(plain)})
+        changes = in_any_partition(self._engine.partition, changes)
         return await self._engine.invalidate_named("path", {plain: changes}, literal)
 
     async def clear(self) -> bool:

@@ -140,6 +140,14 @@ def test_every_option_is_explained(thing):
     assert not inspect.signature(thing).parameters.keys() - explained(thing) - {"path"}
 
 
+def test_a_page_has_the_options_of_a_rule():
+    def options(thing):
+        parameters = inspect.signature(thing).parameters.values()
+        return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+    assert options(cache.page) == options(Rule)
+
+
 def test_a_repr_says_which_one_it_is():
     assert repr(Cache(namespace="shop")) == "<asyncguard.Cache 'shop' in this process>"
     assert "'users'" in repr(users) and "'users'" in repr(users.sync)

@@ -22,7 +22,7 @@ _FRAMEWORKS = frozenset({"asyncguard", "django", "fastapi", "litestar", "quart",
 def owner_of(app: object) -> str:
     parts = list(_parts(app, {}))
     names = {text for part in parts for text in _names(part)}
-    handlers = {each for part in parts if not _inside(part) and (each := _own_function(part))}
+    handlers = {each for part in parts if not inside(part) and (each := _own_function(part))}
     names.update(f"{_module(each)}.{each.__qualname__}" for each in handlers)
     if len(handlers) < _ENOUGH_ROUTES:
         names.update(map(_source, handlers))
@@ -33,11 +33,11 @@ def _parts(part: object, seen: dict[int, object]) -> Iterator[object]:
     if id(part) not in seen:
         seen[id(part)] = part
         yield part
-        for inner in _inside(part):
+        for inner in inside(part):
             yield from _parts(inner, seen)
 
 
-def _inside(part: Any) -> list[object]:
+def inside(part: Any) -> list[object]:
     if isinstance(part, partial):
         return [part.func]
     if inspect.ismethod(part) and part.__name__ in ("__call__", "asgi_app"):

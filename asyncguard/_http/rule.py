@@ -1,7 +1,7 @@
 """`Rule`: which paths the middleware takes, and how it treats them."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from starlette.responses import Response
 from starlette.routing import compile_path
@@ -9,6 +9,8 @@ from starlette.types import ASGIApp
 
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._core.lifetimes import LifetimeRule
+from asyncguard._http.dependants import Types
+from asyncguard._http.routes import without_names
 from asyncguard._http.rules.fields import TOKEN
 from asyncguard._http.rules.freshness import Defaults
 from asyncguard._http.rules.sharing import CONDITIONS, FOR_THE_APP, ONE_COOKIE
@@ -16,6 +18,9 @@ from asyncguard._http.rules.stored import PageCodec
 from asyncguard._keys import Template
 from asyncguard._options import Duration, LoadOptions, seconds, switch
 
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PROPFIND", "QUERY", "TRACE"})
+
+_FOREIGN_PARAMETER = re.compile(r"<(?:\w+:)?\w+>|(?<=/):[A-Za-z_]\w*")
 _MAX_LOADS = 100
 _CODEC = PageCodec()
 
@@ -34,6 +39,8 @@ class Rule:
         query: The query parameters, or patterns, that change the response. By default, all.
         ignore_query: Query parameters, or patterns such as `"utm_*"`, that do not change the response.
         store_if: A function that gets a whole `Response` and says whether to store it.
+        invalidate_on: The methods that drop a page when they succeed, such as `["PUT", "DELETE"]`. By
+            default, all that are not read-only.
         tags: Templates over the path's parameters, for `Cache.invalidate_tags`.
         bloom: A filter of the ids that exist. Others get `not_found`, and the app is not called.
         member: A template for that id, where the path has several parameters.
@@ -48,9 +55,13 @@ class Rule:
         jitter: Each lifetime is shortened by a random share up to this.
         lock_ttl: How long a dead process can hold a lock. A live one renews it.
         takeover: How long a call of the app may run before one waiting request starts another.
-        version: A page of another version is a miss.
+        version: A page of another version is a miss. By default it is the middleware's.
         track: False lets a page live by its own `ttl` and tags, whatever cached calls it was built from.
     """
+
+    _names: Collection[str] | None  # that its templates may use
+    _of_hosts: tuple[str, ...] = ()  # those among them that come from a `Host` route
+    _types = Types()
 
     def __init__(
         self,
@@ -64,6 +75,7 @@ class Rule:
         query: Iterable[str] | None = None,
         ignore_query: Iterable[str] = (),
         store_if: Callable[[Response], bool | Awaitable[bool]] | None = None,
+        invalidate_on: Iterable[str] | None = None,
         tags: Iterable[str] = (),
         bloom: BloomFilter | None = None,
         member: str | None = None,
@@ -89,9 +101,8 @@ class Rule:
         if store_if is not None and not callable(store_if):
             raise TypeError(f"store_if must be a function of the response, not {store_if!r}")
         self._store_if = store_if
-        self._tags = [
-            Template(tag, self._converters, option="tags") for tag in texts("tags", tags, "products")
-        ]
+        self._invalidate_on = None if invalidate_on is None else _methods(invalidate_on)
+        self._tags = [Template(tag, self._names, option="tags") for tag in texts("tags", tags, "products")]
         self._bloom = bloom
         self._member = self._compile_member(member, not_found)
         self._not_found = not_found
@@ -132,10 +143,15 @@ class Rule:
             self._regex, self._format, self._converters = compile_path(path)
         except (AssertionError, KeyError, ValueError) as error:
             raise ValueError(f"the path {path!r} is not a Starlette pattern: {error}") from None
-        self._pattern = re.sub(r"\(\?P<\w+>", "(?:", self._regex.pattern)  # with no parameter names
+        self._pattern, self._names = without_names(self._regex), self._converters
         literals = self._format
         for name in self._converters:
             literals = literals.replace(f"{{{name}}}", "")
+        if foreign := _FOREIGN_PARAMETER.search(literals):
+            raise ValueError(
+                f"the path {path!r} would match only itself, as {foreign[0]} is not Starlette's way to write"
+                ' a parameter. Write "{id}" or "{id:int}", whatever the framework'
+            )
         if not set(literals).isdisjoint("*?{}"):
             raise ValueError(
                 f'the path {path!r} would match only itself. Write a parameter as "{{id}}" '
@@ -157,7 +173,7 @@ class Rule:
             )
         if member is None and len(self._converters) == 1:
             member = "{{{}}}".format(*self._converters)
-        template = None if member is None else Template(member, self._converters, option="member")
+        template = None if member is None else Template(member, self._names, option="member")
         if template is None or not template.fields:
             raise ValueError(
                 f'bloom= needs the id among the parameters of {self.path!r}, as in member="{{id}}"'
@@ -171,6 +187,16 @@ def texts(option: str, values: Iterable[str], example: str) -> tuple[str, ...]:
         if all(isinstance(value, str) and value for value in found):
             return found
     raise TypeError(f'{option} must be a list of strings, such as ["{example}"], not {values!r}')
+
+
+def _methods(given: Iterable[str]) -> frozenset[str]:
+    methods = frozenset(text.strip().upper() for text in texts("invalidate_on", given, "POST"))
+    for method in sorted(methods):
+        if method in SAFE_METHODS or "*" in method or not TOKEN.fullmatch(method.encode(errors="replace")):
+            raise ValueError(
+                f'invalidate_on takes methods that write, one in each string, such as "PUT", not {method!r}'
+            )
+    return methods
 
 
 def _header_name(text: str) -> bytes:

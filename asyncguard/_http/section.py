@@ -1,7 +1,7 @@
 """A rule bound to a cache: the keys, tags and members of its requests."""
 
-import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,11 +10,13 @@ from starlette.types import ASGIApp, Scope
 
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Member
+from asyncguard._core.tags import path_tag, user_tag
 from asyncguard._core.variants import Terms
 from asyncguard._http.delivery import Delivery
 from asyncguard._http.hints import Hints
 from asyncguard._http.identity import user_id
 from asyncguard._http.nesting import FILLING, Filling
+from asyncguard._http.routes import route_path
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.memo import Memo
@@ -37,15 +39,6 @@ def _key(parts: tuple[Any, ...]) -> str:
 _KEYS = Memo(_key)
 
 
-def route_path(scope: Scope) -> str:
-    """The path below the root, as Starlette's routes see it. Only some servers put the root into `path`."""
-    path: str = scope["path"]
-    prefix = scope.get("root_path")
-    if prefix and path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/"):
-        return path[len(prefix) :]
-    return path
-
-
 class Place(NamedTuple):
     """What follows from a request's path alone."""
 
@@ -63,13 +56,14 @@ class Section:
             raise ValueError(
                 f"the filter of {rule!r} belongs to another cache: make it with this one's bloom()"
             )
-        self._rule = rule
+        self.rule = rule
         self.site = site
         self.engine = engine
+        options = rule._options
         self.policy = engine.register(
             Policy.of(
                 rule.path,
-                rule._options,
+                replace(options, version=site.version) if options.version is None else options,
                 has_late_tags=True,
                 audit=self.filter,
                 trim=partial(trim_page, rule._defaults),
@@ -110,7 +104,7 @@ class Section:
             user_id(scope) if "user" in scope and not self.anyone else "",
             tuple(keyed),
         ]
-        return key if self.engine.partition is None else self.engine.prefix() + key
+        return key if self.engine.partition is None else self.site.tenants.of_keys() + key
 
     def query(self, scope: Scope) -> bytes:
         return self.queries[scope.get("query_string", b"")].kept
@@ -136,63 +130,63 @@ class Section:
     def place(self, scope: Scope) -> Place | None:
         """None if a converter refuses its text, as `int` does with thousands of digits."""
         root = scope.get("root_path", "")
-        return self._places[self.engine.prefix(), root, scope.get("app_root_path", root), route_path(scope)]
+        where = root, scope.get("app_root_path", root), route_path(scope), self._of_hosts(scope)
+        return self._places["" if self.engine.partition is None else self.site.tenants.of_tags(), where]
 
     def inside(self, scope: Scope, app: ASGIApp) -> ASGIApp:
         """The app to call while an outer middleware is filling."""
         outer: Filling = scope[FILLING]
         if (parameters := self._parameters(route_path(scope))) is not None:
-            outer.tags.update(self._named_tags(parameters))
+            outer.tags.update(self._named_tags(dict(self._of_hosts(scope)) | parameters))
         return outer.watching(app)
 
-    async def invalidate(self, scope: Scope) -> None:
-        root, path = scope.get("root_path", ""), route_path(scope)
-        spellings = self._spellings(path, self._parameters(path))
-        await self.engine.tiers.change(self.engine.path_changes(root + each for each in spellings))
+    def is_purged_by(self, method: str) -> bool:
+        methods = self.rule._invalidate_on
+        return not self.is_excluded and (methods is None or method.upper() in methods)
 
-    def _place(self, where: tuple[str, str, str, str]) -> Place | None:
-        _partition, root, app_root, path = where  # The engine puts the partition into each tag itself.
+    def spellings(self, path: str) -> set[str]:
+        return self._spellings(path, self._parameters(path))
+
+    def _of_hosts(self, scope: Scope) -> tuple[tuple[str, Any], ...]:
+        names = self.rule._of_hosts
+        return tuple([(name, scope["path_params"][name]) for name in names]) if names else ()
+
+    def _place(self, key: tuple[str, tuple[str, str, str, tuple[tuple[str, Any], ...]]]) -> Place | None:
+        partition, (root, app_root, path, of_hosts) = key
         if (parameters := self._parameters(path)) is None:
             return None
         # `invalidate_path` finds a page by its whole path, its path in the app, or that in its mount.
         prefixes = {root, root.removeprefix(app_root), ""}
         paths = sorted({prefix + each for each in self._spellings(path, parameters) for prefix in prefixes})
-        named = self.engine.tags(self._named_tags(parameters))
-        return Place((*self.policy.tags, *map(self.engine.path_tag, paths), *named), self._member(parameters))
+        parameters = dict(of_hosts) | parameters
+        tags = [path_tag(partition, each) for each in paths]
+        tags += [user_tag(partition, name) for name in self._named_tags(parameters)]
+        return Place((*self.policy.tags, *tags), self._member(parameters))
 
     def _parameters(self, path: str) -> dict[str, Any] | None:
-        found, converters = self._rule._regex.match(path), self._rule._converters
-        assert found is not None
+        if (found := self.rule._regex.match(path)) is None:
+            return None
+        converters = self.rule._converters
         try:
-            return {name: converter.convert(found[name]) for name, converter in converters.items()}
+            return self.rule._types.read(
+                {name: each.convert(found[name]) for name, each in converters.items()}
+            )
         except ValueError:
             return None
 
     def _named_tags(self, parameters: dict[str, Any]) -> list[str]:
-        return list(dict.fromkeys(template.render(parameters) for template in self._rule._tags))
+        return list(dict.fromkeys(template.render(parameters) for template in self.rule._tags))
 
     def _member(self, parameters: dict[str, Any]) -> Member | None:
-        if self.filter is None or self._rule._member is None:
+        if self.filter is None or self.rule._member is None:
             return None
-        return self.filter.member(self._rule._member.value(parameters))
+        return self.filter.member(self.rule._member.value(parameters))
 
     def _spellings(self, path: str, parameters: dict[str, Any] | None) -> set[str]:
         """The path as it came and as the app would write it: /products/007 must go with /products/7."""
-        paths, converters = {path}, self._rule._converters
+        paths, converters = {path}, self.rule._converters
         if parameters:
-            with suppress(AssertionError, NotImplementedError, ValueError):
+            with suppress(AssertionError, AttributeError, NotImplementedError, TypeError, ValueError):
                 texts = {name: converters[name].to_string(value) for name, value in parameters.items()}
-                paths.add(self._rule._format.format_map(texts))
+                paths.add(self.rule._format.format_map(texts))
         return paths
-
-
-class Sections(Memo[str, Section | None]):
-    """`sections[path]` is the first that covers the path."""
-
-    def __init__(self, sections: list[Section]) -> None:
-        by_group = {f"rule{index}": section for index, section in enumerate(sections)}
-        # One expression for all, so that a path with no rule costs one match however many there are.
-        match = re.compile(
-            "|".join(f"(?P<{name}>{each._rule._pattern})" for name, each in by_group.items())
-        ).match
-        super().__init__(lambda path: by_group[found.lastgroup or ""] if (found := match(path)) else None)

@@ -27,6 +27,18 @@ app = Starlette(lifespan=cache.lifespan)
 app.add_middleware(CacheMiddleware, cache=cache, rules=[Rule("/", ttl=60)])
 
 
+@cache.page(
+    ttl=timedelta(minutes=1), tags=["item:{id}"], store_if=lambda response: response.status_code == 200
+)
+async def item_page(id: int) -> str:
+    return str(id)
+
+
+async def use_a_page() -> None:
+    assert_type(await item_page(1), str)
+    cache.page(ttl="60")  # type: ignore[arg-type]
+
+
 @dataclass
 class User:
     id: int
