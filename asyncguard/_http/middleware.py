@@ -20,7 +20,7 @@ from asyncguard._http.overload import forward
 from asyncguard._http.owner import owner_of
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.purge import purging
-from asyncguard._http.routes import Leaf, leaves_of, route_path
+from asyncguard._http.routes import Leaf, has_router, leaves_of, route_path
 from asyncguard._http.rule import SAFE_METHODS, Rule
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers, printable_name
@@ -138,7 +138,8 @@ class CacheMiddleware:
                 self._scan()  # before `Cache.lifespan` asks which pages are served
             except (TypeError, ValueError) as error:
                 return Broken(error)(scope, receive, send)
-            send = checking(partial(self._on_start, scope.get("app", self.app)), send)
+            if has_router(self.app):
+                send = checking(partial(self._on_start, scope.get("app", self.app)), send)
         return self.app(scope, receive, send)
 
     def _on_start(self, whole_app: object) -> None:

@@ -72,6 +72,10 @@ class Leaf:
             return None
 
 
+def has_router(app: object) -> bool:
+    return _way_in(app)[1] is not None
+
+
 def leaves_of(app: object) -> list[Leaf]:
     """Empty if its routes cannot be seen."""
     layers, router = _way_in(app)
