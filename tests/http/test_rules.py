@@ -43,7 +43,7 @@ async def test_tags_see_converted_parameters(cache):
     assert await texts(app, "/007", "/8") == "32"
 
 
-async def test_cache_tag_adds_tags_and_never_reaches_a_client(cache, other_cache):
+async def test_cache_tag_adds_tags_and_is_passed_on_with_what_is_not_stored(cache, other_cache):
     origin = Origin(headers={"cache-tag": "a, brand:{x}"})
     app = CacheMiddleware(origin, other_cache, [Rule("/", ttl=60)])
     replies = [await get(app, "/"), await get(app, "/"), await get(app, "/", {"cookie": "a=b"})]
@@ -51,7 +51,7 @@ async def test_cache_tag_adds_tags_and_never_reaches_a_client(cache, other_cache
     origin.headers["set-cookie"] = "a=b"
     replies.append(await get(app, "/"))
     assert [reply.text for reply in replies] == list("1123")
-    assert not any("cache-tag" in reply.headers for reply in replies)
+    assert ["cache-tag" in reply.headers for reply in replies] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("by", ["path", "cache-tag"])
