@@ -18,6 +18,7 @@ from yarl import URL
 from asyncguard import Cache, CacheMiddleware
 
 HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
+UPSTREAM_DATE = b"upstream-date"
 
 
 def end_to_end(headers):
@@ -25,6 +26,22 @@ def end_to_end(headers):
     named = b",".join(value.lower() for name, value in headers if name == b"connection")
     dropped = HOP_BY_HOP.union(name.strip() for name in named.split(b","))
     return [(name, value) for name, value in headers if name not in dropped]
+
+
+def keeping_the_date(app):
+    """A proxy passes on the upstream's Date, which `CacheMiddleware` leaves to the server."""
+
+    async def dated(scope, receive, send):
+        async def send_dated(message):
+            if message["type"] == "http.response.start":
+                message["headers"] = [
+                    (b"date" if name == UPSTREAM_DATE else name, value) for name, value in message["headers"]
+                ]
+            await send(message)
+
+        await app(scope, receive, send_dated)
+
+    return dated
 
 
 def create_app(upstream, cache, ignore_headers=()):
@@ -69,10 +86,15 @@ def create_app(upstream, cache, ignore_headers=()):
             return
         async with answer:
             response = StreamingResponse(answer.content.iter_any(), answer.status)
-            response.raw_headers = end_to_end(answer.raw_headers)
+            headers = end_to_end(answer.raw_headers)
+            dates = [(UPSTREAM_DATE, value) for name, value in headers if name == b"date"]
+            response.raw_headers = headers + dates
             await response(scope, receive, send)
 
-    middleware = [Middleware(CacheMiddleware, cache=cache, ignore_headers=ignore_headers)]
+    middleware = [
+        Middleware(keeping_the_date),
+        Middleware(CacheMiddleware, cache=cache, ignore_headers=ignore_headers),
+    ]
     return Starlette(routes=[Mount("", forward)], middleware=middleware, lifespan=lifespan)
 
 

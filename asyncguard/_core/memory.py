@@ -91,7 +91,8 @@ class Memory:
         """`trust` is how many seconds a copy may be served before the store must confirm it."""
         self.is_on = budget > 0 and trust > 0
         self.history = History()
-        self._budget = budget
+        self.lendable = budget // 4
+        self._budget = self._whole_budget = budget
         self._trust = trust
         self._copies: dict[str, Copy] = {}
         self._queues = _Queue(), _Queue(), _Queue()
@@ -246,6 +247,12 @@ class Memory:
     def prolong(self, key: str, entry: Entry, duration: float) -> None:
         if (copy := self._copies.get(key)) is not None and copy.entry.id == entry.id:
             copy.entry, copy.hit_until = entry, min(copy.trusted_until, monotonic() + duration)
+
+    def lend(self, weight: int) -> None:
+        """Leave this much of the budget, up to `lendable`, to what is kept beside the copies."""
+        with self._lock:
+            self._budget = self._whole_budget - min(weight, self.lendable)
+            self._evict(0)
 
     def drop(self, key: str) -> None:
         with self._lock:

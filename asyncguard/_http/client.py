@@ -1,4 +1,7 @@
-"""Sending the app's own response to one client."""
+"""Sending the app's own response to one client.
+
+Its `Date` is left out, here as in a stored page: uvicorn and Hypercorn would send it beside their own.
+"""
 
 from collections.abc import Awaitable, Callable
 from time import monotonic, time
@@ -8,7 +11,7 @@ from starlette.types import Message, Scope, Send
 from asyncguard._http.delivery import BODY, START, Delivery
 from asyncguard._http.rules.conditions import Excerpt, excerpt
 from asyncguard._http.rules.fields import Header, Headers, content_length, without
-from asyncguard._http.rules.stored import Stored
+from asyncguard._http.rules.stored import Stored, cache_tags, tag_header
 
 _MOST_SECONDS_UNHEARD = 1.0
 
@@ -24,7 +27,7 @@ def labelling(
 
     async def send_labelled(message: Message) -> None:
         if message["type"] == START:
-            headers = [header for header in message.get("headers", ()) if header[0].lower() != b"cache-tag"]
+            headers = [header for header in message.get("headers", ()) if header[0].lower() != b"date"]
             headers.append(cache_status)
             message = {**message, "headers": headers}
             # Before the head leaves: a client follows a redirect without waiting for the body.
@@ -83,11 +86,14 @@ class Client:
         """Begin a response that `relay` continues."""
         if self.is_answered:
             return
-        headers = [*without(message["headers"], (b"cache-tag",)), cache_status]
+        headers = message["headers"]
+        headers = [*without(headers, (b"cache-tag", b"date")), *tag_header(cache_tags(headers)), cache_status]
         part = self._part = self.wants_less(message["status"], headers)
         if part is None:
             await self._send({**message, "headers": headers})
             return
+        if part.status == 206:
+            self._delivery.keep_plain(self._scope, self._send, part.headers, part.stop - part.start)
         await self._send({"type": START, "status": part.status, "headers": part.headers})
         if part.stop == 0:
             await self._relay_part(part, b"", more=False)

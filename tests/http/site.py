@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import asynccontextmanager
+from email.utils import formatdate
 
 from redis.asyncio import Redis
 from starlette.applications import Starlette
@@ -19,7 +20,8 @@ counters = Redis.from_url(os.environ["REDIS_URL"])
 async def page(request):
     calls = await counters.incr(f"calls:{request.url.path}")
     await asyncio.sleep(float(request.query_params.get("takes", 0)))
-    return PlainTextResponse(f"call {calls}")
+    headers = {"date": formatdate(usegmt=True)} if "dated" in request.query_params else {}
+    return PlainTextResponse(f"call {calls}", headers=headers)
 
 
 async def file(request):

@@ -21,3 +21,4 @@ async def test_the_example_proxy_caches(cache):
             replies = [await get(app, url, state=state) for url in ("/login", "/a%2Fb?c", "/a%2Fb?c")]
     assert [reply.text for reply in replies] == ["/login", "/a%2Fb?c", "/a%2Fb?c"]
     assert (replies[2].outcome, cookies) == ("hit", [None, None])
+    assert [len(reply.headers.getlist("date")) for reply in replies] == [1, 1, 1]

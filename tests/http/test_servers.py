@@ -58,6 +58,11 @@ async def test_miss_hit_head_304_range_and_write(client):
     assert (await fetch(client, "/page"))[1] == "call 4"
 
 
+async def test_a_page_with_a_date_of_its_own_has_one_date(client):
+    for method in ("GET", "GET", "POST"):
+        assert len((await fetch(client, "/dated?dated", method))[0].headers.getall("date")) == 1
+
+
 async def test_a_file(client):
     await fetch(client, "/file", "HEAD")
     content = await asyncio.to_thread(Path(__file__).with_name("site.py").read_text)

@@ -13,6 +13,9 @@ _ABOUT_THE_BODY = frozenset(
 )
 _ABOUT_ALL_BYTES = frozenset({b"content-digest", b"content-length", b"content-md5", b"content-range"})
 
+# With the page's lifetime on a 416, a cache further out could store the refusal as the page.
+_LIFETIMES = (b"cache-control", b"edge-control", b"expires", b"surrogate-control")  # the ends of names
+
 
 class Excerpt(NamedTuple):
     """What a client gets in place of the whole response: a new head, and `body[start:stop]`."""
@@ -24,12 +27,20 @@ class Excerpt(NamedTuple):
 
 
 def excerpt(
-    conditions: Headers, status: int, headers: Headers, size: int | None, now: float
+    conditions: Headers,
+    status: int,
+    headers: Headers,
+    size: int | None,
+    now: float,
+    born: float | None = None,
 ) -> Excerpt | None:
-    """A 304, 206 or 416, or `None` for the whole response. Without a `size`, ranges are ignored."""
+    """A 304, 206 or 416, or `None` for the whole response. Without a `size`, ranges are ignored.
+
+    `born` stands for the `Date` of a stored response.
+    """
     if status != 200:
         return None
-    if _not_modified(conditions, headers, now):
+    if _not_modified(conditions, headers, now, born):
         return Excerpt(304, without(headers, _ABOUT_THE_BODY))
     if not size or not _same_representation(field(conditions, b"if-range"), headers, now):
         return None
@@ -38,8 +49,7 @@ def excerpt(
         return None
     start, stop = span
     if start >= stop:
-        # With the page's lifetime on it, a cache further out could store the refusal as the page.
-        kept = without(headers, _ABOUT_THE_BODY | {b"cache-control", b"expires"})
+        kept = [each for each in without(headers, _ABOUT_THE_BODY) if not each[0].endswith(_LIFETIMES)]
         return Excerpt(416, [*kept, (b"content-range", b"bytes */%d" % size), (b"content-length", b"0")])
     part = [
         (b"content-range", b"bytes %d-%d/%d" % (start, stop - 1, size)),
@@ -48,7 +58,7 @@ def excerpt(
     return Excerpt(206, without(headers, _ABOUT_ALL_BYTES) + part, start, stop)
 
 
-def _not_modified(conditions: Headers, headers: Headers, now: float) -> bool:
+def _not_modified(conditions: Headers, headers: Headers, now: float, born: float | None) -> bool:
     if (wanted := field(conditions, b"if-none-match")) is not None:
         etag = (field(headers, b"etag") or b"").removeprefix(b"W/")
         # Some apps leave out the quotes, and their clients send the tag back as it came.
@@ -56,7 +66,8 @@ def _not_modified(conditions: Headers, headers: Headers, now: float) -> bool:
     since = http_date(field(conditions, b"if-modified-since"), now)
     if since is None:
         return False
-    modified = http_date(field(headers, b"last-modified") or field(headers, b"date"), now)
+    stated = field(headers, b"last-modified") or field(headers, b"date")
+    modified = born if stated is None else http_date(stated, now)
     return modified is not None and modified <= since
 
 

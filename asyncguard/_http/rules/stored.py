@@ -4,6 +4,8 @@ The stored form is a MessagePack array that starts with the format's name. Relea
 change of fields needs a new name, which makes the other release's entries misses.
 """
 
+from collections.abc import Iterable
+from functools import cached_property
 from hashlib import sha256
 from typing import Annotated, TypeAlias
 
@@ -20,7 +22,7 @@ from asyncguard._http.rules.variants import selector, varies_on
 _NOTE = Lifetime(1, stale_while_revalidate=60, renew_early=False)
 _CONFIRMED_NOTE = _NOTE._replace(fresh=5)
 _KEPT_FOR_REVALIDATION = 300
-_NOT_KEPT = frozenset({b"age", b"cache-tag"})
+_NOT_KEPT = frozenset({b"age", b"cache-tag", b"date"})  # `born` and `tags` stand for them
 _FIXED_BY_THE_BODY = frozenset({b"content-encoding", b"content-length", b"content-range", b"etag"})
 
 _Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
@@ -36,7 +38,7 @@ class Unshared(Struct, tag="unshared1", array_like=True, frozen=True):
         return _CONFIRMED_NOTE if former == self else _NOTE
 
 
-class Stored(Struct, tag="response1", array_like=True, frozen=True):
+class Stored(Struct, tag="response1", array_like=True, frozen=True, dict=True):
     status: Annotated[int, Meta(ge=200, le=599)]
     headers: tuple[Header, ...]
     body: bytes
@@ -56,7 +58,7 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True):
         if status != 204 and field(kept, b"content-length") is None:
             kept.append((b"content-length", b"%d" % len(body)))
         if field(kept, b"etag") is None:
-            kept.append((b"etag", b'"%b"' % sha256(body).hexdigest()[:32].encode()))
+            kept.append((b"etag", _etag_of(body)))
         vary = varies_on(headers) or ()
         return cls(
             status,
@@ -70,6 +72,13 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True):
             freshness.is_reusable,
             now + freshness.stale_if_error if freshness.stale_if_error else 0.0,
         )
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Names the body. An ETag of ours does so already; the app's may be the same for other pages."""
+        etag = field(self.headers, b"etag")
+        is_ours = self.status == 200 and field(self.validators, b"if-none-match") is None
+        return etag if etag and is_ours else _etag_of(self.body)
 
     def is_for(self, request: Headers) -> bool:
         return selector(self.vary, request) == self.selector
@@ -123,6 +132,16 @@ def cache_tags(headers: Headers) -> tuple[str, ...]:
     """Tags have no quoting: every comma separates two."""
     tags = map(bytes.strip, (field(headers, b"cache-tag") or b"").split(b","))
     return tuple(_text(tag) for tag in tags if tag)
+
+
+def tag_header(tags: Iterable[str]) -> list[Header]:
+    """An inner rule's tags come from the path, so they may hold what a header must not."""
+    value = ",".join(tag for tag in tags if tag.isprintable()).strip()
+    return [(b"cache-tag", value.encode())] if value else []
+
+
+def _etag_of(body: bytes) -> bytes:
+    return b'"%b"' % sha256(body).hexdigest()[:32].encode()
 
 
 def _text(value: bytes) -> str:

@@ -1,11 +1,12 @@
 """`Vary`: which requests a stored response is for (RFC 9111, section 4.1)."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
 from msgspec import msgpack
 
-from asyncguard._http.rules.fields import TOKEN, Headers, field, members
+from asyncguard._http.rules.fields import TOKEN, Header, Headers, field, members, without
 from asyncguard._http.rules.memo import Memo
 
 _OPAQUE = frozenset({b"authorization", b"cookie", b"referer", b"user-agent"})
@@ -26,6 +27,14 @@ def varies_on(response: Headers) -> tuple[bytes, ...] | None:
         # An app that compresses and forgets to say so would send gzip to clients that cannot read it.
         names.add(b"accept-encoding")
     return tuple(sorted(names))
+
+
+def varying_on(headers: Headers, names: Iterable[bytes]) -> list[Header]:
+    """The headers, with these names in their `Vary` too."""
+    vary = members(field(headers, b"vary"))
+    present = set(map(bytes.lower, vary))
+    vary += [name.title() for name in names if name not in present]
+    return [*without(headers, (b"vary",)), (b"vary", b", ".join(vary))]
 
 
 def selector(names: tuple[bytes, ...], request: Headers) -> str:
