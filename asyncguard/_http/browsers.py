@@ -15,7 +15,7 @@ from asyncguard._http.site import Site
 
 _IMPERSONAL = (known.HARMLESS, known.ORIGIN, known.SELECTING)
 # In the key, and one browser asks for one URL both with and without them.
-_ASKED_BOTH_WAYS = frozenset({b"hx-request", b"origin", b"turbo-frame", b"x-requested-with"})
+_ASKED_BOTH_WAYS = frozenset({b"hx-request", b"origin", b"turbo-frame", b"x-requested-with", b"x-up-version"})
 
 
 class BrowserLifetime:
