@@ -27,6 +27,7 @@ from asyncguard._http.rules.fields import Header, Headers, printable_name
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section
+from asyncguard._http.shortcut import answer_at_once
 from asyncguard._http.site import Site
 from asyncguard._http.startup import Broken, checking, failing_late
 from asyncguard._http.targets import Target, Targets
@@ -128,7 +129,10 @@ class CacheMiddleware:
             if target is None:
                 return await self.app(scope, receive, send)
             if type(target) is Target and target.is_plain and FILLING not in scope:
-                return await self._read(self.app, target, scope, receive, send)
+                engine, answer = self._engine, None
+                if engine.options.enabled and not engine.partitions_or_verifies and FRAME.get() is None:
+                    answer = answer_at_once(engine, target, scope, send)
+                return await (answer or self._read(self.app, target, scope, receive, send))
         await self._sort(target, scope, receive, send)
 
     def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -162,9 +166,9 @@ class CacheMiddleware:
     def _target(self, path: str) -> Target | bool | None:
         """True if it depends on the host."""
         targets = self._targets or self._start()
-        if targets.hosts:
-            return None if targets.first_candidate(path) is None else True
-        return targets.resolve(path)
+        if targets.first_candidate(path) is None:
+            return None
+        return True if targets.hosts else targets.resolve(path)
 
     def _sort(
         self, found: Target | bool | None, scope: Scope, receive: Receive, send: Send

@@ -92,6 +92,7 @@ class Section:
         return self.policy.terms.of_variant(self.site.owner())
 
     def key(self, scope: Scope, keyed: Headers) -> str:
+        """shortcut.py lists what this reads of a request. Keep the two in step."""
         query = scope.get("query_string")
         key = _KEYS[
             self._sharing,

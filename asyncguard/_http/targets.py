@@ -34,6 +34,7 @@ class Target:
     is_page: bool = False
     takes_head: bool = True
     security: Security | None = None
+    latest: tuple[object, str] = (None, "")  # see shortcut.py
     policy: Policy = field(init=False)
     is_plain: bool = field(init=False)  # a GET needs no check but those of its own headers and query
 

@@ -339,3 +339,21 @@ async def test_a_hit_leaves_its_route_in_the_scope(cache, other_cache, source, b
         assert hit.scope[name] == first.scope[name] == routed.scope[name]
     hit.scope["path_params"].clear()
     assert (await get(app, "/a/items/7")).scope["path_params"] == {"shop": "a", "id": 7}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"query_string": b"a"},
+        {"raw_path": b"/%61"},
+        {"scheme": "https"},
+        {"root_path": "/root"},
+        {"user": "ann"},
+        {"session": {"id": 1}},
+        {"extensions": {"tls": {"client_cert_chain": ["a"]}}},
+    ],
+)
+async def test_a_hit_is_not_given_to_the_next_request_if_that_differs(cache, change):
+    app = CacheMiddleware(Origin(), cache, [Rule("/a", ttl=60)])
+    assert await is_cached(app, "/a")
+    assert (await get(app, "/a", **change)).text == "2"
