@@ -31,9 +31,6 @@ class Limit:
     def has_room(self) -> bool:
         return self.running < self.size
 
-    def occupy(self, change: int) -> None:
-        self.running += change
-
     def resize(self, size: float) -> None:
         self.size = size
 
@@ -61,6 +58,10 @@ class FunctionLimit(Limit, Generic[T]):
         self._ceiling = ceiling
         self.forget_loads()
         self.forget_overload()
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.size < self._ceiling
 
     def forget_overload(self) -> None:
         self.throttle, self.size = Throttle(self._ceiling), self._ceiling

@@ -14,7 +14,7 @@ caller's `Patience`; under `stale_if_error`, only until the load seems to hang.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from asyncguard._codec import Undecodable
@@ -23,11 +23,12 @@ from asyncguard._core.contest import FORCE, LOCK, UNLOCKED, Contest
 from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.entry import Entry
 from asyncguard._core.flight import Failed, Flight, Flights, Leader, Next, Outcome
+from asyncguard._core.holder import innermost_slot
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.limits import Limit
 from asyncguard._core.load import Load, serve_former
-from asyncguard._core.nesting import FRAME, enclosing_slot, patience_inside_batches, refuse_recursion
+from asyncguard._core.nesting import FRAME, patience_inside_batches, refuse_recursion
 from asyncguard._core.patience import ENDLESS, Overloaded, Patience
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
@@ -43,6 +44,10 @@ from asyncguard._tokens import tick
 _CURRENT = Verdict.CURRENT
 _LEAD, _LOOK_AGAIN, _LOAD_ALONE = Next
 _COLD = 4  # misses in a row
+
+
+def _ignore() -> None:
+    pass
 
 
 class Reader:
@@ -160,14 +165,25 @@ class Reader:
         return await self.persist(request, found, self.patience(request.policy, alone_after), needs_slot)
 
     async def persist(
-        self, request: Request, found: Found | None, patience: Patience, needs_slot: bool
+        self,
+        request: Request,
+        found: Found | None,
+        patience: Patience,
+        needs_slot: bool,
+        on_wait: Callable[[], None] = _ignore,
     ) -> Found | Load:
-        while (result := await self.attempt(request, found, patience, needs_slot)) is None:
+        """Calls `on_wait` before it waits for a slot or for another's load, and so never for a hit."""
+        while (result := await self.attempt(request, found, patience, needs_slot, on_wait)) is None:
             found = None
         return result
 
     async def attempt(
-        self, request: Request, found: Found | None, patience: Patience | None, needs_slot: bool
+        self,
+        request: Request,
+        found: Found | None,
+        patience: Patience | None,
+        needs_slot: bool,
+        on_wait: Callable[[], None] = _ignore,
     ) -> Found | Load | None:
         """One round of `read`. None says to look again or, with no `patience`, that it would have waited."""
         if self.jobs.are_waiting:
@@ -188,7 +204,7 @@ class Reader:
         now = self.tiers.clock.now()
         if (request.purpose is READ and found.is_young(now)) or now < found.rest_until:
             return found.as_answer(now)
-        return await self._join(request, found, now, patience, needs_slot)
+        return await self._join(request, found, now, patience, needs_slot, on_wait)
 
     async def locate(self, request: Request) -> tuple[Request, Found]:
         """What a read would find, and the request for the place where it is or belongs."""
@@ -229,9 +245,7 @@ class Reader:
             tiers.memory.void_loads(key)
         leader = Leader(self.flights, self.flights.supersede(request), self.slot(request.policy))
         try:
-            patience = self.patience(request.policy)
-            while not await leader.slot.take(self.deadline(patience)):
-                self._shed_if_late(request, patience)
+            await self.queue(request.policy, leader.slot)
             fence = await self._acquire(leader, request, former, FORCE)
         except BaseException:
             leader.resign()
@@ -240,9 +254,15 @@ class Reader:
         return Load(tiers, request, former, leader, fence)
 
     def slot(self, policy: Policy, is_needed: bool = True) -> Slot:
-        if self._max_wait(policy) is not None:
+        if policy.options.max_wait is not None or self.tiers.options.max_wait is not None:
             self.tiers.delays.want()
-        return Slot(policy.limit, self._limit, enclosing_slot(), is_needed)
+        return Slot(policy.limit, self._limit, innermost_slot(), is_needed)
+
+    async def queue(self, policy: Policy, slot: Slot) -> None:
+        """Take the slot, or raise `Overloaded`."""
+        patience = self.patience(policy)
+        while not await slot.take(self.deadline(patience)):
+            self._shed_if_late(policy, patience)
 
     def patience(self, policy: Policy, alone_after: float | None = None) -> Patience:
         if FRAME.get() is not None and (in_batches := patience_inside_batches(policy)) is not None:
@@ -261,20 +281,18 @@ class Reader:
                 request.key, former.entry, min(tiers.clock.now() + REST, former.entry.error_until)
             )
             return former
-        self._shed_if_late(request, patience)
+        self._shed_if_late(request.policy, patience)
         return None
 
     def deadline(self, patience: Patience) -> float:
         """When the call is `Overloaded`. It recedes while the store is slow."""
         return patience.give_up_at + self.tiers.delays.allowance()
 
-    def _shed_if_late(self, request: Request, patience: Patience) -> None:
+    def _shed_if_late(self, policy: Policy, patience: Patience) -> None:
         if monotonic() + TIMER_SLACK >= self.deadline(patience):
             if patience.is_counted:
-                request.policy.counters.count_shed()
-            raise Overloaded(
-                f"{request.policy.name} is overloaded: a call has waited for max_wait, and has no value"
-            )
+                policy.counters.count_shed()
+            raise Overloaded(f"{policy.name} is overloaded: a call has waited for max_wait, and has no value")
 
     def _acquire(
         self, leader: Leader, request: Request, found: Found, mode: Mode
@@ -285,7 +303,13 @@ class Reader:
         return self.tiers.delays.timed(question)
 
     async def _join(
-        self, request: Request, found: Found, now: float, patience: Patience | None, needs_slot: bool
+        self,
+        request: Request,
+        found: Found,
+        now: float,
+        patience: Patience | None,
+        needs_slot: bool,
+        on_wait: Callable[[], None],
     ) -> Found | Load | None:
         """Lead the key's flight, or follow it."""
         is_servable, hides_errors = found.is_servable(now), found.hides_errors(now)
@@ -303,14 +327,14 @@ class Reader:
             # Once the flight seems to hang, all its callers take the stale value, new ones at once.
             hangs_at = flight.began_at + request.policy.limit.throttle.hang
             limit = patience._replace(give_up_at=min(patience.give_up_at, hangs_at))
-        step = _LEAD if waiter is None else await self._follow(request, flight, waiter, limit)
+        step = _LEAD if waiter is None else await self._follow(request, flight, waiter, limit, on_wait)
         if type(step) is Found:
             return step
         if step is _LOOK_AGAIN:
             return None
         if step is not None:
             flight, mode = (flight, LOCK) if step is _LEAD else (self.flights.alone(request), UNLOCKED)
-            if result := await self._lead(request, found, flight, Contest(limit, mode), needs_slot):
+            if result := await self._lead(request, found, flight, Contest(limit, mode), needs_slot, on_wait):
                 return result
         return await self.give_up(request, found, patience)
 
@@ -319,19 +343,31 @@ class Reader:
         return await self._lead(request, NOTHING, flight, Contest(None, LOCK), needs_slot=False)
 
     async def _follow(
-        self, request: Request, flight: Flight, waiter: Waiter[Outcome], patience: Patience
+        self,
+        request: Request,
+        flight: Flight,
+        waiter: Waiter[Outcome],
+        patience: Patience,
+        on_wait: Callable[[], None],
     ) -> Found | Next | None:
         """None if the caller gives up."""
         takeover = request.policy.options.takeover
         # A load that is not going to wait must not lend its place: it would run on beside the borrower.
-        inside = enclosing_slot() if patience.ends_at > monotonic() else None
+        inside = innermost_slot() if patience.ends_at > monotonic() else None
+        on_wait()
         outcome = await self.flights.follow(flight, waiter, patience.ends_at, takeover, inside)
         if outcome is None:
             return None if patience.gives_up else _LOAD_ALONE
         return _take(request, outcome)
 
     async def _lead(
-        self, request: Request, found: Found, flight: Flight, contest: Contest, needs_slot: bool
+        self,
+        request: Request,
+        found: Found,
+        flight: Flight,
+        contest: Contest,
+        needs_slot: bool,
+        on_wait: Callable[[], None] = _ignore,
     ) -> Found | Load | None:
         """Win the lock, or find the value that its holder has stored. None if the caller leaves."""
         tiers, clock = self.tiers, self.tiers.clock
@@ -342,6 +378,7 @@ class Reader:
                 if not leader.slot.try_take():
                     if request.purpose is READ and found.is_servable(clock.now()):
                         return serve_former(tiers, request, leader, found)
+                    on_wait()
                     if not await leader.slot.take((contest.patience or ENDLESS).give_up_at):
                         break
 
@@ -353,8 +390,10 @@ class Reader:
                     return self._begin(request, found, leader, answer)
                 elif found.is_servable(clock.now()):
                     return serve_former(tiers, request, leader, found, min(REST, answer.seconds_left))
-                elif not await contest.wait_for(answer, leader):
-                    break
+                else:
+                    on_wait()
+                    if not await contest.wait_for(answer, leader):
+                        break
 
                 found = await tiers.look(request, in_memory=False)
                 if found.source is RIVAL and not request.is_aside:

@@ -91,6 +91,12 @@ class Slot:
             with _QUEUES.mutex:
                 self._lenders()
 
+    def is_inside(self, other: "Slot") -> bool:
+        slot = self._parent
+        while slot is not None and slot is not other:
+            slot = slot._parent
+        return slot is not None
+
     def try_take(self) -> bool:
         if self._is_held or not self._is_needed:
             return True
@@ -183,12 +189,12 @@ class Slot:
         self._is_held, self._places = True, places
         self.function.count_start()
         for limit in places:
-            limit.occupy(1)
+            limit.running += 1
 
     def _vacate(self) -> "Slot | None":
         """Gives the lender, whose place is its own again."""
         for limit in self._places:
-            limit.occupy(-1)
+            limit.running -= 1
         lender, self._lender, self._places = self._lender, None, ()
         if lender is not None:
             lender._borrower = None

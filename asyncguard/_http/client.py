@@ -20,20 +20,16 @@ class NobodyListens(OSError):
     """Stops an app whose response has no reader left, as a server's `send` does (ASGI 2.4)."""
 
 
-def labelling(
-    send: Send, cache_status: Header, on_success: Callable[[], Awaitable[None]] | None = None
-) -> Send:
+def labelled(head: Message, cache_status: Header) -> Message:
     """For a response that passes the cache by."""
+    headers = [header for header in head.get("headers", ()) if header[0].lower() != b"date"]
+    headers.append(cache_status)
+    return {**head, "headers": headers}
 
+
+def labelling(send: Send, cache_status: Header) -> Send:
     async def send_labelled(message: Message) -> None:
-        if message["type"] == START:
-            headers = [header for header in message.get("headers", ()) if header[0].lower() != b"date"]
-            headers.append(cache_status)
-            message = {**message, "headers": headers}
-            # Before the head leaves: a client follows a redirect without waiting for the body.
-            if on_success is not None and message["status"] < 400:
-                await on_success()
-        await send(message)
+        await send(labelled(message, cache_status) if message["type"] == START else message)
 
     return send_labelled
 

@@ -4,55 +4,50 @@
       '--may not--+-------------'--too slow, too large or cut short
                   '--> waiters released, then it flows to its own client, or that client asks for itself
 
-The app's response is not sent while the lock is held, so no client can slow down another. If the app
-hangs, its client may get the former page from a task of its own, while the call goes on.
+The app's response is not sent while the lock is held, so no client can slow down another.
+
+draft.py judges the response, load.py tells the waiters, stand_ins.py hides a failure from the client, and
+retry.py lets it ask for itself.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext, suppress
-from contextvars import Context, copy_context
-from functools import partial
-from inspect import isawaitable
+from contextlib import closing, suppress
 from time import monotonic
-from typing import Any, TypeAlias
 
 from msgspec.structs import replace
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope
 
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.client import Client, NobodyListens
 from asyncguard._http.delivery import BODY, START
+from asyncguard._http.draft import Draft
+from asyncguard._http.failures import EVERYONE, RELOAD, Asker
+from asyncguard._http.hooks import end_unsent
+from asyncguard._http.line import Line
 from asyncguard._http.load import PageLoad
 from asyncguard._http.nesting import FILLING, Filling
-from asyncguard._http.overload import is_overload, reports_overload, send_overloaded
+from asyncguard._http.overload import is_overload, reports_overload
+from asyncguard._http.retry import GoOn, Retry
 from asyncguard._http.rules.cache_status import cache_status
-from asyncguard._http.rules.fields import Headers, content_length, decoded, field, lower_cased
-from asyncguard._http.rules.freshness import FAILED, Freshness, assess
-from asyncguard._http.rules.stored import Stored, validators
-from asyncguard._http.section import Section
+from asyncguard._http.rules.fields import lower_cased
+from asyncguard._http.rules.freshness import FAILED
+from asyncguard._http.rules.stored import Stored
+from asyncguard._http.stand_ins import StandIns
 
 logger = logging.getLogger("asyncguard")
 
 _HOLD = 1.0
 _HOLD_AFTER_THE_END = 0.25
-_DISCONNECT = "http.disconnect"
 _ABOUT_THE_BODY = ("framing", "slow", "too-large")
 _UNAVAILABLE = (502, 503, 504)
-
-GoOn: TypeAlias = Callable[[str | Stored, Receive], Coroutine[Any, Any, None]]
 
 
 class Fill:
     _filling: Filling
-    _go_on: GoOn
-    _context: Context  # of the request, outside the load
-    _head: Message
-    _freshness: Freshness
-    _length: int | None
+    _retry: Retry
+    _draft: Draft
 
     def __init__(
         self,
@@ -68,61 +63,59 @@ class Fill:
         self._client = client
         self._request = request
         self._scope = scope
-        self._client_receive = receive
+        self._is_head = scope["method"] == "HEAD"
+        self._line = Line(receive, on_left=load.abandon)  # Whatever the app sends then may be cut short.
+        self._stand_ins = StandIns(load, client, self._line, miss)
         self._outcome = miss
         self._began = monotonic()
-        self._held: bytearray | None = None
-        self._is_stream = False  # the held body came in several messages
-        self._has_ended = False  # the last message of the held body has come
+        self._status = 500  # until the app has sent one
+        self._is_held = False  # the draft is being held back
         self._is_decided = False  # it is too late for an older response to stand in
         self._has_served_its_own = False  # the client got this call's response, by way of the store
-        self._ask_again: str | Stored | None = None  # why this call's response is of no use to its client
-        self._again: asyncio.Task[None] | None = None  # that answers the client, if this call goes on
-        self._is_dismissed = False  # and the app is told that its client has left
-        self._may_hear_the_client = asyncio.Event()
         self._turn = asyncio.Lock()  # between the app's messages and the timer's release
         self._timer: asyncio.TimerHandle | None = None
         self._release: asyncio.Task[None] | None = None
-        self._watch: asyncio.Task[None] | None = None  # for a hang
-        self._has_hung = False  # and the watch is answering the client, or has done so
 
     async def run(self, app: ASGIApp, page_key: str | None, patience: float | None, go_on: GoOn) -> None:
         """Calls `go_on` if the response is of no use to its client: with the reason, or another's variant."""
-        self._go_on, self._context = go_on, copy_context()
+        self._retry = Retry(go_on, self._line)
         self._filling = self._request.scope[FILLING] = Filling(page_key)
         if self._load.former is not None:
             self._request.scope["headers"] += self._load.former.validators
-        if not self._client.is_answered:
-            self._mind_the_client(patience)
-        try:
-            await self._call(app)
-            if self._release is not None:
-                await self._release
-            if self._watch is not None and self._has_hung:
-                await self._watch
-            if self._again is not None:
-                await self._again
-        finally:
-            for pending in (self._timer, self._release, self._watch, self._again):
-                if pending is not None:
-                    pending.cancel()
-            self._may_hear_the_client.set()
-            if self._ask_again is None:
-                self._show_routing()
-        if self._ask_again is not None and self._again is None:
-            await self._ask(self._ask_again)
+        if not (is_reload := self._client.is_answered):
+            # Once nobody waits for it any more, a long poll should learn that its client has left.
+            self._line.open_in(self._section.policy.options.takeover if patience is None else patience)
+            self._stand_ins.watch_for_a_hang(self._is_too_late)
+        with closing(self._retry):
+            try:
+                await self._call(app)
+                if self._release is not None:
+                    await self._release
+                await self._stand_ins.finish()
+            finally:
+                await self._clean_up(is_reload)
+            await self._retry.finish()
 
-    def _mind_the_client(self, patience: float | None) -> None:
-        # Once nobody waits for it any more, a long poll should learn that its client has left.
-        wait = self._section.policy.options.takeover if patience is None else patience
-        self._call_later(wait, self._may_hear_the_client.set)
-        if self._load.can_be_spared:
-            self._watch = asyncio.create_task(self._hide_a_hang())
+    async def _clean_up(self, is_reload: bool) -> None:
+        for pending in (self._timer, self._release):
+            if pending is not None:
+                pending.cancel()
+        self._stand_ins.close()
+        self._retry.stop_waiting()
+        self._line.open()
+        if is_reload or self._stand_ins.has_hung or self._retry.is_due:
+            await end_unsent(self._request.scope, self._status)
+        if not self._retry.is_due:
+            self._show_routing()
+
+    async def _is_too_late(self) -> bool:
+        async with self._turn:
+            return self._is_decided
 
     async def _call(self, app: ASGIApp) -> None:
         try:
-            with self._load.load or nullcontext():
-                await app(self._request.scope, _after_an_empty_request(self._hear_the_client), self._send)
+            with self._load.running():
+                await app(self._request.scope, self._line.for_the_fill(), self._send)
         except Exception as error:
             async with self._turn:
                 if not await self._recover(error):
@@ -131,30 +124,21 @@ class Fill:
             async with self._turn:
                 await self._finish()
 
-    async def _hear_the_client(self) -> Message:
-        """Silence at first: one client's leaving must not cut short what others wait for."""
-        await self._may_hear_the_client.wait()
-        if self._is_dismissed:
-            return {"type": _DISCONNECT}
-        message = await _disconnect(self._client_receive)
-        await self._may_hear_the_client.wait()  # Servers also say this once we have hidden a hang.
-        self._load.abandon()  # Whatever the app sends now may be cut short.
-        return message
-
     def _show_routing(self) -> None:
         self._request.show_routing(but=FILLING)
 
     async def _send(self, message: Message) -> None:
         async with self._turn:
-            if message["type"] == START and self._ask_again is None:
+            if message["type"] == START and not self._retry.is_due:
                 await self._on_head({**message, "headers": lower_cased(message.get("headers", ()))})
-            elif message["type"] == BODY and self._held is not None:
-                await self._on_chunk(self._held, message.get("body", b""), message.get("more_body", False))
+            elif message["type"] == BODY and self._is_held:
+                await self._on_chunk(message.get("body", b""), message.get("more_body", False))
             else:
                 await self._client.relay(message)
 
     async def _on_head(self, head: Message) -> None:
-        self._head, status, former = head, head["status"], self._load.former
+        self._draft, former = Draft(self._section, head), self._load.former
+        status = self._status = head["status"]
         if former is not None:
             self._outcome += f"; fwd-status={status:d}"
         if reports_overload(head):
@@ -163,8 +147,8 @@ class Fill:
             return
         if status == 304 and former is not None and former.validators:
             await self._renew(former)
-        elif (reason := self._refusal()) is None:
-            self._held = bytearray()
+        elif (reason := self._draft.refusal(monotonic() - self._began)) is None:
+            self._is_held = True
             self._release_in(_HOLD)
         elif reason == "too-large" and self._client.wants_less(status, head["headers"]):
             # The app can seek to a range, where we would have to read a gigabyte to reach it.
@@ -175,53 +159,34 @@ class Fill:
 
     async def _renew(self, former: Stored) -> None:
         """With the headers of its 304, the former response is judged as a new one: they may set a cookie."""
-        if not former.is_confirmed_by(self._head["headers"]):
+        if not former.is_confirmed_by(self._draft.headers):
             return await self._discard("validator")
         if self._load.load is not None:
             self._load.load.keep_former_dependencies()
-        headers = former.updated_by(self._head["headers"])
-        self._head = {"type": START, "status": former.status, "headers": headers}
-        self._held, self._has_ended = bytearray(former.body), True
-        await (self._refuse(reason) if (reason := self._refusal()) else self._store())
+        head = {"type": START, "status": former.status, "headers": former.updated_by(self._draft.headers)}
+        self._draft, self._is_held = Draft(self._section, head), True
+        if not self._draft.add(former.body, more=False):  # `max_size` has been lowered since
+            return await self._discard("too-large")
+        reason = self._draft.refusal(monotonic() - self._began)
+        await (self._refuse(reason) if reason else self._store())
         self._client.hang_up()  # The 304's own empty body is still to come.
 
-    def _refusal(self) -> str | None:
-        """Why the head rules out sharing. If it does not, its freshness is noted."""
-        status, headers, engine = self._head["status"], self._head["headers"], self._section.engine
-        self._length = content_length(headers)
-        if (self._length or 0) > engine.options.max_size:
-            return "too-large"
-        has_bad_length = self._length is None and field(headers, b"content-length") is not None
-        if has_bad_length or self._head.get("trailers"):
-            return "framing"
-        delay = monotonic() - self._began
-        verdict = assess(status, headers, self._section.defaults, engine.clock.now(), delay)
-        if isinstance(verdict, str):
-            return verdict
-        self._freshness = verdict
-        has_a_use = verdict.is_reusable or verdict.stale_if_error or validators(status, headers)
-        return None if has_a_use else "stale"
-
-    async def _on_chunk(self, held: bytearray, chunk: bytes, more: bool) -> None:
-        if len(held) + len(chunk) > self._section.engine.options.max_size:
+    async def _on_chunk(self, chunk: bytes, more: bool) -> None:
+        if not self._draft.add(chunk, more):
             await self._refuse("too-large")
+            if more and self._is_head:
+                raise NobodyListens
             return await self._client.relay({"type": BODY, "body": chunk, "more_body": more})
-        held += chunk
         if more:
-            self._is_stream = True
             return
-        self._has_ended = True
-        if self._length is not None:
-            await (self._store() if self._length == len(held) else self._give_up())
-        elif (chunk and not self._is_stream) or self._head["status"] == 204:
-            await self._store()
-        else:
-            # BaseHTTPMiddleware ends a stream that crashed in just this way, and raises afterwards. Only a
-            # clean return proves it whole, and a background task must not keep everyone waiting for that.
+        if (is_whole := self._draft.is_whole) is None:
+            # A background task must not keep everyone waiting for the app to return.
             self._release_in(_HOLD_AFTER_THE_END)
+        else:
+            await (self._store() if is_whole else self._give_up())
 
     async def _finish(self) -> None:
-        await (self._store() if self._held is not None and self._has_ended else self._give_up())
+        await (self._store() if self._is_held and self._draft.has_ended else self._give_up())
 
     async def _recover(self, error: Exception) -> bool:
         """True if the client has a whole answer that the server would spoil on seeing this error."""
@@ -229,60 +194,47 @@ class Fill:
             return False
         if not self._is_decided and is_overload(error):
             await self._shed()
-        elif not self._is_decided and not is_client_error(error) and await self._hide(error):
-            return True
-        elif not self._is_decided and self._request.may_mislead(500) and not self._client.is_answered:
-            # It may have missed what it was not shown. If not, the client's own request raises again.
-            self._stop_holding()
-            self._dismiss("error")
+        elif not self._is_decided:
+            if not is_client_error(error) and await self._hide(error):
+                return True
+            await self._on_crash(is_outage=not is_client_error(error))
         await self._give_up()
-        if self._ask_again is not None:
+        if self._retry.is_due:
             return True
         if self._client.is_answered and not is_overload(error) and not _is_caused_by_us(error):
             logger.error("%s failed after its client was answered", self._section.policy.name, exc_info=error)
         return self._client.is_answered
 
+    async def _on_crash(self, is_outage: bool) -> None:
+        if is_outage and self._is_held:
+            self._load.break_off()
+        is_failure = is_outage and not self._is_held
+        if self._may_mislead(500) and not self._client.is_answered:
+            # It may have missed what it was not shown. If not, the client's own request raises again.
+            self._stop_holding()
+            if is_failure:
+                self._load.doubt()
+            self._dismiss("error")
+        elif is_failure:
+            await self._load.fail(500, self._asker(500))
+
     async def _hide(self, error: Exception | int) -> bool:
         if (stored := await self._load.stand_in(error)) is None:
             return False
         self._stop_holding()
-        await self._answer_stale(stored)
-        self._may_hear_the_client.set()
+        self._show_routing()
+        await self._stand_ins.for_an_error(stored, self._outcome)
         return True
 
     async def _shed(self) -> None:
         self._stop_holding()
-        if (stored := await self._load.shed()) is not None:
-            await self._answer_stale(stored)
-        elif not self._client.is_answered:
-            self._section.policy.counters.count_shed()
-            self._show_routing()
-            await self._client.answer_by(partial(send_overloaded, cache_status=cache_status(self._outcome)))
-        self._may_hear_the_client.set()
-
-    async def _hide_a_hang(self) -> None:
-        if (found := await self._load.until_it_hangs()) is None:
-            return
-        async with self._turn:
-            if self._is_decided:
-                return
-        # With no turn in hand, so that a slow client cannot keep the new page from being stored.
-        self._has_hung = True
-        self._may_hear_the_client.clear()
-        if self._timer is not None and self._held is None:
-            self._timer.cancel()
-        self._section.policy.counters.count_answer(found.source, found.is_stale)
-        await self._answer_stale(found.value)
-
-    async def _answer_stale(self, stored: Stored) -> None:
         self._show_routing()
-        age = self._section.engine.clock.now() - stored.born
-        await self._client.answer(stored, cache_status(self._outcome, "stale-if-error"), age)
+        await self._stand_ins.for_overload(self._outcome)
 
     async def _store(self) -> None:
-        request, status, headers = self._request, self._head["status"], self._head["headers"]
-        body = bytes(self._held or b"")
-        if reason := request.obstacle() or await _veto(self._section, status, headers, body):
+        request, draft = self._request, self._draft
+        status, headers, body = draft.status, draft.headers, draft.body
+        if reason := request.obstacle() or await draft.veto():
             return await self._refuse(reason)
         if request.is_echoed_in(headers, body):
             # The next call goes without tracing headers. A note would let any client turn the page off.
@@ -290,114 +242,95 @@ class Fill:
             self._load.abandon()
             return await self._let_go("tracing")
         self._stop_holding()
-        stored, answer = request.page(status, headers, body, self._freshness)
+        stored, answer = request.page(status, headers, body, draft.freshness)
         if inner := self._filling.tags:
             stored = replace(stored, tags=tuple(sorted(inner.union(stored.tags))))
         is_theirs = self._section.suits(stored, self._scope)
         self._has_served_its_own = is_theirs and not self._client.is_answered
-        is_stored = await self._load.share(stored, self._freshness, self._scope["path"])
+        is_stored = await self._load.share(stored, draft.freshness, self._scope["path"])
         if not is_theirs:
             return self._dismiss("redirect" if self._section.is_for(stored, self._scope) else stored)
         self._show_routing()
         outcome = cache_status(f"{self._outcome}; stored" if is_stored else self._outcome)
-        await self._client.answer(answer, outcome, self._freshness.age or None)
-        self._may_hear_the_client.set()
+        await self._client.answer(answer, outcome, draft.freshness.age or None)
+        self._line.open()
 
     async def _give_up(self) -> None:
         """The response is broken. Its client gets what it would have got with no cache."""
-        self._load.release_waiters()
-        if self._held is not None:
+        if not self._load.is_in_doubt:
+            self._load.release_waiters()
+        if self._is_held:
             await self._let_go("incomplete")
 
     async def _let_go(self, reason: str) -> None:
         body = self._stop_holding()
-        await self._load.keep_private(self._head["status"], reason, self._scope["path"])
-        self._may_hear_the_client.set()
+        await self._end_unshared(reason)
+        self._line.open()
         self._show_routing()
-        await self._client.start(self._head, cache_status(self._outcome, reason))
-        if body or self._has_ended:
-            await self._client.relay({"type": BODY, "body": body, "more_body": not self._has_ended})
+        await self._client.start(self._draft.head, cache_status(self._outcome, reason))
+        if body or self._draft.has_ended:
+            await self._client.relay({"type": BODY, "body": body, "more_body": not self._draft.has_ended})
 
     async def _refuse(self, reason: str) -> None:
         """It cannot be shared. If that may be for what the app was not shown, the client asks for itself."""
-        status, obstacle = self._head["status"], self._request.obstacle()
-        is_about_the_client = (obstacle or reason) not in _ABOUT_THE_BODY and status not in _UNAVAILABLE
+        status, obstacle = self._draft.status, self._request.obstacle()
+        is_about_the_body = (obstacle or reason) in _ABOUT_THE_BODY and status != 500
         # The session that it has written to was a copy.
-        must_ask = self._request.may_mislead(status) or (obstacle == "session" and self._section.is_anonymous)
-        await (self._discard if is_about_the_client and must_ask else self._let_go)(obstacle or reason)
+        must_ask = self._may_mislead(status) or (obstacle == "session" and self._section.is_anonymous)
+        is_discarded = must_ask and not is_about_the_body and status not in _UNAVAILABLE
+        await (self._discard if is_discarded else self._let_go)(obstacle or reason)
+
+    def _may_mislead(self, status: int) -> bool:
+        """The app has not seen a HEAD's method either, and its route may answer only one of the two."""
+        return self._is_head or self._request.may_mislead(status)
 
     async def _discard(self, reason: str) -> None:
         self._stop_holding()
-        await self._load.keep_private(self._head["status"], reason, self._scope["path"])
+        if self._draft.status == 500 and not self._client.is_answered:
+            self._load.doubt()
+        else:
+            self._retry.keep_a_place(self._section)
+            await self._end_unshared(reason)
         self._dismiss(reason)
 
+    async def _end_unshared(self, reason: str) -> None:
+        if (status := self._draft.status) in FAILED:
+            await self._load.fail(status, self._asker(status), reason)
+        else:
+            await self._load.keep_private(status, reason, self._scope["path"])
+
+    def _asker(self, status: int) -> Asker:
+        """Whose failure this is."""
+        if status in _UNAVAILABLE and self._section.is_anonymous:
+            return EVERYONE
+        return RELOAD if self._client.is_answered else Asker.of(self._scope)
+
     def _dismiss(self, reason: str | Stored) -> None:
-        """Its client has no use for this call. The app may end it in peace, but is not waited for long."""
-
-        def go_on() -> None:
-            self._is_dismissed = True
-            self._may_hear_the_client.set()
-            self._again = asyncio.create_task(self._ask(reason), context=self._context)
-
+        """Its client has no use for this call."""
         if not self._client.is_answered:
-            self._ask_again = reason
-            self._call_later(_HOLD_AFTER_THE_END, go_on)
+            self._line.stay_as_it_is()
+            self._retry.plan(reason)
         self._client.hang_up()
 
-    def _ask(self, reason: str | Stored) -> Coroutine[Any, Any, None]:
-        return self._go_on(reason, _after_an_empty_request(self._client_receive))
-
     def _stop_holding(self) -> bytes:
-        held, self._held, self._is_decided = self._held, None, True
-        return bytes(held or b"")
+        was_held, self._is_held, self._is_decided = self._is_held, False, True
+        return self._draft.take_body() if was_held else b""
 
     def _release_in(self, seconds: float) -> None:
         async def release() -> None:
             async with self._turn:
-                if self._held is not None:
+                if self._is_held:
                     with suppress(OSError):  # The client is gone, as the app's next send will tell it.
                         await self._refuse("slow")
 
         def start() -> None:
-            if self._held is not None and self._release is None:
+            if self._is_held and self._release is None:
                 self._release = asyncio.create_task(release())
 
-        self._call_later(seconds, start)
-
-    def _call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._line.stay_as_it_is()
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, callback)
-
-
-async def _veto(section: Section, status: int, headers: Headers, body: bytes) -> str | None:
-    """The rule's `store_if` has the last word."""
-    if section.store_if is None:
-        return None
-    response = Response(decoded(headers, body, section.engine.options.max_size) or body, status)
-    response.raw_headers = list(headers)
-    try:
-        verdict = section.store_if(response)
-        return None if (await verdict if isawaitable(verdict) else verdict) else "store-if"
-    except Exception:
-        logger.exception("the store_if of %s failed, so the page is not stored", section.policy.name)
-        return "store-if"
-
-
-async def _disconnect(receive: Receive) -> Message:
-    while (message := await receive())["type"] != _DISCONNECT:
-        pass
-    return message
-
-
-def _after_an_empty_request(receive: Receive) -> Receive:
-    """Each call of the app gets a request of its own, which a GET that shares never has a body in."""
-    request: list[Message] = [{"type": "http.request", "body": b"", "more_body": False}]
-
-    async def receive_anew() -> Message:
-        return request.pop() if request else await _disconnect(receive)
-
-    return receive_anew
+        self._timer = asyncio.get_running_loop().call_later(seconds, start)
 
 
 def _is_caused_by_us(error: BaseException | None) -> bool:

@@ -3,6 +3,7 @@
 from itertools import accumulate
 from typing import TypeVar
 
+from asyncguard._http.failures import Failures
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.rules.variants import selector
@@ -18,6 +19,8 @@ class Hints:
     def __init__(self) -> None:
         self.occupants: dict[str, tuple[tuple[bytes, ...], str]] = {}
         self.may_trace = True  # until a page has shown a tracing header
+        self.failures = Failures()
+        self._has_warned = False
         self._shared_keys: dict[str, None] = {}
         self._unshared_paths: dict[int, None] = {}  # hashed, since a path can be long
 
@@ -37,6 +40,10 @@ class Hints:
 
     def note_echo(self) -> None:
         self.may_trace = False
+
+    def is_first_warning(self) -> bool:
+        has_warned, self._has_warned = self._has_warned, True
+        return not has_warned
 
     def note_other_variant(self, key: str, occupant: Stored) -> None:
         _remember(self.occupants, key, (occupant.vary, occupant.selector))

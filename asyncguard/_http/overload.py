@@ -1,24 +1,22 @@
-"""Answering 503 for `Overloaded`, wherever under a rule it was raised."""
+"""Calling the app past the cache, and answering 503 for `Overloaded` wherever under a rule it was raised."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from contextlib import suppress
+from http import HTTPStatus
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.patience import Overloaded
-from asyncguard._http.client import labelling
+from asyncguard._http.client import labelled
 from asyncguard._http.delivery import BODY, START
+from asyncguard._http.listener import ClientLeft, Listener
 from asyncguard._http.rules.fields import Header
 from asyncguard._http.section import Section
+from asyncguard._http.turn import Turn
 
 _DETAIL = b'; detail="overloaded"'
-_TEXT = b"Service Unavailable"
-_HEADERS = (
-    (b"content-type", b"text/plain; charset=utf-8"),
-    (b"content-length", b"%d" % len(_TEXT)),
-    (b"retry-after", b"1"),
-    (b"cache-control", b"no-store"),
-)
+_CLIENT_CLOSED_REQUEST = 499  # nginx's
 
 
 def is_overload(error: BaseException | None) -> bool:
@@ -43,43 +41,107 @@ def reports_overload(head: Message) -> bool:
 async def send_overloaded(send: Send, cache_status: Header, *, is_head: bool = False) -> None:
     """Any detail of `cache_status` is replaced."""
     name, value = cache_status
-    headers = [*_HEADERS, (name, value.partition(b"; detail=")[0] + _DETAIL)]
-    await send({"type": START, "status": 503, "headers": headers})
-    await send({"type": BODY, "body": b"" if is_head else _TEXT})
+    await send_error(send, 503, (name, value.partition(b"; detail=")[0] + _DETAIL), is_head=is_head)
+
+
+async def send_error(send: Send, status: int, cache_status: Header, *, is_head: bool) -> None:
+    text = HTTPStatus(status).phrase.encode()
+    headers = [
+        (b"content-type", b"text/plain; charset=utf-8"),
+        (b"content-length", b"%d" % len(text)),
+        (b"retry-after", b"1"),
+        (b"cache-control", b"no-store"),
+        cache_status,
+    ]
+    await send({"type": START, "status": status, "headers": headers})
+    await send({"type": BODY, "body": b"" if is_head else text})
+
+
+async def send_to_nobody(send: Send) -> None:
+    """The client has left, but outer middleware takes a call that ends with no response for an error."""
+    headers = [(b"content-length", b"0"), (b"cache-control", b"no-store")]
+    with suppress(OSError):
+        await send({"type": START, "status": _CLIENT_CLOSED_REQUEST, "headers": headers})
+        await send({"type": BODY, "body": b""})
 
 
 async def forward(
-    app: ASGIApp,
-    section: Section,
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-    cache_status: Header,
-    on_success: Callable[[], Awaitable[None]] | None = None,
+    app: ASGIApp, section: Section, scope: Scope, receive: Receive, send: Send, cache_status: Header
 ) -> None:
     """Call the app for a response that passes the cache by."""
-    send_labelled = labelling(send, cache_status, on_success)
-    has_started = is_shed = False
-
-    async def shed() -> None:
-        nonlocal is_shed
-        is_shed = True
-        section.policy.counters.count_shed()
-        await send_overloaded(send, cache_status, is_head=scope["method"] == "HEAD")
-
-    async def send_unless_shed(message: Message) -> None:
-        nonlocal has_started
-        if message["type"] == START:
-            has_started = True
-            if reports_overload(message):
-                await shed()
-        if not is_shed:
-            await send_labelled(message)
-
+    method, listener = scope["method"], None
+    is_limited = section.caps_loads and not section.is_excluded and method in ("GET", "HEAD")
+    turn = Turn(section) if is_limited and section.engine.is_in_use() else None
+    passage = _Passage(section, send, cache_status, method == "HEAD", turn)
     try:
-        await app(scope, receive, send_unless_shed)
+        if turn is None:
+            return await app(scope, receive, passage.send)
+        if not turn.try_take():
+            listener = Listener(receive)
+            receive = listener.receive
+            if not await passage.queue(turn, listener):
+                return
+        with turn:
+            await app(scope, receive, passage.send)
     except Exception as error:
-        if not is_overload(error) or (has_started and not is_shed):
+        if not is_overload(error) or not await passage.shed():
             raise
-        if not is_shed:
-            await shed()
+    finally:
+        if listener is not None:
+            listener.close()
+
+
+class _Passage:
+    """One response on its way past the cache."""
+
+    __slots__ = ("_cache_status", "_has_started", "_is_head", "_is_shed", "_section", "_send", "_turn")
+
+    def __init__(
+        self, section: Section, send: Send, cache_status: Header, is_head: bool, turn: Turn | None
+    ) -> None:
+        self._section = section
+        self._send = send
+        self._cache_status = cache_status
+        self._is_head = is_head
+        self._turn = turn
+        self._has_started = self._is_shed = False
+
+    async def queue(self, turn: Turn, listener: Listener) -> bool:
+        """False if the request has been answered in place of a turn."""
+        try:
+            await turn.take(listener)
+        except Overloaded:
+            await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
+        except ClientLeft:
+            await send_to_nobody(self._send)
+        else:
+            return True
+        return False
+
+    def send(self, message: Message) -> Awaitable[None]:
+        if self._is_shed:
+            return _nothing()
+        if message["type"] != START:
+            is_blanked = self._is_head and message["type"] == BODY
+            return self._send({**message, "body": b""} if is_blanked else message)
+        if self._turn is not None:
+            self._turn.end()
+        if message["status"] >= 500 and reports_overload(message):
+            return self._replace_response()
+        self._has_started = True
+        return self._send(labelled(message, self._cache_status))
+
+    async def shed(self) -> bool:
+        """False if it is too late."""
+        if not self._has_started:
+            await self._replace_response()
+        return self._is_shed
+
+    async def _replace_response(self) -> None:
+        self._has_started = self._is_shed = True
+        self._section.policy.counters.count_shed()
+        await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
+
+
+async def _nothing() -> None:
+    pass

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Scope
 from asyncguard._core.request import Request
 from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.delivery import BODY, START
+from asyncguard._http.hooks import end_unsent
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
 from asyncguard._http.rules.stored import Stored
@@ -35,8 +36,11 @@ async def verified(
             response = _Response(section.engine.options.max_size)
             page = section.policy.decode(check.hits[0].entry, key)
             request = SharedRequest(section, asked, keyed, page.vary)
-            async with asyncio.timeout(section.policy.options.takeover):
-                await app(request.scope, response.receive, response.send)
+            try:
+                async with asyncio.timeout(section.policy.options.takeover):
+                    await app(request.scope, response.receive, response.send)
+            finally:
+                await end_unsent(request.scope, response.status)
             if response.differs_from(page):
                 check.differences += check.hits
     await check.judge()
@@ -49,6 +53,10 @@ class _Response:
         self._head: Message = {}
         self._body = bytearray()
         self._has_ended = asyncio.Event()
+
+    @property
+    def status(self) -> int:
+        return int(self._head.get("status", 500))
 
     async def receive(self) -> Message:
         if self._request:

@@ -1,6 +1,7 @@
 """A request that may share a response, and for which memory has none ready."""
 
 import asyncio
+from functools import partial
 
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -13,18 +14,26 @@ from asyncguard._core.stats import FLIGHT
 from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.client import Client, labelling
 from asyncguard._http.fill import Fill
+from asyncguard._http.listener import ClientLeft, Listener
 from asyncguard._http.load import AppFailed, AppOverloaded, PageLoad
 from asyncguard._http.nesting import FILLING, Filling
-from asyncguard._http.overload import forward, send_overloaded
+from asyncguard._http.overload import forward, send_error, send_overloaded, send_to_nobody
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Place, Section
+from asyncguard._http.turn import Turn
 from asyncguard._tokens import tick
 
 _MOST_LOOKUPS = 4  # each after the first is for an app whose Vary differs between responses
+_MOST_FAILURES = 8  # of other requests, that one waits through before it asks for itself
 _HEAD_START = 0.05
 _NOT_FOUND = PlainTextResponse("Not Found", 404)
+
+
+class _KeepsFailing(AppFailed):
+    def __init__(self, status: int) -> None:
+        self.status = status
 
 
 class Visit:
@@ -45,7 +54,8 @@ class Visit:
         self._app = app
         self._section = section
         self._scope = scope
-        self._receive = receive
+        self._listener = Listener(receive)
+        self._receive: Receive = self._listener.receive
         self._send = send
         self._keyed = keyed
         self._conditions = conditions
@@ -64,7 +74,10 @@ class Visit:
         ):  # It would wait for the outer lock.
             return await self._forward(cache_status("fwd=bypass", "nested"))
         self._place = place
-        await self._look()
+        try:
+            await self._look()
+        finally:
+            self._listener.close()
 
     async def _look(self) -> None:
         section, place = self._section, self._place
@@ -74,11 +87,8 @@ class Visit:
             result = await self._read(
                 Request(section.policy, key, place.tags, place.member, tick(), section.terms)
             )
-        except Overloaded:
-            self._tell_outer_load(NOTHING)
-            return await send_overloaded(self._send, cache_status(self._miss), is_head=self._is_head)
-        except AppFailed:
-            return await self._forward(cache_status(self._miss))
+        except (Overloaded, ClientLeft, AppFailed) as error:
+            return await self._go_without(error)
         page = result.former.value if isinstance(result, Load) else result.value
         if self._outer is not None and isinstance(page, Stored):
             self._outer.tags.update(page.tags)
@@ -90,11 +100,29 @@ class Visit:
                 result.abandon()
         await self._go_on("redirect" if section.is_for(page, self._scope) else page, self._receive)
 
-    async def _go_on(self, reason: str | Stored, receive: Receive) -> None:
+    async def _go_without(self, error: Exception) -> None:
+        """The wait has ended with no page and no load."""
+        if isinstance(error, AppFailed) and not isinstance(error, _KeepsFailing):
+            return await self._forward(cache_status(self._miss))
+        self._tell_outer_load(NOTHING)
+        if isinstance(error, _KeepsFailing):
+            self._section.policy.counters.count_shed()
+            outcome = cache_status(self._miss, "failing")
+            await send_error(self._send, error.status, outcome, is_head=self._is_head)
+        elif isinstance(error, ClientLeft):
+            await send_to_nobody(self._send)
+        else:
+            await send_overloaded(self._send, cache_status(self._miss), is_head=self._is_head)
+
+    async def _go_on(self, reason: str | Stored, receive: Receive, load: PageLoad | None = None) -> None:
         """A response is not for this client: for a reason, or because it is another variant."""
         self._receive = receive
         if isinstance(reason, str):
-            return await self._forward(cache_status(self._miss, reason))
+            status = cache_status(self._miss, reason)
+            if load is None or not load.is_in_doubt:
+                return await self._forward(status)
+            with load.second_opinion(self._app, self._scope) as app:
+                return await forward(app, self._section, self._scope, receive, self._send, status)
         self._section.hints.note_other_variant(self._request.key, reason)
         self._lookups_left -= 1
         await (self._look() if self._lookups_left else self._forward(cache_status(self._miss)))
@@ -103,11 +131,37 @@ class Visit:
         section, self._request = self._section, request
         if section.defaults.ttl is None:
             self._patience = section.hints.patience(request.key, self._scope["path"])
-        try:
-            return await section.engine.reader.read(request, None, self._patience, section.caps_loads)
-        except AppOverloaded:  # The core counts only the waits that it ends itself.
-            section.policy.counters.count_shed()
-            raise
+        reader, listener, failures_left = section.engine.reader, self._listener, _MOST_FAILURES
+        patience = reader.patience(section.policy, self._patience)
+        while True:
+            if section.hints.failures and (found := await self._spare_the_app(request)) is not None:
+                return found
+            try:
+                with listener:
+                    return await reader.persist(request, None, patience, section.caps_loads, listener.listen)
+            except AppOverloaded:  # The core counts only the waits that it ends itself.
+                section.policy.counters.count_shed()
+                raise
+            except AppFailed:
+                if not (failures_left := failures_left - 1):
+                    raise
+
+    async def _spare_the_app(self, request: Request) -> Found | None:
+        """While a page keeps failing: a stored one that may be served, or `_KeepsFailing`, or None to ask."""
+        failures, engine = self._section.hints.failures, self._section.engine
+        if not failures.is_paused(request.key):
+            return None
+        status = failures.status_for(request.key, self._scope)
+        _, found = await engine.reader.locate(request)
+        if (
+            isinstance(found.value, Stored)
+            and found.value.is_reusable
+            and found.is_servable(engine.clock.now())
+        ):
+            return found.as_answer(engine.clock.now())
+        if status is not None:
+            raise _KeepsFailing(status)
+        return None
 
     async def _use(self, key: str, found: Found) -> None:
         section, page = self._section, found.value
@@ -125,21 +179,35 @@ class Visit:
         elif self._is_head:
             await self._forward(cache_status("fwd=stale"))
         else:
-            self._tell_outer_load(found)  # The app may answer 304, and make none of its cached calls.
-            await self._fill(PageLoad(section, key, found), self._client(), None)
+            await self._revalidate(PageLoad(section, key, found), found)
+
+    async def _revalidate(self, load: PageLoad, found: Found) -> None:
+        """For a page that was never fresh, each request asks the app, and none waits for another."""
+        turn = Turn(self._section)
+        try:
+            await turn.take(self._listener)
+        except (Overloaded, ClientLeft) as error:
+            if isinstance(error, ClientLeft) or (spare := await load.shed()) is None:
+                return await self._go_without(error)
+            self._tell_outer_load(NOTHING)
+            age = self._section.engine.clock.now() - spare.born
+            return await self._client().answer(spare, cache_status("fwd=stale", "stale-if-error"), age)
+        self._tell_outer_load(found)  # The app may answer 304, and make none of its cached calls.
+        with turn:
+            await self._fill(turn.ending_with_the_head(self._app), load, self._client(), None)
 
     async def _load(self, load: Load) -> None:
         key, now = load.request.home, self._section.engine.clock.now()
         former = load.former.as_answer(now)
-        # Only a GET fills. And a part of a download is not worth asking for the whole.
-        if self._is_head or (self._conditions and former.value == Unshared("too-large")):
+        # The head or a part of a download is not worth asking for the whole.
+        if (self._is_head or self._conditions) and former.value == Unshared("too-large"):
             load.abandon()
             return await (
                 self._use(key, former) if former.is_servable(now) else self._forward(cache_status(self._miss))
             )
         page_load, client = PageLoad(self._section, key, load), self._client()
         if page_load.former is None or not page_load.former.is_reusable or not former.is_servable(now):
-            return await self._fill(page_load, client, self._page_key)
+            return await self._fill(self._app, page_load, client, self._page_key)
 
         # The reload follows the answer in the same call, like a background task, so whatever outer
         # middleware lends to a request is still valid. A slow client must not delay it.
@@ -148,19 +216,19 @@ class Visit:
         answering = asyncio.create_task(self._answer(former))
         try:
             await asyncio.wait([answering], timeout=_HEAD_START)
-            await self._fill(page_load, client, self._page_key)
+            await self._fill(self._app, page_load, client, self._page_key)
             await answering
         finally:
             answering.cancel()
 
-    async def _fill(self, load: PageLoad, client: Client, page_key: str | None) -> None:
+    async def _fill(self, app: ASGIApp, load: PageLoad, client: Client, page_key: str | None) -> None:
         varied = self._section.hints.varied(self._page_key, self._request.key)
         if load.former is not None:
             self._miss = "fwd=stale"
             varied.update(load.former.vary)
         request = SharedRequest(self._section, self._scope, self._keyed, varied)
         fill = Fill(load, client, request, self._scope, self._receive, self._miss)
-        await fill.run(self._app, page_key, self._patience, self._go_on)
+        await fill.run(app, page_key, self._patience, partial(self._go_on, load=load))
 
     async def _answer(self, found: Found) -> None:
         """Only here is a page counted as a hit: a note, or another variant, answers no request."""

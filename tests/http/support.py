@@ -14,7 +14,7 @@ from tests.support import eventually
 class Visitor:
     """One request. Awaiting it gives itself, once the app's call has returned."""
 
-    def __init__(self, app, url, headers=(), *, method="GET", is_reading=True, **scope):
+    def __init__(self, app, url, headers=(), *, method="GET", is_reading=True, chunks=(b"",), **scope):
         path, _, query = url.partition("?")
         pairs = list(headers.items() if isinstance(headers, dict) else headers)
         if all(name != "host" for name, _ in pairs):
@@ -36,7 +36,7 @@ class Visitor:
         self.reading, self.answered, self.left = asyncio.Event(), asyncio.Event(), asyncio.Event()
         if is_reading:
             self.reading.set()
-        self._has_asked = False
+        self.unread = list(chunks)  # of the request's body
         self.task = asyncio.create_task(app(self.scope, self._receive, self._send))
 
     def __await__(self):
@@ -57,9 +57,8 @@ class Visitor:
         return [header for header in self.headers.raw if header[0] not in (b"age", b"cache-status")]
 
     async def _receive(self):
-        if not self._has_asked:
-            self._has_asked = True
-            return {"type": "http.request", "body": b""}
+        if self.unread:
+            return {"type": "http.request", "body": self.unread.pop(0), "more_body": bool(self.unread)}
         await self.left.wait()
         return {"type": "http.disconnect"}
 
@@ -78,6 +77,11 @@ class Visitor:
 
 
 get = Visitor
+
+
+def visit(app, url="/", headers=(), **options):
+    """With an address, as a real request has. So under a `ttl` there is always something to withhold."""
+    return Visitor(app, url, headers, **{"client": ("203.0.113.7", 4000)} | options)
 
 
 class Origin:

@@ -120,12 +120,12 @@ async def test_one_workers_etag_is_good_at_another(cache, other_cache):
     assert not any("if-none-match" in request.headers for request in origin.requests)
 
 
-async def test_head_reads_and_never_fills(cache):
+async def test_head_reads_and_fills(cache):
     app = cached(origin := Origin(), cache)
-    assert (await get(app, "/", method="HEAD")).outcome == "fwd=uri-miss"
+    assert (await get(app, "/", method="HEAD")).outcome == "fwd=uri-miss; stored"
     page = await get(app, "/")
     head = await get(app, "/", {"range": "bytes=0-0"}, method="HEAD")
-    assert (page.text, origin.calls) == ("2", 2)
+    assert (page.text, origin.calls) == ("1", 1)
     assert (head.status, head.body, head.own_headers) == (200, b"", page.own_headers)
 
 

@@ -64,11 +64,11 @@ async def test_a_page_with_a_date_of_its_own_has_one_date(client):
 
 
 async def test_a_file(client):
-    await fetch(client, "/file", "HEAD")
+    head, _ = await fetch(client, "/file", "HEAD")
+    assert head.headers["cache-status"] == "asyncguard; fwd=uri-miss; stored"
     content = await asyncio.to_thread(Path(__file__).with_name("site.py").read_text)
-    for outcome in ("asyncguard; fwd=uri-miss; stored", "asyncguard; hit"):
-        response, text = await fetch(client, "/file")
-        assert (text, response.headers["cache-status"]) == (content, outcome)
+    response, text = await fetch(client, "/file")
+    assert (text, response.headers["cache-status"]) == (content, "asyncguard; hit")
 
 
 async def test_a_stale_page_is_reloaded_after_its_client_has_left(client):

@@ -203,7 +203,7 @@ async def test_thirty_requests_for_a_page_that_sets_a_cookie_run_in_parallel(cac
         await (waiting(cache, 29) if number == 0 else rest_arrived.wait())
         return PlainTextResponse("", headers={"set-cookie": f"id={number}"})
 
-    app = CacheMiddleware(Origin(respond), cache, [Rule("/", ttl=60, max_loads=1)])
+    app = CacheMiddleware(Origin(respond), cache, [Rule("/", ttl=60, max_loads=29)])
     replies = await asyncio.gather(*(get(app, "/") for _ in range(30)))
     assert len({reply.headers["set-cookie"] for reply in replies}) == 30
     # The mark lets later requests in with no first one to wait for.
