@@ -106,6 +106,15 @@ async def test_with_no_ttl_a_page_that_turns_private_sees_its_client_again(cache
     assert (await visit(app, "/", {"cf-ipcity": "Ulm"})).text == "Ulm"
 
 
+async def test_with_no_ttl_a_page_without_what_is_personal_passes_verification(redis):
+    origin = printing(lambda request: request.headers.get("cf-ipcity"), **{"cache-control": "max-age=60"})
+    async with Cache(redis.url, verify=1) as cache:
+        app = site(origin, cache, ttl=None)
+        outcomes = [(await visit(app, "/", {"cf-ipcity": city})).outcome for city in "abc"]
+    assert outcomes[1:] == ["hit", "hit"]
+    assert {request.headers.get("cf-ipcity") for request in origin.requests[2:]} == {None}
+
+
 def with_state(app, make):
     async def outer(scope, receive, send):
         scope.setdefault("state", {}).update(make(scope))
@@ -159,8 +168,11 @@ async def test_a_users_own_copy_may_show_that_users_state(cache, name):
     assert ([reply.text for reply in replies], replies[-1].outcome) == (["A", "B", "A"], "hit")
 
 
-async def test_a_tracing_header_that_a_page_would_escape_is_not_shown(cache):
-    app = site(printing(lambda request: html.escape(request.headers.get("x-request-id", ""))), cache)
+@pytest.mark.parametrize("ttl", [60, None])
+async def test_a_tracing_header_that_a_page_would_escape_makes_no_shared_page(cache, ttl):
+    control = {"cache-control": "max-age=60"}
+    origin = printing(lambda request: html.escape(request.headers.get("x-request-id", "")), **control)
+    app = site(origin, cache, ttl=ttl)
     await visit(app, "/", {"x-request-id": "<ann's text>"})
     assert (await visit(app)).text == ""
 

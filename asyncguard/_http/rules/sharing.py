@@ -147,7 +147,7 @@ class Screen:
                 shown += [(name, value)] if is_whole else self._only(kinds, value)
             elif name in varied:
                 shown += self.selecting([(name, value)])
-            elif kind in kinds or (kind is TRACING and traces and is_opaque(value)):
+            elif kind in kinds or (kind is TRACING and traces and (PERSONAL in kinds or is_opaque(value))):
                 is_as_sent = name == b"forwarded" and not self._is_anonymous
                 shown.append((name, value if is_as_sent else plain_value(name, value, scheme)))
             elif name == b"accept-encoding" and _USUAL_CODINGS.fullmatch(value):

@@ -9,7 +9,7 @@ from asyncguard._http.rules.fields import Header, Headers
 
 _SHORTEST_VALUE = 6  # below that it is a flag, such as `x-b3-sampled: 1`, and any page may contain it
 _ID = re.compile(rb"[0-9A-Za-z]{8,}")
-_OPAQUE = re.compile(rb"[\w.,:;=@/+|-]*")
+_OPAQUE = re.compile(rb"[\w.,:;=@/+|~-]*")
 _MOST_MARKS = 48
 _IDS_IN_STATE = ("correlation_id", "request_id", "trace_id")
 
