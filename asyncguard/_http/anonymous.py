@@ -65,10 +65,10 @@ class _State(dict[str, Any]):
         return self.get(str(name), self) is not self
 
     def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return default
+        # Where the app can do without the value, it does: it might change what the client's own call needs.
+        if name in self._personal and name not in self.keys():
+            self.personal_read = name
+        return super().get(name, default)
 
 
 class SharedRequest:
@@ -92,7 +92,8 @@ class SharedRequest:
         }
         if "state" in original:
             # Always a copy: Litestar keeps the parsed request there, and the app may be called again.
-            self._changes["state"] = self._state() if section.is_anonymous else dict(original["state"])
+            is_impersonal = section.is_anonymous or IMPERSONAL in varied
+            self._changes["state"] = self._state() if is_impersonal else dict(original["state"])
         if section.is_anonymous:
             self._changes |= self._identity()
         self.scope: Scope = {**original, **self._changes}
@@ -101,6 +102,8 @@ class SharedRequest:
     def may_mislead(self, status: int) -> bool:
         """Whether the client's own request could have had another answer than this one."""
         original, section = self._original, self._section
+        if self._personal_state_read() is not None:
+            return True
         if not section.is_anonymous:
             lacks_headers = IMPERSONAL in self._varied and self._headers != self._shown_headers(
                 (), self._traces
@@ -125,8 +128,8 @@ class SharedRequest:
         # Session middleware further out adds its cookie where we cannot see it.
         if self._session is not None and session_state(self.scope) != self._session:
             return "session"
-        if isinstance(state := self._changes.get("state"), _State) and state.personal_read is not None:
-            _report_state(self._section.policy.name, state.personal_read)
+        if (name := self._personal_state_read()) is not None:
+            _report_state(self._section.policy.name, name)
             return "state"
         if self._section.anyone:
             return None
@@ -165,6 +168,9 @@ class SharedRequest:
             stored = replace(stored, headers=_varying_on_cookie(stored.headers))
             answer = stored if "session" in self._changes else answer
         return stored, replace(answer, headers=(*answer.headers, *own)) if own else answer
+
+    def _personal_state_read(self) -> str | None:
+        return state.personal_read if isinstance(state := self._changes.get("state"), _State) else None
 
     def _was_personal(self, vary: Collection[bytes]) -> bool:
         """Whether the app has seen something personal that the response does not vary on."""

@@ -133,6 +133,14 @@ async def test_state_about_an_anonymous_client_reaches_no_other(cache, wrap, opt
         assert (reply.text, reply.outcome) == (str(wrap(address)), 'fwd=uri-miss; detail="state"')
 
 
+async def test_with_no_ttl_a_city_in_the_state_reaches_no_other_client(cache):
+    app = site(
+        printing(lambda request: request.state.city, **{"cache-control": "max-age=60"}), cache, ttl=None
+    )
+    for city in ("Ulm", "Graz"):
+        assert (await visit(app, "/", {"cf-ipcity": city}, state={"city": city})).text == city
+
+
 async def test_state_that_keeps_a_page_from_being_shared_is_named_once(cache, caplog):
     app = site(printing(lambda request: "nonce" in request.scope["state"]), cache)
     for url in ("/a", "/b"):

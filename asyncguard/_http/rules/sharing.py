@@ -148,8 +148,7 @@ class Screen:
             elif name in varied:
                 shown += self.selecting([(name, value)])
             elif kind in kinds or (kind is TRACING and traces and (PERSONAL in kinds or is_opaque(value))):
-                is_as_sent = name == b"forwarded" and not self._is_anonymous
-                shown.append((name, value if is_as_sent else plain_value(name, value, scheme)))
+                shown.append((name, self._shown_value(name, value, scheme)))
             elif name == b"accept-encoding" and _USUAL_CODINGS.fullmatch(value):
                 # An encoded response always varies on it. Without it, compression inside would stop.
                 shown.append((name, value))
@@ -199,6 +198,9 @@ class Screen:
         if self._has_keyed_cookies:
             keyed += [(ONE_COOKIE + name, value) for name, value in _cookies(header) if kinds[name] is KEYED]
         return None
+
+    def _shown_value(self, name: bytes, value: bytes, scheme: str) -> bytes:
+        return value if name == b"forwarded" and not self._is_anonymous else plain_value(name, value, scheme)
 
     def _only(self, kinds: Container[Kind], header: bytes) -> list[Header]:
         """A Cookie header with the cookies of these kinds, or none."""
