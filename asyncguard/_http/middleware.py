@@ -166,7 +166,7 @@ class CacheMiddleware:
     def _target(self, path: str) -> Target | bool | None:
         """True if it depends on the host."""
         targets = self._targets or self._start()
-        if targets.first_candidate(path) is None:
+        if not targets.may_cover(path):
             return None
         return True if targets.hosts else targets.resolve(path)
 

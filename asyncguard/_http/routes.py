@@ -36,8 +36,10 @@ def without_names(regex: re.Pattern[str]) -> str:
 
 def first_match(patterns: Iterable[str]) -> Callable[[str], int | None]:
     """Finds the index of the first pattern that matches a path, in one match however many there are."""
-    match = re.compile("|".join(f"(?P<_{i}>{each})" for i, each in enumerate(patterns)) or "(?!)").match
-    return lambda path: int((found.lastgroup or "")[1:]) if (found := match(path)) else None
+    groups = [f"(?P<_{index}>{each})" for index, each in enumerate(patterns)]
+    indexes: dict[str | None, int] = {f"_{index}": index for index in range(len(groups))}
+    match = re.compile("|".join(groups) or "(?!)").match
+    return lambda path: indexes[found.lastgroup] if (found := match(path)) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,15 +27,19 @@ from asyncguard._http.rules.variants import digest
 from asyncguard._http.site import Site
 
 
+def _plain_headers(asked: tuple[str | None, Headers]) -> Headers:
+    scheme, keyed = asked
+    plain = [(name, plain_value(name, value, scheme or "http")) for name, value in keyed]
+    return sorted(plain, key=itemgetter(0))  # The order of headers counts only among those of one name.
+
+
 def _key(parts: tuple[Any, ...]) -> str:
-    terms, scheme, root, path, *rest, keyed = parts
-    keyed = [(name, plain_value(name, value, scheme or "http")) for name, value in keyed]
-    # The order of headers counts only among those of one name.
-    return "http:" + digest(
-        [terms, scheme, root, path.encode(errors="surrogatepass"), *rest, sorted(keyed, key=itemgetter(0))]
-    )
+    terms, scheme, root, path, raw_path, query, user, keyed = parts
+    path = path.encode(errors="surrogatepass")
+    return "http:" + digest([terms, scheme, root, path, raw_path, query, user, _PLAIN_HEADERS[scheme, keyed]])
 
 
+_PLAIN_HEADERS = Memo(_plain_headers)  # Many paths are asked for with the same.
 _KEYS = Memo(_key)
 
 

@@ -7,6 +7,7 @@ function, what `CacheMiddleware` does for such a request, and leaves every other
 from collections.abc import Awaitable
 from typing import Any
 
+from msgspec import msgpack
 from starlette.types import Scope, Send
 
 from asyncguard._core.engine import Engine
@@ -14,6 +15,8 @@ from asyncguard._http.identity import unkeyed_credential
 from asyncguard._http.rules.cache_status import HIT
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.targets import Target
+
+_MOST_BYTES = 1024
 
 
 def answer_at_once(engine: Engine, target: Target, scope: Scope, send: Send) -> Awaitable[None] | None:
@@ -25,7 +28,7 @@ def answer_at_once(engine: Engine, target: Target, scope: Scope, send: Send) -> 
     keyed, conditions = screened
     if ("session" in scope or scope.get("extensions")) and unkeyed_credential(scope, keyed):
         return None
-    # All that a key is made of. To compare it with the last request's is quicker than to look it up.
+    # All that a key is made of. To compare it with the first request's is quicker than to look it up.
     asked = (
         keyed,
         scope.get("query_string"),
@@ -34,9 +37,11 @@ def answer_at_once(engine: Engine, target: Target, scope: Scope, send: Send) -> 
         scope.get("root_path"),
         scope.get("scheme"),
     )
-    latest, key = target.latest
-    if asked != latest:
-        target.latest = _, key = asked, section.key(scope, keyed)
+    first, key = target.first
+    if asked != first:
+        key = section.key(scope, keyed)
+        if first is None and len(msgpack.encode(asked[:3])) <= _MOST_BYTES:  # Clients choose these.
+            target.first = asked, key
     make = engine.memory.hit(key, target.policy)
     page = make and make()
     if type(page) is not Stored or not page.is_reusable or page.vary or page.status >= 300:

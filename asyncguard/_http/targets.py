@@ -1,13 +1,14 @@
 """Which section a request belongs to, and where the app's routers would take it."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cache
 from itertools import filterfalse
 from typing import Any
 
+from msgspec import Struct
 from starlette.routing import Host, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -24,23 +25,18 @@ from asyncguard._http.site import Site
 logger = logging.getLogger("asyncguard")
 
 
-@dataclass(slots=True)
-class Target:
+class Target(Struct, eq=False):
     """What follows from the path and host of a GET."""
 
     section: Section
-    leaf: Leaf | None = None
-    parameters: dict[str, Any] = field(default_factory=dict)
+    policy: Policy
+    leaf: Leaf | None
+    parameters: dict[str, Any]
+    is_plain: bool  # a GET needs no check but those of its own headers and query
     is_page: bool = False
     takes_head: bool = True
     security: Security | None = None
-    latest: tuple[object, str] = (None, "")  # see shortcut.py
-    policy: Policy = field(init=False)
-    is_plain: bool = field(init=False)  # a GET needs no check but those of its own headers and query
-
-    def __post_init__(self) -> None:
-        self.policy = self.section.policy
-        self.is_plain = self.security is None and not self.section.is_excluded
+    first: tuple[object, str] = (None, "")  # see shortcut.py
 
     def show_route(self, scope: Scope, leaf: Leaf) -> None:
         """For tracing and metrics outside. If the app is called after all, its routers write the same."""
@@ -91,32 +87,37 @@ class Targets:
         self._shapes = {leaf: shape(leaf.path) for leaf in leaves}
         self._exact = _meant_for_one_route(rules, self._shapes)
         sections = [*self._rules, *(section for section, _ in self._pages.values())]
-        self.first_candidate = first_match(each.rule._pattern for each in sections)
+        self.may_cover = re.compile("|".join(each.rule._pattern for each in sections) or "(?!)").match
         self.hosts = list({id(host): host for leaf in leaves for host in leaf.hosts}.values())
-        self._router = cache(self._make_router)
+        self._router, self._rules_over = cache(self._make_router), cache(self._make_rules_over)
         self._found: Memo[tuple[str, bytes | None], Target | None] = Memo(lambda key: self.resolve(*key))
 
     def find(self, path: str, scope: Scope) -> Target | None:
+        if not self.may_cover(path):
+            return None
         host = next((value for name, value in scope["headers"] if name == b"host"), None)
         return self._found[path, host if self.hosts else None]
 
     def resolve(self, path: str, host: bytes | None = None) -> Target | None:
-        if (first := self.first_candidate(path)) is None:
-            return None
-        entered = {id(each): found for each in self.hosts if (found := _enter(each, host)) is not None}
+        entered: dict[int, dict[str, Any]] = {}
+        for each in self.hosts:
+            if (found := _enter(each, host)) is not None:
+                entered[id(each)] = found
         hosts = frozenset(entered)
         leaf = self._router("GET", hosts)(path)
         if leaf is None or (parameters := leaf.parameters(path)) is None:
-            return self._by_rule(path, first, None, {})
+            return self._by_rule(path, None, {})
         if leaf.hosts:
             parameters = {
                 name: v for each in leaf.hosts for name, v in entered[id(each)].items()
             } | parameters
         if leaf not in self._pages:
-            return self._by_rule(path, first, leaf, parameters)
+            return self._by_rule(path, leaf, parameters)
         section, security = self._pages[leaf]
         takes_head = self._router("HEAD", hosts)(path) is leaf and not hasattr(leaf.endpoint, "head")
-        return Target(section, leaf, parameters, True, takes_head, security if security.schemes else None)
+        needed = security if security.schemes else None
+        is_plain = needed is None and not section.is_excluded
+        return Target(section, section.policy, leaf, parameters, is_plain, True, takes_head, needed)
 
     def report(self) -> None:
         """Log what will not be cached as its author expects."""
@@ -136,14 +137,21 @@ class Targets:
                     leaf.path,
                 )
 
-    def _by_rule(self, path: str, first: int, leaf: Leaf | None, parameters: dict[str, Any]) -> Target | None:
-        for section in self._rules[first:]:
-            form = self._exact.get(section)
-            if section.rule._regex.match(path) and not (
-                leaf and form and is_more_literal(self._shapes[leaf], form)
-            ):
-                return Target(section, leaf, parameters)
-        return None
+    def _by_rule(self, path: str, leaf: Leaf | None, parameters: dict[str, Any]) -> Target | None:
+        sections, first = self._rules_over(leaf)
+        if (index := first(path)) is None:
+            return None
+        section = sections[index]
+        return Target(section, section.policy, leaf, parameters, not section.is_excluded)
+
+    def _make_rules_over(self, leaf: Leaf | None) -> tuple[list[Section], Callable[[str], int | None]]:
+        """The rules that may take the paths of a route: not those of which it is a literal sibling."""
+        sections = [
+            each
+            for each in self._rules
+            if not (leaf and each in self._exact and is_more_literal(self._shapes[leaf], self._exact[each]))
+        ]
+        return sections, first_match(each.rule._pattern for each in sections)
 
     def _make_router(self, method: str, hosts: frozenset[int]) -> Callable[[str], Leaf | None]:
         leaves = [each for each in self._leaves if each.takes(method) and hosts >= set(map(id, each.hosts))]
