@@ -28,6 +28,7 @@ from asyncguard._redis.stream import RedisConsumer
 from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
+from asyncguard._sql.activation import activate
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
 from asyncguard._threads import green_threads
@@ -44,6 +45,7 @@ class Backend:
     turns: Turns
 
     def __init__(self, address: Address | LateAddress | None, options: CacheOptions) -> None:
+        activate()
         self.engine = Engine(self)
         self.filters: dict[str, Filter] = {}
         self.store: RedisStore | NullStore = NullStore()

@@ -22,7 +22,7 @@ from asyncguard._bloom.arithmetic import (
 )
 from asyncguard._bloom.bitmap import AWAY, CHANGES_PER_STEP, Bitmap, Build, OpenBitmap, Refusal
 from asyncguard._bloom.build import carry_out
-from asyncguard._bloom.scan import Scan, Source
+from asyncguard._bloom.scan import LiveSource, Scan, Source
 from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.store import Change, Member
@@ -97,6 +97,8 @@ class Filter:
         self._keeper: Waiter[bool] | None = None
         self._open_bitmap = open_bitmap
         self.attach(engine.clock)
+        if isinstance(source, LiveSource):
+            source.feed(self)
         if source is not None:
             engine.jobs.add(f"the keeper of the filter {name!r}", partial(self._keep_whole, source))
 

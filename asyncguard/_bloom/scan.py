@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, KeysView, Sized
 from contextlib import closing
 from functools import partial
@@ -23,6 +24,13 @@ _MOST_KEPT_CHUNKS = 2048
 # Each call of numpy waits for the GIL again, so beside a busy event loop there must be few.
 _CHUNKS_PER_PASS = 64
 _HEADROOM = 1.25
+
+
+class LiveSource(ABC):
+    """A source that also adds each new id to the filters that it fills."""
+
+    @abstractmethod
+    def feed(self, filter: Any) -> None: ...
 
 
 class Scan:

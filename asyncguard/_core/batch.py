@@ -337,7 +337,7 @@ class BatchRead:
             until = reader.deadline(patience)
             if all(found.hides_errors(tiers.clock.now()) for _, found in waiting):
                 until = min(patience.give_up_at, monotonic() + self._policy.limit.throttle.hang)
-            if not waiting or await slot.take(until):
+            if not waiting or await slot.take_unless_starving(until):
                 self._pending = [_Wanted(request) for request, _ in waiting]
                 return
             await together(

@@ -12,7 +12,7 @@ Ordinary expiry does not.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -23,7 +23,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.stats import FILTER, MEMORY
 from asyncguard._core.store import Verdict
-from asyncguard._core.tags import ANYTHING, Tags, family_of, filter_tag, key_tag
+from asyncguard._core.tags import ANYTHING, Tags, family_of, filter_tag, is_data, key_tag, table_of
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.together import together
 from asyncguard._core.variants import Terms, home_of
@@ -68,6 +68,7 @@ class Dependencies(Struct, eq=False):
     _unpinned: list[_Read] = field(default_factory=list)
     _pins: list[tuple[list[_Read], Awaitable[list[bytes] | None]]] = field(default_factory=list)
     _rejections: dict[str, Request] = field(default_factory=dict)
+    _doubts: dict[Callable[[], bool], None] | None = None
 
     @property
     def needs_sealing(self) -> bool:
@@ -76,7 +77,35 @@ class Dependencies(Struct, eq=False):
     @property
     def is_empty(self) -> bool:
         has_read = self._reads or self._rejections or self.inherited or self.ends_at < math.inf
-        return self.is_storable and not has_read and not self.added_tags
+        return self.is_storable and not has_read and not self.added_tags and not self.is_private
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the loader has seen what others cannot, such as a row that is not committed."""
+        return self._doubts is not None and True in [doubt() for doubt in list(self._doubts)]
+
+    def add_doubt(self, is_private: Callable[[], bool]) -> None:
+        if self._doubts is None:
+            self._doubts = {}
+        self._doubts[is_private] = None
+
+    def lacks(self, tags: Iterable[str]) -> Tags:
+        return tuple(tag for tag in tags if tag not in self._reads)
+
+    def add_data(self, tags: Tags, tokens: list[bytes] | None) -> None:
+        """The loader is about to read the tables or rows of these tags, which have these tokens now."""
+        tiers = self._tiers
+        self._end_by(tiers.memory.history.settles_at(tags, tiers.clock.now()))
+        for tag, token in zip(tags, tokens or [b""] * len(tags), strict=True):
+            self._reads.setdefault(tag, _Read("", "", (tag,), token, None))
+            if token and (settles_at := tiers.store.settles_at(token)) > tiers.clock.now():
+                self._end_by(settles_at)
+
+    def changed_tables(self, since: int) -> list[str]:
+        """Those that it has read, itself or through other values, and that this process saw change."""
+        tags = {tag for read in list(self._reads.values()) for tag in read.tags if is_data(tag)}
+        changed = self._tiers.memory.history.changed
+        return sorted({table_of(tag) for tag in tags if changed(None, (tag,), since)})
 
     def add(self, tiers: Tiers, key: str, found: Found) -> None:
         """A call has been answered with an entry."""

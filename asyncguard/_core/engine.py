@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
 from asyncguard._core.alarms import Alarms
@@ -12,7 +12,7 @@ from asyncguard._core.dependencies import recall
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.limits import Limit
 from asyncguard._core.memory import Memory
-from asyncguard._core.nesting import FRAME, Frame, enclosing_loads
+from asyncguard._core.nesting import FRAME, Frame, enclosing_loads, has_written
 from asyncguard._core.partition import portable
 from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
 from asyncguard._core.policy import Policy
@@ -35,6 +35,7 @@ class Engine:
     def __init__(self, owner: object) -> None:
         self._owner = owner  # which configures it, and so must live as long as any function that uses it
         self.jobs = Jobs()
+        self.on_open: list[Callable[[], Awaitable[None]]] = []  # checks that may stop the application
         self._policies: weakref.WeakSet[Policy] = weakref.WeakSet()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
@@ -58,11 +59,12 @@ class Engine:
 
     def is_in_use(self) -> bool:
         """Whether a call that is made here reads and fills the cache."""
-        return self.options.enabled and ((frame := FRAME.get()) is None or self not in frame.bypassed)
+        frame = FRAME.get()
+        return self.options.enabled and (frame is None or not (self in frame.bypassed or has_written()))
 
     def recall(self, frame: Frame | None, key: str, policy: Policy, terms: Terms) -> Callable[[], Any] | None:
-        """As `memory.hit`, for a call that has variants, or that is inside a load or a bypass."""
-        if frame is not None and self in frame.bypassed:
+        """As `memory.hit`, for a call that has variants, or is inside a load, a bypass or a transaction."""
+        if frame is not None and (self in frame.bypassed or has_written()):
             return None
         return recall(self.tiers, policy, None if frame is None else frame.dependencies(), terms, key)
 
@@ -150,6 +152,8 @@ class Engine:
     async def open(self) -> None:
         """Connect and start the jobs, and wait for neither."""
         self.tiers.store.open()  # first, as it raises if the address cannot be had
+        for check in self.on_open:
+            await check()
         self._times_opened += 1
         self.jobs.open()
 

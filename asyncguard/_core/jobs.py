@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from asyncguard._core.nesting import FRAME
+from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._threads import call_soon
 
 logger = logging.getLogger("asyncguard")
@@ -28,6 +29,7 @@ class Job:
         self._run = run
         self._context = contextvars.copy_context()  # where it was declared, for its partition
         self._context.run(FRAME.set, None)  # but it is no part of a load or a bypass there
+        self._context.run(TRANSACTIONS.set, ())
 
     def __repr__(self) -> str:
         return f"<asyncguard.Job {self._name}{'' if self in self._jobs else ', cancelled'}>"

@@ -20,6 +20,7 @@ import enum
 import logging
 import math
 from collections.abc import Collection
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.entry import Entry, id_naming
 from asyncguard._core.flight import Failed, Leader, Next, Shared
 from asyncguard._core.lifetimes import REST, Lifetime, deadlines, is_client_error, is_timeout
-from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependencies
+from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, REFRESH, Found, Request
 from asyncguard._core.slots import Slot
@@ -51,6 +52,7 @@ _UNSTORABLE = (
     Unstored.TOO_MANY_TAGS,
     Unstored.NO_LIFETIME,
     Unstored.INNER,
+    Unstored.TRANSACTION,
 )
 
 
@@ -84,6 +86,7 @@ class Load:
         "_entered",
         "_fence",
         "_frame",
+        "_is_detached",
         "_leader",
         "_outer",
         "_started",
@@ -110,6 +113,7 @@ class Load:
         self.former = former  # what this load replaces, expired or about to be
         self.is_answered = False  # its caller has what it gets, and no longer waits
         self.state = RUNNING
+        self._is_detached = False
         self.loop = leader.loop
         self._leader = leader
         self._fence = fence
@@ -130,15 +134,27 @@ class Load:
         if self._dependencies is None:
             self._dependencies = Dependencies(self.tiers, self.loop, self._fence.verdict is CURRENT)
         self._frame = Frame(
-            Running(self.tiers, self.request, self._batch_keys, self._leader.slot, self._dependencies)
+            Running(
+                self.tiers,
+                self.request,
+                self._batch_keys,
+                self._leader.slot,
+                self._dependencies,
+                self._began,
+                self._is_detached,
+            )
         )
         self._entered = FRAME.set(self._frame)
 
     def __exit__(self, *exc_info: object) -> None:
         try:  # noqa: SIM105 (the miss path)
-            FRAME.reset(self._entered)
+            leave(self._entered)
         except ValueError:
             pass  # the coroutine is being closed by the garbage collector, in some other context
+
+    def detach(self) -> None:
+        """Its loader will run in a task that may outlive its caller."""
+        self._is_detached = True
 
     def join_batch(self, batch_keys: Collection[str], slot: Slot, first: "Load") -> None:
         """One call of the loader is loading all these keys, in this one slot."""
@@ -181,6 +197,9 @@ class Load:
         request, policy = self.request, self.request.policy
         self._move_to(CONCLUDING, USED)
         try:
+            if self._is_private:
+                await self.refuse(Unstored.TRANSACTION, None)
+                return False
             if value is None or is_absent:
                 policy.counters.count_absent()
             elif self.former.source is FILTER and policy.audit and request.member:
@@ -222,6 +241,9 @@ class Load:
         self._move_to(CONCLUDING, WASTED if is_timeout(error) else OTHER)
         request.policy.counters.count_error()
         try:
+            if self._is_private:  # and so may its error be
+                self._leader.finish(Next.LOAD_ALONE)
+                return None
             may_hide = self.former.hides_errors(tiers.clock.now()) and not is_client_error(error)
             if not may_hide or (found := await tiers.stand_in(request)) is None:
                 self._leader.finish(Failed(error, error.__traceback__))
@@ -244,6 +266,10 @@ class Load:
         if self.state is not ENDED:
             self._move_to(ENDED, WASTED)
             self._leader.resign()
+
+    @property
+    def _is_private(self) -> bool:
+        return self._dependencies is not None and self._dependencies.is_private
 
     def _move_to(self, state: State, ending: Ending) -> None:
         if self.state is RUNNING:
@@ -357,6 +383,8 @@ class Load:
 
     def _remember(self, value: Any, entry: Entry, verdict: Verdict) -> None:
         memory, request, now = self.tiers.memory, self.request, self.tiers.clock.now()
+        if request.policy.voids.in_a_row:
+            request.policy.voids.on_stored()
         if request.purpose is not REFRESH:
             # Where the store has not confirmed what it was built on, each level would add a `memory_ttl`.
             until = self._dependencies.confirmed_until if self._dependencies and verdict is AWAY else math.inf
@@ -371,6 +399,8 @@ class Load:
         request = self.request
         request.policy.counters.count_unstored(reason.value)
         if reason is Unstored.INVALIDATED and self._dependencies is not None:
+            tables = partial(self._dependencies.changed_tables, self._began)
+            request.policy.voids.on_voided(request.policy.name, tables)
             self._dependencies.drop_copies()
         if request.purpose is not READ:
             await self._drop_former(reason)

@@ -1,11 +1,11 @@
-"""What surrounds a call: the loads whose loaders made it, and any `bypass()`.
+"""What surrounds a call: the loads whose loaders made it, any `bypass()`, and its transactions.
 
 A context variable holds it, so child tasks and worker threads see it too.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, Token
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.tiers import Tiers
+from asyncguard._core.transactions import TRANSACTIONS, Borrowed, Transaction
 
 _HANGS_IN_A_BATCH = 4
 
@@ -26,6 +27,8 @@ class Running(Struct, frozen=True, eq=False):
     batch_keys: Collection[str]
     slot: Slot
     dependencies: Dependencies
+    began: int  # a tick
+    is_detached: bool = False  # it may outlive its caller
 
 
 class Frame:
@@ -58,6 +61,57 @@ class Frame:
 
 
 FRAME: ContextVar[Frame | None] = ContextVar("asyncguard frame", default=None)
+# A hit tests nothing but whether there is a frame. So a caller with a transaction has at least this one.
+_OUTERMOST = Context().run(Frame, None)
+
+
+def leave(entered: Token[Frame | None]) -> None:
+    FRAME.reset(entered)
+    if TRANSACTIONS.get() and FRAME.get() is None:
+        FRAME.set(_OUTERMOST)
+
+
+def join(transaction: Transaction) -> None:
+    """Until it ends, the calls that are made in this context belong to it."""
+    if transaction not in TRANSACTIONS.get():
+        TRANSACTIONS.set((*forget_ended(), transaction))
+        if FRAME.get() is None:
+            FRAME.set(_OUTERMOST)
+
+
+def forget_ended() -> tuple[Transaction, ...]:
+    """Gives the transactions that are left."""
+    joined = TRANSACTIONS.get()
+    if len(left := tuple([each for each in joined if each.is_open])) < len(joined):
+        TRANSACTIONS.set(left)
+    if not left and FRAME.get() is _OUTERMOST:
+        FRAME.set(None)
+    return left
+
+
+def has_written() -> bool:
+    return bool(TRANSACTIONS.get()) and any(each.has_written for each in forget_ended())
+
+
+def doubt_loads(is_private: Callable[[], bool], begun_after: int = 0) -> None:
+    """If this is true when one of the loads around the caller ends, its value is for its own caller alone."""
+    for load in enclosing_loads():
+        if load.began > begun_after:
+            load.dependencies.add_doubt(is_private)
+
+
+def note_borrowing(opened_at: int) -> None:
+    """The caller is about to use a session or connection that was opened at this tick."""
+    for load in enclosing_loads():
+        if load.began > opened_at:
+            load.request.policy.borrowing.note()
+            if load.is_detached:
+                doubt_loads(always)
+                raise Borrowed
+
+
+def always() -> bool:
+    return True
 
 
 @contextmanager
@@ -67,7 +121,7 @@ def bypassing(cache: object) -> Iterator[None]:
         yield
     finally:
         try:
-            FRAME.reset(token)
+            leave(token)
         except ValueError:
             raise RuntimeError(
                 "bypass() ended in another context than it began in, so the calls in between were not"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from asyncguard._core.entry import Entry
@@ -23,7 +24,7 @@ from asyncguard._core.store import (
     Verdict,
 )
 from asyncguard._core.tags import Tags
-from asyncguard._tokens import tick
+from asyncguard._tokens import new_token, tick
 
 
 class Members(Protocol):
@@ -85,6 +86,13 @@ class NullStore:
 
     async def hold(self, tags: Tags) -> list[bytes] | None:
         return None
+
+    @cached_property
+    def identity(self) -> str:
+        return new_token()
+
+    def settles_at(self, token: bytes) -> float:
+        return 0
 
     def as_carried(self, key: str, tags: Tags, shard: int | None = None) -> Tags:
         return tags

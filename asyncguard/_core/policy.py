@@ -13,6 +13,7 @@ from asyncguard._core.stats import Counters
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, scope_tag
 from asyncguard._core.variants import Rivalry, Terms, Trim, home_of
+from asyncguard._core.voids import Voids
 from asyncguard._options import LoadOptions
 
 _MOST_SLOW_KEYS = 1000
@@ -39,6 +40,15 @@ class LateTags:
 
     def expect(self) -> None:
         self.are_expected = True
+
+
+class Borrowing:
+    """Whether its loader has been seen to use a session that it did not open."""
+
+    is_known = False
+
+    def note(self) -> None:
+        self.is_known = True
 
 
 class Misses:
@@ -71,6 +81,8 @@ class Policy:
     terms: Terms  # of a call that has no variant
     rivalry: Rivalry
     misses: Misses
+    borrowing: Borrowing
+    voids: Voids
     codec: Codec
     copy: bool
     limit: FunctionLimit[Slot]
@@ -100,6 +112,8 @@ class Policy:
             terms=Terms("" if options.version is None else ascii(str(options.version))[1:-1], None, trim),
             rivalry=Rivalry(),
             misses=Misses(),
+            borrowing=Borrowing(),
+            voids=Voids(),
             codec=options.codec or BUILT_IN,
             copy=options.copy,
             limit=limit or FunctionLimit(name, options.max_loads),

@@ -37,6 +37,7 @@ from asyncguard._core.stats import FILTER, FLIGHT, RIVAL
 from asyncguard._core.store import REJECTED, Denied, Fence, Held, Lookups, Member, Mode, Reply, Verdict
 from asyncguard._core.tags import Tags
 from asyncguard._core.tiers import Tiers
+from asyncguard._core.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.variants import Terms
 from asyncguard._core.waiter import Waiter
 from asyncguard._tokens import tick
@@ -171,8 +172,14 @@ class Reader:
         patience: Patience,
         needs_slot: bool,
         on_wait: Callable[[], None] = _ignore,
+        may_starve: bool = True,
     ) -> Found | Load:
         """Calls `on_wait` before it waits for a slot or for another's load, and so never for a hit."""
+        if may_starve and TRANSACTIONS.get():
+            reading = self.persist(request, found, patience, needs_slot, on_wait, may_starve=False)
+            if result := await unless_starving(reading):
+                return result
+            found, patience, needs_slot = None, patience._replace(load_alone_at=0), False
         while (result := await self.attempt(request, found, patience, needs_slot, on_wait)) is None:
             found = None
         return result
@@ -261,7 +268,7 @@ class Reader:
     async def queue(self, policy: Policy, slot: Slot) -> None:
         """Take the slot, or raise `Overloaded`."""
         patience = self.patience(policy)
-        while not await slot.take(self.deadline(patience)):
+        while not await slot.take_unless_starving(self.deadline(patience)):
             self._shed_if_late(policy, patience)
 
     def patience(self, policy: Policy, alone_after: float | None = None) -> Patience:

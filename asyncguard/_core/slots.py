@@ -17,6 +17,7 @@ from typing import Any
 
 from asyncguard._core.limits import FunctionLimit, Limit
 from asyncguard._core.throttle import OTHER, Ending
+from asyncguard._core.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.waiter import Waiter
 
 _RECHECK = 1.0
@@ -125,6 +126,12 @@ class Slot:
         if not self._is_held:
             self._give_up(queued_at)
         return self._is_held
+
+    async def take_unless_starving(self, until: float) -> bool:
+        """A caller whose connection the running loads are waiting for goes on without a place."""
+        is_taken = await (unless_starving(self.take(until)) if TRANSACTIONS.get() else self.take(until))
+        self._is_needed &= is_taken is not None
+        return is_taken is not False
 
     def on_joined(self, waiting_loads: Iterable["Slot"]) -> None:
         """Another caller now waits for this slot's load, perhaps inside loads of its own. From any thread."""

@@ -82,6 +82,7 @@ class Unstored(enum.Enum):
     NO_LIFETIME = "no lifetime"
     INVALIDATED = "invalidated"
     INNER = "inner call not stored"
+    TRANSACTION = "seen by its transaction alone"
     AWAY = "Redis away or full"
 
 

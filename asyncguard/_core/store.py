@@ -169,6 +169,7 @@ class Change(NamedTuple):
     name: str
     scope: str = EVERYTHING  # the broad tag that covers a key or tag
     digests: bytes = b""
+    settle: float | None = None  # of a tag, where it is not the cache's
 
     def widened(self) -> "Change":
         """A change that covers this one and all like it: clear the function, or the filter."""
@@ -225,6 +226,13 @@ class Store(Protocol):
 
     async def hold(self, tags: Tags) -> list[bytes] | None:
         """The present token of each tag. None if the store is away."""
+
+    @property
+    def identity(self) -> str:
+        """The same in all the processes that share it."""
+
+    def settles_at(self, token: bytes) -> float:
+        """When the invalidation that left a tag's token has settled. 0 if none left it."""
 
     def as_carried(self, key: str, tags: Tags, shard: int | None = None) -> Tags:
         """The tags of an entry, as an entry under any other key must name them."""

@@ -5,6 +5,7 @@
 *, *scope every entry of the cache, or of one function: the *broad* tags
 #key      that key: what is built on its entry carries this
 @3*scope  a broad tag as another key has it, where the store splits those by key
+$table    a watched table, or some of its rows (see `_sql/tags.py`): the *data* tags
 ~family   any key or tag of that family, for an entry that is built on too many to list
 
 """
@@ -67,6 +68,14 @@ def is_users(tag: str) -> bool:
     return tag[:1] == "="
 
 
+def is_data(tag: str) -> bool:
+    return tag[:1] == "$"
+
+
+def table_of(tag: str) -> str:
+    return {"": "the schema", "*": "any table"}.get(name := tag[1:].partition(":")[0]) or unquote(name)
+
+
 def is_family(tag: str) -> bool:
     return tag[:1] == "~"
 
@@ -83,6 +92,8 @@ def family_of(tag: str) -> str:
         return tag
     if kind == "*" or kind == "@":
         return "~" + unsplit(tag)
+    if kind == "$":
+        return "~" + tag.partition(":")[0]
     found = _FAMILY.match(tag[1:] if kind == "#" else tag[1:].replace("%3A", ":"))
     return f"~{kind}{found[0] if found else ''}"
 
@@ -101,8 +112,17 @@ def readable_dependencies(tags: Iterable[str]) -> tuple[str, ...]:
         "~?": "the filter {}",
         ANYTHING: "any key or tag",
     }
-    return tuple(
-        tag[1:] if tag[:1] == "#" else forms[tag[:2]].format(tag[2:])
-        for tag in tags
-        if tag[:1] == "#" or tag[:2] in forms
-    )
+
+    def readable(tag: str) -> str | None:
+        if tag[:1] == "#":
+            return tag[1:]
+        if is_data(data := tag.removeprefix("~")):
+            table, _, rows = data.partition(":")
+            if data == "$" or data.endswith(":"):  # these come with every table, and with every row
+                return None
+            return (
+                f"rows of {table_of(table)} by {unquote(rows.partition('=')[0])}" if rows else table_of(table)
+            )
+        return forms[tag[:2]].format(tag[2:]) if tag[:2] in forms else None
+
+    return tuple(dict.fromkeys(filter(None, map(readable, tags))))

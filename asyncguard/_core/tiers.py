@@ -22,13 +22,14 @@ from asyncguard._core.stats import MEMORY, RIVAL, STORE
 from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
 from asyncguard._core.tags import filter_tag
 from asyncguard._core.together import together
+from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._core.variants import Terms
 from asyncguard._core.waves import Waves
 from asyncguard._options import CacheOptions
 from asyncguard._tokens import tick
 
 
-class Tiers(Struct, frozen=True):
+class Tiers(Struct, frozen=True, eq=False):
     """One configuration of a cache. `configure` makes another, and loads under way end in their own."""
 
     options: CacheOptions
@@ -149,9 +150,13 @@ class Tiers(Struct, frozen=True):
 
     async def change(self, changes: Sequence[Change]) -> bool:
         """Apply here at once. True once the store has them too, False if they are queued for it."""
-        settles_at = self.clock.now() + self.options.settle
-        for kind, name, _, _ in changes:
+        for transaction in TRANSACTIONS.get():
+            if transaction.is_open:
+                transaction.send_again(self.change, [each for each in changes if each.kind != "members"])
+        now = self.clock.now()
+        for kind, name, _, _, settle in changes:
             if kind != "members":
+                settles_at = now + self.options.settle if settle is None else settle and now + settle
                 self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
         try:
             return not changes or await self.store.send(changes)

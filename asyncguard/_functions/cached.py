@@ -13,6 +13,7 @@ from asyncguard._functions.detach import CacheClosed, run_detached, serve_former
 from asyncguard._functions.entries import Entries
 from asyncguard._functions.loader import Args, Kwargs, SingleRun, abandon, run_async, run_blocking
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
+from asyncguard._sql.arguments import join_transactions
 from asyncguard._sync.bridge import run_engine
 from asyncguard._verify.check import is_chosen
 
@@ -53,7 +54,7 @@ class CachedFunction(Entries):
             if make is not None:
                 next(hits)
                 return self.loader.answer(make()) if raises else make()
-            if not engine.is_in_use():
+            if not self.is_in_use(args, kwargs):
                 return self.loader.answer(await self.loader.call_uncached(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
             found = await (
@@ -94,7 +95,7 @@ class CachedFunction(Entries):
             if make is not None:
                 next(hits)
                 return loader.answer(make()) if raises else make()
-            if not engine.is_in_use():
+            if not self.is_in_use(args, kwargs):
                 return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
             return loader.answer(loader.get_blocking(key, tags, member, terms, self.func, args, kwargs))
@@ -122,7 +123,15 @@ class CachedFunction(Entries):
 
     def _key_function(self) -> Callable[..., Any]:
         """It gives a key or, if the calls have variants, a key and a variant."""
-        return self.plan.key_and_variant or self.plan.key
+        key_of = self.plan.key_and_variant or self.plan.key
+        if self.plan.takes_only_values:
+            return key_of
+
+        def key_after_joining(*args: Any, **kwargs: Any) -> Any:
+            join_transactions((*args, *kwargs.values()) if kwargs else args)
+            return key_of(*args, **kwargs)
+
+        return key_after_joining
 
     def _tags_and_member(self, args: Args, kwargs: Kwargs) -> tuple[Tags, Member | None]:
         if self.plan.tags is None and self.plan.member is None:
@@ -143,7 +152,7 @@ class CachedFunction(Entries):
 
     async def _begin_refresh(self, args: Args, kwargs: Kwargs) -> Load | None:
         engine = self.engine
-        if not engine.is_in_use():
+        if not self.is_in_use(args, kwargs):
             await engine.tiers.change(self.changes_of_call(args, kwargs))
             return None
         request = self.request(self.whole_key(args, kwargs), args, kwargs, REFRESH)

@@ -39,7 +39,7 @@ class CachedBatch(Entries):
         engine = self.engine
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            if not engine.is_in_use():
+            if not self.is_in_use(args, kwargs):
                 direct = _DirectCall(self, args, kwargs)
                 return direct.result(await direct.call(direct.keys) if direct.keys else {})
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
@@ -58,7 +58,7 @@ class CachedBatch(Entries):
             return call.result()
 
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
-            if not engine.is_in_use():
+            if not self.is_in_use(args, kwargs):
                 direct = _DirectCall(self, args, kwargs)
                 return direct.result(
                     self.loader.call_uncached_blocking(direct.call, direct.keys) if direct.keys else {}

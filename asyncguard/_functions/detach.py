@@ -13,19 +13,23 @@ from asyncguard._core.partition import follows_context
 from asyncguard._core.request import Found
 from asyncguard._core.store import Change
 from asyncguard._core.together import together
+from asyncguard._core.transactions import Borrowed
 from asyncguard._functions.loader import Run, run_async
 
 
 class CacheClosed(Exception):
-    """The cache has cancelled a detached load whose caller still waits. That caller starts again."""
+    """A detached load has been stopped, and its caller still waits. That caller starts again."""
 
 
 def should_detach(engine: Engine, run: Run, arguments: tuple[Any, ...]) -> bool:
     """If a former value can stand in for it, or if an earlier load of its key has outlasted its caller.
 
-    Never if it would outlive the lifespan, or if the caller could change what it loads.
+    Never if it would outlive the lifespan, if the caller could change what it loads, or if it uses
+    a session that it has not opened.
     """
     now, policy = engine.clock.now(), run.loads[0].request.policy
+    if policy.borrowing.is_known:
+        return False
     has_windows = policy.options.stale_while_revalidate or policy.options.stale_if_error
     can_be_spared = has_windows and all(load.former.hides_errors(now) for load in run.loads)
     if not can_be_spared and not any(load.request.key in policy.slow_keys for load in run.loads):
@@ -75,6 +79,7 @@ class _Detached:
         self._has_caller = has_caller
         self._value: Any = None
         self._error: Exception | None = None
+        run.loads[0].detach()
         self.task = engine.jobs.spawn(self._run(run))
         self.task.add_done_callback(lambda _: run.abandon())  # if it is cancelled before it starts
 
@@ -85,6 +90,8 @@ class _Detached:
         if self.task.cancelled() and self._engine.jobs.are_stopped:
             raise CacheClosed
         self.task.result()
+        if isinstance(self._error, Borrowed):
+            raise CacheClosed
         if self._error is not None:
             raise self._error
         return self._value
@@ -93,7 +100,7 @@ class _Detached:
         try:
             self._value = await run_async(run)
         except Exception as error:
-            if self._has_caller:
+            if self._has_caller or isinstance(error, Borrowed):
                 self._error = error
             else:
                 formers = [load.request for load in run.loads if load.former.entry is not None]

@@ -33,17 +33,15 @@ def _state_reader(cls: type) -> Callable[[Any], list[object]] | None:
 
 
 class Effects:
-    """Make it before the loader runs. It watches the arguments, and their attributes for a view's `self`."""
+    """Make it before the loader runs."""
 
     __slots__ = ("_before",)
 
     def __init__(self, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self._before = []
-        for argument in (*args, *kwargs.values(), *_held_by(func)):
-            if type(argument) not in _INERT:
-                for item in (argument, *_attributes(argument)):
-                    if type(item) not in _INERT and (read := _state_reader(type(item))):  # type: ignore[arg-type]
-                        self._before.append((item, read, read(item)))
+        for item in within_reach(func, args, kwargs):
+            if read := _state_reader(type(item)):  # type: ignore[arg-type]
+                self._before.append((item, read, read(item)))
 
     def obstacle(self) -> ResponseChanged | None:
         for item, read, before in self._before:
@@ -56,7 +54,17 @@ class Effects:
         return None
 
 
-def _held_by(func: Any) -> Sequence[Any]:
+def within_reach(func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The objects that a loader is given, and their attributes for the `self` of a view or a repository."""
+    found = []
+    for argument in (*args, *kwargs.values(), *held_by(func)):
+        if type(argument) not in _INERT:
+            found.append(argument)
+            found += [item for item in _attributes(argument) if type(item) not in _INERT]
+    return found
+
+
+def held_by(func: Any) -> Sequence[Any]:
     """The loader of `get_or_load` takes no arguments, so it carries them."""
     if isinstance(func, partial):
         return (*func.args, *func.keywords.values())

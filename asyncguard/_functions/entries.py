@@ -13,6 +13,7 @@ from asyncguard._core.request import Purpose, Request
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms, TermsByVariant
+from asyncguard._functions.effects import within_reach
 from asyncguard._functions.loader import Args, Kwargs, Loader
 from asyncguard._functions.method import Method
 from asyncguard._functions.signatures import resolve_annotations
@@ -20,6 +21,7 @@ from asyncguard._functions.wrappers import is_async
 from asyncguard._keys import KeyPlan
 from asyncguard._keys.escaping import shorten
 from asyncguard._keys.ids import usual_forms
+from asyncguard._sql.arguments import join_transactions
 from asyncguard._sync.blocking import Blocking
 from asyncguard._tokens import tick
 
@@ -71,6 +73,12 @@ class Entries:
     async def clear(self) -> bool:
         """Drop all the function's entries, in every partition. Returns as `invalidate` does."""
         return await self.engine.invalidate_tags(self.policy.tags[-1:])
+
+    def is_in_use(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether this call reads and fills the cache."""
+        if not self.plan.takes_only_values:
+            join_transactions(within_reach(None, args, kwargs))
+        return self.engine.is_in_use()
 
     def whole_key(self, args: Args, kwargs: Kwargs) -> str:
         return self.engine.prefix() + self.plan.key(*args, **kwargs)

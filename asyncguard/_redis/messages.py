@@ -12,7 +12,8 @@ from asyncguard._redis.names import Names
 from asyncguard._tokens import new_token
 
 _NAMES_PER_MESSAGE = 500
-_OF_A_FILTER = filter_tag("")  # an addition does not settle
+# An addition to a filter does not settle, and only the token of a data tag says whether it does.
+_UNSETTLED = (filter_tag(""), "$")
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -75,7 +76,7 @@ class Channel:
             for key in message.keys:
                 self._memory.invalidate(key, settles_at, is_tag=False)
             for tag in message.tags:
-                self._memory.invalidate(tag, 0 if tag.startswith(_OF_A_FILTER) else settles_at, is_tag=True)
+                self._memory.invalidate(tag, 0 if tag.startswith(_UNSETTLED) else settles_at, is_tag=True)
             for key in message.released:
                 self._memory.drop(key)
         return [*message.keys, *message.released]

@@ -89,7 +89,7 @@ class Names:
 
     def stages(self, change: Change) -> list[list[str]]:
         """The keys that a change writes, in their order. A command counts by its first key."""
-        kind, name, _, _ = change
+        kind, name = change.kind, change.name
         if kind == "tag":
             log = [self.tag_log] if is_users(name) else []
             return [log, [] if is_family(name) else self.all_shards(name), [self.families]]

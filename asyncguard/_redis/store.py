@@ -74,6 +74,14 @@ class RedisStore:
             return None
         return await self.hold(tags) if held.is_in_doubt else split_tokens(held.tokens)
 
+    @property
+    def identity(self) -> str:
+        self.tier.locate()
+        return f"{self.tier.address} {self.tier.names.channel}"
+
+    def settles_at(self, token: bytes) -> float:
+        return int.from_bytes(token[2:8]) / 1000 if token.startswith(b"s!") else 0  # see invalidate_tag.lua
+
     def as_carried(self, key: str, tags: Tags, shard: int | None = None) -> Tags:
         return self.tier.names.as_carried(key, tags, shard)
 
@@ -89,7 +97,7 @@ class RedisStore:
         pipeline, names = self.links.current().pipeline(), self.tier.names
         keys = [
             key
-            for kind, name, _, _ in changes
+            for kind, name, *_ in changes
             for key in (names.all_shards(name) if kind == "tag" else names.entry_lock_fence(name))
         ]
         pipeline.reads.update(dict.fromkeys(keys, UNREAD))

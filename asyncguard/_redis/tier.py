@@ -135,7 +135,7 @@ class RedisTier:
 
     def _write_wide(self, pipeline: Pipeline, change: Change, only: Container[str] | None) -> list[Item]:
         """The change of a tag or a filter."""
-        (kind, name, _, digests), names, calls = change, self.names, []
+        (kind, name, _, digests, settle), names, calls = change, self.names, []
 
         def run(what: script.Script, to: Sequence[str], *args: object) -> None:
             if only is None or to[0] in only:
@@ -144,10 +144,11 @@ class RedisTier:
                 )
 
         if kind == "tag":
+            settle_ms = self._settle_ms if settle is None else milliseconds(settle)
             if is_users(name):
                 run(script.LOG_TAG, [names.tag_log], name)
             for shard in () if is_family(name) else names.all_shards(name):
-                run(script.INVALIDATE_TAG, [shard], self._settle_ms)
+                run(script.INVALIDATE_TAG, [shard], settle_ms)
         elif kind == "members":
             run(script.ADD_MEMBERS, names.filter(name)[:3], digests)
         else:

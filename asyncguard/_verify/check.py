@@ -11,11 +11,11 @@ from typing import Any
 
 from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.engine import Engine
-from asyncguard._core.nesting import FRAME, Frame, Running
+from asyncguard._core.nesting import FRAME, Frame, Running, leave
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.together import together
-from asyncguard._tokens import random_share
+from asyncguard._tokens import random_share, tick
 from asyncguard._verify.compare import same
 from asyncguard._verify.referee import REFEREE, own_calls
 from asyncguard._verify.verdict import IN_GRACE, Hit, judge_after_grace
@@ -80,7 +80,7 @@ class Check:
             return
         request, outer = self.hits[0].request, _CHECKED.get()
         read = Dependencies(self._tiers, self._loop, has_tokens=False)
-        frame, checked = Frame(Running(self._tiers, request, (), slot, read)), outer or set()
+        frame, checked = Frame(Running(self._tiers, request, (), slot, read, tick())), outer or set()
         checked.update(hit.entry.id for hit in self.hits)
         entered, noted = FRAME.set(frame), _CHECKED.set(checked)
         try:
@@ -92,9 +92,10 @@ class Check:
             frame.close()
             if not outer:
                 checked.clear()
-            FRAME.reset(entered)
+            leave(entered)
             _CHECKED.reset(noted)
-        if not REFEREE.is_on and read.ends_at < inf:  # it has itself read something stale or settling
+        # It has itself read something stale or settling, or what its transaction alone can see.
+        if read.is_private or (not REFEREE.is_on and read.ends_at < inf):
             self.differences.clear()
         if REFEREE.is_on and self.differences:
             self._readers_calls = own_calls()

@@ -1,0 +1,69 @@
+"""The transactions that a caller has open in its database. A feature finds them (see `_sql`).
+
+- A caller whose transaction has written goes past the cache, as it alone can see what it wrote.
+- Its invalidations are sent again when it commits, as until then others load the former rows.
+- It may hold a connection, which a load that it waits for may need.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from asyncguard._core.store import Change
+
+T = TypeVar("T")
+Sender: TypeAlias = Callable[[Sequence[Change]], Awaitable[Any]]
+
+_CHECK_EVERY = 0.05
+
+
+class Transaction(Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def has_written(self) -> bool:
+        """And has neither committed nor rolled back."""
+
+    @property
+    def starves_a_load(self) -> bool:
+        """Whether some load is waiting for a connection of the pool that this one came from."""
+
+    def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
+        """Call `send` when it has committed. Equal senders may be merged."""
+
+
+class Borrowed(Exception):
+    """Stops a load in the background that reaches for a session of the request that began it."""
+
+
+TRANSACTIONS: ContextVar[tuple[Transaction, ...]] = ContextVar("asyncguard transactions", default=())
+
+
+async def unless_starving(wait: Awaitable[T]) -> T | None:
+    """Fifteen callers hold the pool's connections and wait for a sixteenth, whose load waits for the pool.
+
+    So this gives up, with None, once the caller's connection is what a load has been waiting for.
+    """
+    transactions, loop = TRANSACTIONS.get(), asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def check(was_starving: bool) -> None:
+        nonlocal timer
+        is_starving = any(transaction.starves_a_load for transaction in transactions)
+        if is_starving and was_starving:  # A pool that is merely busy soon has a connection again.
+            limit.reschedule(loop.time())
+        else:
+            timer = loop.call_later(_CHECK_EVERY, check, is_starving)
+
+    timer = loop.call_later(_CHECK_EVERY, check, False)
+    try:
+        async with asyncio.timeout(None) as limit:
+            return await wait
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        return None
+    finally:
+        timer.cancel()

@@ -1,0 +1,56 @@
+"""Hooks into SQLAlchemy as soon as the application has imported it, and never imports it first.
+
+On the first cached call would be too late: the write that must be noticed comes before that.
+"""
+
+import sys
+import threading
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+
+_HOOKS = {"sqlalchemy": "asyncguard._sql.connections", "sqlalchemy.orm": "asyncguard._sql.sessions"}
+
+
+class _AfterImport:
+    """A finder that finds nothing itself. It asks the others, and adds a step to what they load."""
+
+    def __init__(self) -> None:
+        self._asking = threading.local()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name not in _HOOKS or getattr(self._asking, "name", None) == name:
+            return None
+        self._asking.name = name
+        try:
+            spec = find_spec(name)
+        finally:
+            self._asking.name = None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_hook(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # some loaders serve many modules
+                    _hook(name)
+
+            spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
+        return spec
+
+
+_FINDER = _AfterImport()
+
+
+def activate() -> None:
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+        for name in _HOOKS:
+            if name in sys.modules:
+                _hook(name)
+
+
+def _hook(name: str) -> None:
+    if not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+        import_module(_HOOKS[name])

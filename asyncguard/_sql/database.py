@@ -1,0 +1,24 @@
+"""What `watch` needs of each kind of database."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+from sqlalchemy import Connection
+
+from asyncguard._sql.schema import Schema
+from asyncguard._sql.written import Report
+
+OWN = {"asyncguard_own": True}  # the execution options of our own statements, which no load has read
+
+Heard: TypeAlias = tuple[str | None, Report]  # with the id of its row in the outbox, if it has one
+Send: TypeAlias = Callable[[Sequence[Report]], bool]
+
+
+class Database(Protocol):
+    def reflect(self, connection: Connection) -> Schema: ...
+
+    def before_write(self, connection: Connection, sql: str) -> None:
+        """See to it that the connection hears of what the statement writes."""
+
+    def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
+        """What it has heard since it was last asked. `sql` is the statement that has just run."""

@@ -1,0 +1,84 @@
+"""`db.ids(User.id)`: the source of a filter, which also adds each new id to it."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Column, Engine, Table, select
+
+from asyncguard._bloom.arithmetic import digests
+from asyncguard._bloom.filter import Filter
+from asyncguard._bloom.scan import LiveSource
+from asyncguard._core.store import Change
+from asyncguard._sql.schema import Schema
+from asyncguard._sql.written import Report, new_values
+
+_ROWS_AT_ONCE = 10_000
+
+
+class Ids(LiveSource):
+    def __init__(self, engine: Any, column: Any) -> None:
+        """`engine` is the application's own, async or not."""
+        expression = getattr(column, "expression", column)
+        if not isinstance(expression, Column) or not isinstance(expression.table, Table):
+            raise TypeError(f"ids takes a column of a table, such as User.id, not {column!r}")
+        self._engine = engine
+        self._column = expression
+        self._query = (
+            select(expression).where(expression.is_not(None)).execution_options(yield_per=_ROWS_AT_ONCE)
+        )
+        self._filters: list[Filter] = []
+
+    def __call__(self) -> Iterator[Any] | AsyncIterator[Any]:
+        return self._scan() if isinstance(self._engine, Engine) else self._scan_async()
+
+    def feed(self, filter: Any) -> None:
+        self._filters.append(filter)
+
+    def check(self, schema: Schema) -> None:
+        if self._names(schema)[0] in schema.tables and self._reported(schema) is None:
+            raise ValueError(
+                f"the triggers do not report {self._column}, so a filter would miss its new values."
+                " It must be an integer, a UUID or plain text, and lead an index. Then run install again"
+            )
+
+    def changes(self, schema: Schema, reports: Sequence[Report]) -> list[Change]:
+        """A filter that cannot be told every new id is dropped, and lets all through until it is rebuilt."""
+        if (reported := self._reported(schema)) is not None:
+            values = new_values(reports, *reported)
+        else:
+            values = None if any(each.table in (None, self._names(schema)[0]) for each in reports) else set()
+        if values is None:
+            return [Change("filter", each.name) for each in self._filters]
+        added = digests([self._id(value) for value in values]) if values else b""
+        return [change for each in self._filters if added for change in each.additions(added)]
+
+    def _names(self, schema: Schema) -> tuple[str, str]:
+        table, column = str(self._column.table.name), str(self._column.name)
+        return (table.lower(), column.lower()) if schema.dialect == "sqlite" else (table, column)
+
+    def _reported(self, schema: Schema) -> tuple[str, str] | None:
+        name, column = self._names(schema)
+        table = schema.tables.get(name)
+        return (table.name, column) if table is not None and column in table.pins else None
+
+    def _id(self, text: str) -> object:
+        """As the application knows it, which the column's type may have converted, as it does a UUID."""
+        dialect, kind = self._engine.dialect, self._column.type
+        convert = kind.dialect_impl(dialect).result_processor(dialect, None)
+        for stored in (str, int, UUID) if convert else ():
+            try:
+                return convert(stored(text)) if convert else text
+            except (AttributeError, TypeError, ValueError):
+                continue
+        return text
+
+    def _scan(self) -> Iterator[Any]:
+        with self._engine.connect() as connection:
+            yield from connection.scalars(self._query)
+
+    async def _scan_async(self) -> AsyncIterator[Any]:
+        async with self._engine.connect() as connection:
+            async for some in (await connection.stream_scalars(self._query)).partitions():
+                for id in some:
+                    yield id

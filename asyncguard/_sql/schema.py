@@ -1,0 +1,49 @@
+"""What is known of a watched database."""
+
+import re
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+from uuid import UUID
+
+# Only these have one spelling for each value. `citext`, `char(n)`, numbers and times have several.
+Kind: TypeAlias = Literal["integer", "text", "uuid"]
+
+MOST_PINS = 8  # each costs every write of the table a tag or two
+LONGEST_VALUE = 200  # characters of a value that a trigger reports
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """`pins` are the columns whose values its triggers report, the most selective first."""
+
+    name: str  # in tags. A partition has that of its root.
+    pins: Mapping[str, Kind]
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """By bare name. A relation that is in none of these may change with any write."""
+
+    dialect: Literal["postgres", "sqlite"]
+    tables: Mapping[str, Table]
+    views: Mapping[str, str]  # with its query
+    unwatched: Set[str] = field(default_factory=frozenset)  # tables whose writes nobody would hear of
+    missing: Set[str] = field(default_factory=frozenset)  # those of them that `install` would cover
+    reading_functions: Set[str] = field(default_factory=frozenset)  # that may read any table
+    plain_functions: Set[str] | None = None  # that read none. None: all
+
+
+def as_reported(kind: Kind, value: object) -> str | None:
+    """A parameter as a trigger would report an equal value. None if that is not certain."""
+    if kind == "text":
+        return value[:LONGEST_VALUE] if type(value) is str and "\0" not in value else None
+    if kind == "integer":
+        is_integer = type(value) is int or (type(value) is str and _INTEGER.fullmatch(value))
+        return str(int(str(value))) if is_integer else None
+    try:
+        return str(UUID(str(value))) if isinstance(value, str | UUID) else None
+    except ValueError:
+        return None

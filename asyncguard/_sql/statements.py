@@ -1,0 +1,64 @@
+"""What the text of a statement says about its transaction. Where in doubt, it writes."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+_NOT_CODE = re.compile(
+    r"""--[^\n]*+|/\*.*?\*/|\bE'(?:[^'\\]|\\.|'')*+'|'[^']*+'|"[^"]*+"|`[^`]*+`|%\(\w++\)s|(?<!:):\w++""",
+    re.DOTALL | re.IGNORECASE,
+)
+_HARMLESS = re.compile(
+    r"[\s(]*+(?:$|(?:select|with|values|table|show|explain|describe|pragma|set|reset|begin|start|savepoint"
+    r"|release|rollback|commit|end|lock|listen|unlisten|declare|fetch|close)\b)"
+)
+_ALTERS = re.compile(r"\s*+(?:alter|drop|refresh|create(?!\s++temp))\b")
+_ROW_LOCK = re.compile(r"\bfor\s++(?:no\s++key\s++)?update\b")
+_WRITE = re.compile(r"\b(?:insert|update|delete|merge|into)\b")
+_ISOLATION = re.compile(r"\s*+(?:set|begin|start)\b.*(?:isolation|snapshot)", re.DOTALL)
+_FOR_ONE_TRANSACTION = re.compile(r"\s*+(?:begin|start|set\s++(?:local|transaction))\b")
+_CALL = re.compile(r'([\w"]++)\s*+\(')
+# Words that come before a bracket, and common functions. No list is needed of all that only read.
+_READ_ONLY = frozenset(
+    """
+    abs all and any array array_agg as avg between by case cast ceil coalesce concat count date date_trunc
+    decimal dense_rank distinct else except exists extract filter floor from greatest having ilike in
+    intersect join json_agg json_build_object jsonb_agg jsonb_build_object lateral least length like limit
+    lower max min not now nullif numeric offset on or over rank replace round row row_number select
+    set_config string_agg substr substring sum then to_char to_tsquery to_tsvector trim union unnest upper
+    using values varchar when where
+    """.split()  # noqa: SIM905
+)
+
+
+class Statement(NamedTuple):
+    writes: bool
+    alters: bool  # the schema, or rows without firing a trigger
+    calls_functions: bool  # that may write
+    sets_isolation: bool
+    sets_default_isolation: bool  # for the connection's later transactions too
+
+
+def code_of(sql: str) -> str:
+    """In lower case, and without comments, texts, quoted names and the names of parameters."""
+    return _NOT_CODE.sub(lambda found: '""' if found[0][0] == '"' else " ", sql).lower()
+
+
+@lru_cache(maxsize=512)
+def _classified(sql: str) -> Statement:
+    parts = code_of(sql).split(";")
+    isolating = [part for part in parts if _ISOLATION.match(part)]
+    return Statement(
+        any(not _HARMLESS.match(part) or _WRITE.search(_ROW_LOCK.sub(" ", part)) for part in parts),
+        any(map(_ALTERS.match, parts)),
+        any(not _READ_ONLY.issuperset(_CALL.findall(part)) for part in parts),
+        bool(isolating),
+        not all(map(_FOR_ONE_TRANSACTION.match, isolating)),
+    )
+
+
+def classify(sql: str) -> Statement:
+    """A bulk insert has megabytes of text, which is neither worth reading nor keeping."""
+    if sql[:7].upper() in ("INSERT ", "UPDATE ", "DELETE ") and ";" not in sql:
+        return Statement(True, False, False, False, False)
+    return _classified(sql) if len(sql) < 10_000 else _classified.__wrapped__(sql)

@@ -1,0 +1,69 @@
+"""What triggers report of a statement, and the tags that a commit must so invalidate."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from asyncguard._sql.schema import LONGEST_VALUE
+from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
+
+_MOST_ROW_TAGS = 1000  # of one table in one commit
+
+Rows: TypeAlias = Sequence[Sequence[str | None]]
+
+
+class Report(Struct, array_like=True, frozen=True):
+    """In JSON, this is what a trigger of PostgreSQL writes. Releases share the outbox, so only append to it.
+
+    With no table, anything may have changed. With no rows there were too many, and `columns` are those
+    that may have gained a value.
+    """
+
+    table: str | None = None
+    columns: Sequence[str] = ()
+    before: Rows | None = None
+    after: Rows | None = None
+
+
+EVERYTHING = Report()
+
+
+def tags_of(reports: Iterable[Report]) -> list[str]:
+    values: dict[str, set[tuple[str, str]]] = {}
+    bulk = set()
+    for report in reports:
+        if report.table is None:
+            return [SCHEMA]
+        found = values.setdefault(report.table, set())
+        if (report.before is None and report.after is None) or len(found) > _MOST_ROW_TAGS:
+            bulk.add(report.table)
+        elif report.table not in bulk:
+            found |= _values(report.columns, report.before) | _values(report.columns, report.after)
+    tags = [ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk)]
+    return tags + [
+        row_tag(table, *each) for table, found in values.items() if table not in bulk for each in found
+    ]
+
+
+def new_values(reports: Iterable[Report], table: str, column: str) -> set[str] | None:
+    """Those that the column may not have had before. None if they were not all reported."""
+    found: set[str] = set()
+    for report in reports:
+        if report.table is None:
+            return None
+        if report.table == table and column in report.columns:
+            if report.before is None and report.after is None:
+                return None
+            gained = _values(report.columns, report.after) - _values(report.columns, report.before)
+            found.update(value for name, value in gained if name == column)
+    return None if any(len(value) >= LONGEST_VALUE for value in found) else found
+
+
+def _values(columns: Sequence[str], rows: Rows | None) -> set[tuple[str, str]]:
+    return {
+        (name, value)
+        for row in rows or ()
+        for name, value in zip(columns, row, strict=True)
+        if value is not None
+    }
