@@ -116,15 +116,19 @@ def pinnable(connection: Connection) -> tuple[dict[int, dict[str, Kind]], dict[i
 def reflect(connection: Connection) -> Schema:
     found, is_installed = relations(connection), home(connection) is not None
     bare = [each for each in found if not is_installed or each.installed() is None]
-    # A write to a partition by its name fires only its own triggers, so a family needs them all.
-    broken = {each.root for each in bare if not each.is_opaque}
-    unwatched = {each.name for each in found if each.root in broken}
+    unwatched = _families_of(bare, found)
     watched = _tables([each for each in found if each.name not in unwatched], pinnable(connection)[0])
     meanings = _agreed([*watched, *rows(connection, _OTHER_RELATIONS)])
     tables = {name: each for name, each in meanings.items() if isinstance(each, Table)}
     views = {name: each for name, each in meanings.items() if isinstance(each, str)}
     missing = {each.quoted for each in bare if each.is_ours}
     return Schema("postgres", tables, views, unwatched, missing, *_functions(connection))
+
+
+def _families_of(bare: list[Relation], found: list[Relation]) -> set[str]:
+    """A write to a partition by its name fires only its own triggers, so a family needs them all."""
+    broken = {each.root for each in bare if not each.is_opaque}
+    return {each.name for each in found if each.root in broken}
 
 
 def _tables(found: list[Relation], kinds: dict[int, dict[str, Kind]]) -> Iterator[tuple[str, Table | None]]:
