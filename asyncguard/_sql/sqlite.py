@@ -6,23 +6,32 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
 
 from asyncguard._sql.database import Heard
+from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.schema import LONGEST_VALUE, MOST_PINS, Kind, Schema, Table
 from asyncguard._sql.statements import classify, code_of
-from asyncguard._sql.written import Report
+from asyncguard._sql.written import EVERYTHING, Report
 
 _HEARD = "asyncguard.heard"
 _IS_DISARMED = "asyncguard.is_disarmed"
+_HAS_WRITTEN = "asyncguard.has_written"
+# Virtual, temporary and attached tables have none. What has read one goes with any write.
+_NO_TRIGGER = Report("no trigger", (), (), ())
+_OTHER_DATABASES = "SELECT name FROM pragma_database_list WHERE name <> 'main'"
 _TRIGGERS = "SELECT name FROM sqlite_temp_master WHERE type = 'trigger' AND name GLOB 'asyncguard *'"
 _STATE = """
     SELECT schema_version, EXISTS (
         SELECT 1 FROM sqlite_temp_master WHERE name GLOB 'asyncguard ' || schema_version || ' *'
     ) FROM pragma_schema_version"""
+# A virtual table keeps its data in tables that are named after it, which must have no triggers either.
 _RELATIONS = """
-    SELECT type, name, sql FROM sqlite_master
-    WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' AND sql NOT LIKE 'CREATE VIRTUAL %'"""
+    SELECT type, name, sql FROM sqlite_master own
+    WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' AND NOT EXISTS (
+        SELECT 1 FROM sqlite_master
+        WHERE sql LIKE 'CREATE VIRTUAL %' AND instr(own.name || '_', name || '_') = 1
+    )"""
 _KEYED_COLUMNS = """
     SELECT name, upper(type) FROM (
         SELECT name, type, CASE
@@ -42,49 +51,80 @@ class Sqlite:
     def __init__(self, engine: Engine, on_new_schema: Callable[[], None]) -> None:
         self._on_new_schema = on_new_schema
         self._version: int | None = None
+        self._has_migrated = False  # and no commit has said so yet
         self._replaces = False  # some constraint or trigger of the schema does
-        # Here there is no transaction yet, whose rollback would take the triggers along.
-        event.listen(engine, "checkout", lambda raw, record, _: self._arm(raw, record.info))
+        self._shares_connections = isinstance(engine.pool, SingletonThreadPool | StaticPool)
+        event.listen(engine, "checkout", lambda raw, record, _: self._on_checkout(raw, record.info))
 
     def reflect(self, connection: Connection) -> Schema:
-        relations = list(_relations(connection.connection))
-        tables = {name.lower(): table for name, table in relations if isinstance(table, Table)}
-        return Schema(
-            "sqlite", tables, {name.lower(): query for name, query in relations if isinstance(query, str)}
-        )
+        raw = connection.connection
+        elsewhere = {
+            name.lower()
+            for (database,) in _rows(raw, _OTHER_DATABASES)
+            for (name,) in _rows(raw, f"SELECT name FROM {_quoted(database)}.sqlite_master")
+        }
+        found = {name.lower(): each for name, each in _relations(raw) if name.lower() not in elsewhere}
+        tables = {name: table for name, table in found.items() if isinstance(table, Table)}
+        return Schema("sqlite", tables, {name: each for name, each in found.items() if isinstance(each, str)})
 
     def before_write(self, connection: Connection, sql: str) -> None:
-        if classify(sql).alters:  # SQLite refuses to drop a column that a trigger names.
+        statement, info = classify(sql), connection.info
+        if statement.alters:  # SQLite refuses to drop a column that a trigger names.
             _disarm(connection.connection)
-            connection.info[_IS_DISARMED] = True
-        elif connection.info.pop(_IS_DISARMED, False) or _HEARD not in connection.info:
-            self._arm(connection.connection, connection.info)
+            info[_IS_DISARMED] = True
+        elif info.pop(_IS_DISARMED, False) or _HEARD not in info:
+            self._arm(connection.connection, info)
+        if statement.writes:
+            info[_HAS_WRITTEN] = True
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        if not (heard := connection.info.get(_HEARD)):
-            return []
+        heard = connection.info.get(_HEARD, [])
         reports, heard[:] = heard[:], []
-        if self._replaces or _REPLACES.search(code_of(sql)):
+        if reports and (self._replaces or _REPLACES.search(code_of(sql))):
             # REPLACE deletes rows and fires no trigger, unless a pragma changes how all triggers work.
             reports += [Report(table) for table in {report.table for report in reports}]
+        if sql and not reports and classify(sql).writes:
+            reports.append(_NO_TRIGGER)
+        if not sql and connection.info.pop(_HAS_WRITTEN, False):
+            reports += self._missed(connection)
         return [(None, report) for report in reports]
+
+    def _missed(self, connection: Connection) -> list[Report]:
+        """Another connection may have changed the schema since this one was checked out.
+
+        Asked only once we have written: a transaction that has read fails where it would wait for the lock.
+        """
+        if not self._is_armed(connection.connection):
+            connection.info[_IS_DISARMED] = self._has_migrated = True
+        has_migrated, self._has_migrated = self._has_migrated, False
+        return [EVERYTHING] if has_migrated else []  # What is stored may have the tags of former pins.
+
+    def _on_checkout(self, raw: Any, info: dict[str, Any]) -> None:
+        self._arm(raw, info)
+        if not self._shares_connections and in_transaction(getattr(raw, "driver_connection", raw)):
+            raw.commit()  # `autocommit=False` is always in a transaction, which must not begin with a read.
 
     def _arm(self, raw: Any, info: dict[str, Any]) -> None:
         if _HEARD not in info:
             heard = info[_HEARD] = list[Report]()
             raw.create_function("asyncguard_report", -1, lambda *values: heard.append(_report(*values)))
+        if not self._is_armed(raw):
+            _disarm(raw)
+            ((version, _),) = _rows(raw, _STATE)
+            for name, table in _relations(raw):
+                for trigger in _triggers(name, table, version) if isinstance(table, Table) else ():
+                    _rows(raw, trigger)
+
+    def _is_armed(self, raw: Any) -> bool:
         ((version, is_armed),) = _rows(raw, _STATE)
         if version != self._version:
+            self._has_migrated |= self._version is not None
             self._version = version
             self._replaces = any(
                 _REPLACES.search(sql or "") for (sql,) in _rows(raw, "SELECT sql FROM sqlite_master")
             )
             self._on_new_schema()
-        if not is_armed:
-            _disarm(raw)
-            for name, table in _relations(raw):
-                for trigger in _triggers(name, table, version) if isinstance(table, Table) else ():
-                    _rows(raw, trigger)
+        return bool(is_armed)
 
 
 def _rows(raw: Any, sql: str, parameters: Any = ()) -> list[Any]:

@@ -1,0 +1,202 @@
+"""`watch` on SQLite, where each connection has temporary triggers."""
+
+import sqlite3
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from sqlalchemy import StaticPool, create_engine, event, text
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from asyncguard import Cache
+from asyncguard.sqlalchemy import watch
+
+SCHEMA = """
+    CREATE TABLE users (id INTEGER PRIMARY KEY, name TEXT UNIQUE, team INT);
+    CREATE INDEX by_team ON users (team);
+    CREATE TABLE posts (id INTEGER PRIMARY KEY, user_id INT REFERENCES users ON DELETE CASCADE);
+    CREATE TABLE log (line TEXT);
+    CREATE TABLE "Odd ""name' " ("Key" TEXT PRIMARY KEY, n INT) WITHOUT ROWID;
+    CREATE TABLE mails (address TEXT COLLATE NOCASE PRIMARY KEY);
+    CREATE VIEW names AS SELECT name FROM users;
+    CREATE TRIGGER note AFTER DELETE ON posts BEGIN INSERT INTO log VALUES ('gone'); END;
+    CREATE VIRTUAL TABLE search USING fts5 (body);
+    INSERT INTO users VALUES (1, 'ann', 7), (2, 'bob', 8);
+    INSERT INTO posts VALUES (1, 1);"""
+
+
+class Site:
+    def __init__(self, cache, engine):
+        self.engine, self.loads = engine, 0
+        self.read = cache.cached(key="{sql}", ttl=60)(self._load)
+        watch(cache, engine)
+
+    def _load(self, sql: str):
+        self.loads += 1
+        return self.uncached(sql)
+
+    def uncached(self, sql):
+        with self.engine.connect() as connection:
+            return [tuple(row) for row in connection.exec_driver_sql(sql)]
+
+    def write(self, *statements):
+        with self.engine.begin() as connection:
+            for sql in statements:
+                connection.exec_driver_sql(sql)
+
+    def shows(self, change, sql):
+        before = self.read(sql)
+        loads = self.loads
+        assert (self.read(sql), self.loads) == (before, loads), "it is not cached"
+        change()
+        return self.read(sql) == self.uncached(sql) != before
+
+
+def outside(path, script):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)
+
+
+def open_engine(path, mode):
+    options = {"connect_args": {"autocommit": False}} if mode == "always in a transaction" else {}
+    engine = create_engine(f"sqlite:///{path}", **options)
+
+    @event.listens_for(engine, "connect")
+    def prepare(raw, record):
+        if options:
+            raw.autocommit = True
+        raw.execute("PRAGMA foreign_keys = ON")
+        raw.execute("ATTACH ? AS archive", [f"{path}.archive"])
+        if options:
+            raw.autocommit = False
+        if mode == "explicit BEGIN":
+            raw.isolation_level = None
+
+    if mode == "explicit BEGIN":  # SQLAlchemy's recipe for savepoints and transactional DDL
+        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    return engine.execution_options(isolation_level="AUTOCOMMIT") if mode == "autocommit" else engine
+
+
+MODES = ["default", "explicit BEGIN", "autocommit"]
+if sys.version_info >= (3, 12):
+    MODES.append("always in a transaction")
+
+
+@pytest.fixture
+def path(tmp_path):
+    outside(path := tmp_path / "app.db", SCHEMA)
+    outside(f"{path}.archive", "CREATE TABLE old (id INT); CREATE TABLE log (line TEXT)")
+    return path
+
+
+@pytest.fixture(params=MODES)
+def site(request, path):
+    yield Site(Cache(), engine := open_engine(path, request.param))
+    engine.dispose()
+
+
+@pytest.mark.parametrize(
+    "read, write",
+    [
+        ("SELECT name FROM users WHERE id = 1", "UPDATE users SET id = 5 WHERE id = 2; DELETE FROM users"),
+        ("SELECT name FROM users WHERE id = 3", "INSERT INTO users (name) VALUES ('cy') RETURNING id"),
+        ("SELECT name FROM users WHERE id = 1", "REPLACE INTO users VALUES (9, 'ann', 0)"),
+        ("SELECT name FROM users WHERE id = 1", "UPDATE OR REPLACE users SET name = 'ann' WHERE id = 2"),
+        (
+            "SELECT team FROM users WHERE id = 1",
+            "INSERT INTO users VALUES (9, 'ann', 0) ON CONFLICT (name) DO UPDATE SET team = 0",
+        ),
+        ("SELECT id FROM users WHERE team = 8", "UPDATE users SET team = '08' WHERE id = 1"),
+        ("SELECT id FROM posts WHERE id = 1", "DELETE FROM users WHERE name = 'ann'"),
+        ("SELECT line FROM main.log", "DELETE FROM posts"),
+        ("SELECT * FROM NAMES", "UPDATE USERS SET name = 'Ann' WHERE id = 1"),
+        ('SELECT n FROM "odd ""NAME\' " WHERE key = \'a\'', 'INSERT INTO "Odd ""name\' " VALUES (\'a\', 1)'),
+        ("SELECT * FROM mails WHERE address = 'a@b'", "INSERT INTO mails VALUES ('A@B')"),
+        ("SELECT body FROM search WHERE search MATCH 'lamp'", "INSERT INTO search VALUES ('a lamp')"),
+        ("SELECT * FROM archive.old", "INSERT INTO archive.old VALUES (1)"),
+        ("SELECT * FROM archive.log", "INSERT INTO archive.log VALUES ('a namesake')"),
+        ("SELECT * FROM users WHERE id = 1", "DROP INDEX by_team; ALTER TABLE users DROP COLUMN team"),
+        ("SELECT * FROM names", "DROP VIEW names; CREATE VIEW names AS SELECT 1"),
+    ],
+)
+def test_a_write_is_seen(site, read, write):
+    assert site.shows(lambda: site.write(*write.split(";")), read)
+
+
+def test_other_rows_stay(site):
+    site.read("SELECT name FROM users WHERE id = 1")
+    site.write("UPDATE users SET name = 'Bob' WHERE id = 2", "DELETE FROM users WHERE id = 9")
+    site.read("SELECT name FROM users WHERE id = 1")
+    assert site.loads == 1
+
+
+def test_a_table_that_another_connection_adds_while_one_is_held(site, path):
+    with site.engine.connect() as held:
+        outside(path, "CREATE TABLE later (id INTEGER PRIMARY KEY)")
+
+        def insert(id):
+            held.exec_driver_sql(f"INSERT INTO later VALUES ({id})")
+            held.commit()
+
+        for id in (1, 2):
+            assert site.shows(lambda id=id: insert(id), f"SELECT id FROM later WHERE id = {id}")
+
+
+def test_an_index_that_another_program_drops(site, path):
+    def change():
+        outside(path, "DROP INDEX by_team; ALTER TABLE log ADD COLUMN at")
+        site.write("UPDATE users SET team = 7")
+
+    assert site.shows(change, "SELECT id FROM users WHERE team = 7")
+
+
+def test_a_change_of_the_schema_that_is_rolled_back(site):
+    with site.engine.connect() as connection:
+        connection.exec_driver_sql("ALTER TABLE users ADD COLUMN age")
+        connection.rollback()
+
+        def rename():
+            connection.exec_driver_sql("UPDATE users SET name = 'Ann' WHERE id = 1")
+            connection.commit()
+
+        assert site.shows(rename, "SELECT name FROM users WHERE id = 1")
+
+
+def test_a_write_still_waits_for_the_lock(site, path):
+    site.write("DELETE FROM log")
+    with closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        (timer := threading.Timer(0.1, other.rollback)).start()  # Nothing tells that a writer is waiting.
+        site.write("INSERT INTO main.log VALUES ('after')")
+        timer.join()
+    assert site.read("SELECT * FROM main.log") == [("after",)]
+
+
+def test_the_file_is_left_as_it_was(site, path):
+    site.write("DELETE FROM posts")
+    outside(path, "UPDATE users SET name = 'Ann' WHERE id = 1")
+    assert site.uncached("SELECT name FROM sqlite_master WHERE sql LIKE '%asyncguard%'") == []
+
+
+def test_a_database_in_memory():
+    site = Site(Cache(), engine := create_engine("sqlite://", poolclass=StaticPool))
+    site.write("CREATE TABLE t (id INTEGER PRIMARY KEY)")
+    assert site.shows(lambda: site.write("INSERT INTO t VALUES (1)"), "SELECT * FROM t WHERE id = 1")
+    engine.dispose()
+
+
+async def test_an_async_database_in_memory_on_redis(cache):
+    watch(cache, engine := create_async_engine("sqlite+aiosqlite://"))
+
+    @cache.cached(key="count", ttl=60)
+    async def count():
+        async with engine.connect() as connection:
+            return await connection.scalar(text("SELECT count(*) FROM t"))
+
+    for expected, sql in enumerate(["CREATE TABLE t (id INT)", "INSERT INTO t VALUES (1)"]):
+        async with engine.begin() as connection:
+            await connection.execute(text(sql))
+        assert await count() == await count() == expected
+    assert [each.loads for each in cache.stats().loaders.values()] == [2]
+    await engine.dispose()
