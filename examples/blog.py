@@ -1,6 +1,6 @@
-"""FastAPI with SQLAlchemy: cached routes that take a session.
+"""FastAPI with SQLAlchemy: cached routes that take a session, and no invalidation to write.
 
-REDIS_URL=redis://localhost:6379/0 uvicorn examples.blog:app
+uvicorn examples.blog:app    # needs no server; with several workers, set REDIS_URL
 """
 
 import os
@@ -15,6 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from asyncguard import Cache
+from asyncguard.sqlalchemy import watch
 
 PAGE_SIZE = 10
 DATABASE = os.environ.get("BLOG_DATABASE", "blog.db")
@@ -23,7 +24,11 @@ DATABASE = os.environ.get("BLOG_DATABASE", "blog.db")
 sync_engine = create_engine(f"sqlite:///{DATABASE}")
 async_engine = create_async_engine(f"sqlite+aiosqlite:///{DATABASE}")
 
-cache = Cache(lambda: os.environ["REDIS_URL"], namespace="blog")
+cache = Cache(os.environ["REDIS_URL"], namespace="blog") if "REDIS_URL" in os.environ else Cache()
+
+# On PostgreSQL, a migration calls `install` first.
+watch(cache, async_engine)
+watch(cache, sync_engine)
 
 
 class Base(DeclarativeBase):
@@ -84,9 +89,9 @@ async def read_post(post_id: PostId, db: AsyncDb) -> Post:
     return Post.model_validate(row)
 
 
-# A write moves posts from page to page, so one tag covers all of an author's pages.
+# `author` has an index, so a write drops only the pages of the post's author.
 @app.get("/posts")
-@cache.cached(key="posts:{author}:{page}", ttl=600, ignore=["db"], tags=["author:{author}"])
+@cache.cached(key="posts:{author}:{page}", ttl=600, ignore=["db"])
 def list_posts(author: str, db: SyncDb, page: Page = 1) -> list[Post]:
     newest_first = select(PostRow).where(PostRow.author == author).order_by(PostRow.id.desc())
     rows = db.scalars(newest_first.offset((page - 1) * PAGE_SIZE).limit(PAGE_SIZE))
@@ -97,8 +102,6 @@ def list_posts(author: str, db: SyncDb, page: Page = 1) -> list[Post]:
 async def create_post(draft: Draft, db: AsyncDb) -> Post:
     db.add(row := PostRow(**draft.model_dump()))
     await db.commit()
-    await read_post.invalidate(row.id)  # its 404 may be cached
-    await cache.invalidate_tags(f"author:{row.author}")
     return Post.model_validate(row)
 
 
@@ -108,5 +111,3 @@ def delete_post(post_id: PostId, db: SyncDb) -> None:
         raise HTTPException(404)
     db.delete(row)
     db.commit()
-    read_post.sync.invalidate(post_id)
-    cache.sync.invalidate_tags(f"author:{row.author}")

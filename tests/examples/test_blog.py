@@ -1,25 +1,27 @@
 import asyncio
+import os
+import sys
+from importlib import import_module
 
 import httpx
 import pytest
 from sqlalchemy import event
 
 
-@pytest.fixture(scope="module")
-def blog(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BLOG_DATABASE", str(tmp_path_factory.mktemp("blog") / "blog.db"))
-        from examples import blog  # only now, because it makes its engines on import
-
-    # A long settle, lest an entry loaded after a write expire in the middle of a test.
-    blog.cache.configure(redis_timeout=10, settle=60)
+@pytest.fixture(params=["redis", "no server"])
+def blog(request, redis, tmp_path, monkeypatch):
+    monkeypatch.setenv("BLOG_DATABASE", str(tmp_path / "blog.db"))
+    monkeypatch.delenv("REDIS_URL", raising=False)
+    if request.param == "redis":
+        monkeypatch.setenv("REDIS_URL", redis.url)
+    monkeypatch.delitem(sys.modules, "examples.blog", raising=False)  # It makes its engines on import.
+    blog = import_module("examples.blog")
+    blog.cache.configure(redis_timeout=10)
     return blog
 
 
 @pytest.fixture
-async def client(blog, redis, monkeypatch):
-    monkeypatch.setenv("REDIS_URL", redis.url)
-    blog.Base.metadata.drop_all(blog.sync_engine)
+async def client(blog):
     client = httpx.AsyncClient(transport=httpx.ASGITransport(blog.app), base_url="http://blog.test")
     async with blog.lifespan(blog.app), client:
         yield client
@@ -56,7 +58,7 @@ async def test_a_burst_on_the_async_route_is_one_query(client, selects, redis):
     responses = await asyncio.gather(*(client.get("/posts/1") for _ in range(50)))
     assert [response.json() for response in responses] == [post] * 50
     assert len(selects) == 1
-    assert redis.client.exists("blog:post:1")
+    assert redis.client.exists("blog:post:1") == ("REDIS_URL" in os.environ)
 
 
 async def test_a_burst_on_the_sync_route_is_one_query(client, selects):
