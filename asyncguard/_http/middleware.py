@@ -23,6 +23,7 @@ from asyncguard._http.purge import purging
 from asyncguard._http.routes import Leaf, has_router, leaves_of, route_path
 from asyncguard._http.rule import SAFE_METHODS, Rule
 from asyncguard._http.rules.cache_status import HIT, cache_status
+from asyncguard._http.rules.codings import with_plain_etags
 from asyncguard._http.rules.fields import Header, Headers, printable_name
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, Unshared
@@ -179,6 +180,7 @@ class CacheMiddleware:
             return app(scope, receive, send)  # which is `Broken`
         target = targets.find(route_path(scope), scope) if isinstance(found, bool) else found
         if method not in SAFE_METHODS:
+            scope["headers"] = with_plain_etags(scope["headers"])
             send = purging(self._site, targets, scope, send)
         if target is None or (method == "HEAD" and not target.takes_head):
             return app(scope, receive, send)

@@ -209,3 +209,10 @@ async def test_copies_are_within_the_budget_of_the_memory_tier(redis):
         copies = gzip_copies.copies_beside(memory)
         assert budget // 8 < copies.weight <= budget // 4
         assert budget // 2 < memory.weight <= budget - copies.weight
+
+
+async def test_a_write_may_be_conditional_on_the_etag_of_a_gzip_copy(site, cache):
+    app = site(origin := page(etag='"v1"'), cache)
+    etag = (await get(app, "/", GZIP)).headers["etag"]
+    await get(app, "/", {"if-match": etag}, method="PUT")
+    assert (etag != '"v1"', origin.requests[-1].headers["if-match"]) == (True, '"v1"')

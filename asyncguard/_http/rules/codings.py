@@ -7,6 +7,7 @@ from asyncguard._http.rules.fields import Header, Headers, directives, field, me
 from asyncguard._http.rules.memo import Memo
 
 _WEIGHT = re.compile(rb"q=([01](?:\.\d*+)?)")
+_GZIP_SUFFIX = re.compile(rb'-gzip-[0-9a-f]{8}(?=")')
 _OF_THE_PLAIN_BYTES = frozenset(b"content-digest content-length content-md5 digest etag repr-digest".split())
 _ALREADY_DENSE = frozenset(
     b"application/grpc application/gzip application/x-gzip application/zip application/zstd audio/* "
@@ -61,3 +62,8 @@ def with_weak_etag(headers: Headers) -> list[Header]:
     return [
         (name, b"W/" + value.removeprefix(b"W/") if name == b"etag" else value) for name, value in headers
     ]
+
+
+def with_plain_etags(request: Headers) -> list[Header]:
+    """A client that has read a gzip copy writes with its ETag in `If-Match`, which the app has never seen."""
+    return [(name, _GZIP_SUFFIX.sub(b"", value) if name == b"if-match" else value) for name, value in request]
