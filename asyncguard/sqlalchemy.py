@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from asyncguard._cache import Cache
+from asyncguard._sql.activation import activate
 
 try:
     from sqlalchemy import Connection, Engine
+    from sqlalchemy.engine.mock import MockConnection
 
     from asyncguard._sql.postgres import triggers
     from asyncguard._sql.watch import Watch, check_dialect
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["Watch", "install", "uninstall", "watch"]
 
 Watch.__module__ = __name__
+activate()  # A migration imports this module, and makes no cache.
 
 
 def watch(
@@ -62,6 +65,10 @@ def uninstall(connection: Connection) -> None:
 
 
 def _is_postgres(connection: Connection, name: str) -> bool:
+    if isinstance(connection, MockConnection):
+        raise TypeError(
+            f"{name} reads the database, so it cannot run offline: run this migration without --sql"
+        )
     if not isinstance(connection, Connection):
         raise TypeError(
             f"{name} takes a Connection, not a {type(connection).__name__}. Pass op.get_bind() or what"

@@ -11,7 +11,11 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-_HOOKS = {"sqlalchemy": "asyncguard._sql.connections", "sqlalchemy.orm": "asyncguard._sql.sessions"}
+_HOOKS = {
+    "alembic.autogenerate": "asyncguard._sql.autogenerate",
+    "sqlalchemy": "asyncguard._sql.connections",
+    "sqlalchemy.orm": "asyncguard._sql.sessions",
+}
 
 
 class _AfterImport:
