@@ -12,7 +12,7 @@ from functools import partial
 
 from asyncguard._background.ports import Consumer, Turns
 from asyncguard._background.warm import LocalTurns
-from asyncguard._bloom.bitmap import Bitmap, LocalBitmap
+from asyncguard._bloom.bitmap import Bitmap, LocalBitmap, NoBitmap
 from asyncguard._bloom.filter import Filter
 from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
@@ -117,7 +117,7 @@ class Backend:
     def bitmap(self, name: str, clock: Clock, on_due: Callable[[], None]) -> Bitmap:
         if isinstance(self.store, RedisStore):
             return RedisBitmap(self.store.links, name, on_due)
-        bitmap = LocalBitmap(clock, on_due)
+        bitmap = LocalBitmap(clock, on_due) if ISOLATION.has_filters else NoBitmap(clock)
         self.store.add_filter(name, bitmap)
         return bitmap
 

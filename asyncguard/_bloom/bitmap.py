@@ -145,6 +145,19 @@ class LocalBitmap:
             self._journal.popleft()
 
 
+class NoBitmap(LocalBitmap):
+    """For a test that has switched filters off. It is never built, and so lets every id through."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock, lambda: None)
+
+    async def describe(self) -> str:
+        return "switched off for this test"
+
+    async def begin(self, outdated_ms: int | None) -> Refusal:
+        return Refusal.AWAY
+
+
 class _Bits:
     def __init__(self, header: Header, data: memoryview) -> None:
         self.header = header

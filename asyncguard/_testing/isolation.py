@@ -20,17 +20,18 @@ class Isolation:
 
     def __init__(self) -> None:
         self.mode: bool | None = None  # whether isolated caches store anything; None if not isolated
+        self.has_filters = True
         self._caches: WeakSet[Restartable] = WeakSet()
 
     def watch(self, cache: Restartable) -> None:
         self._caches.add(cache)
 
-    def switch(self, mode: bool | None, *, verify: bool = False) -> None:
+    def switch(self, mode: bool | None, *, verify: bool = False, filters: bool = True) -> None:
         if mode is None and self.mode is None:
             return
         # A job that a sync test has started must not carry that test's rows on, least of all to Redis.
         LOADERS.end_tasks()
-        self.mode = mode
+        self.mode, self.has_filters = mode, filters
         REFEREE.switch(verify)
         for cache in list(self._caches):
             cache.restart()
@@ -54,16 +55,23 @@ def failing_on_mismatches() -> Iterator[None]:
 
 
 @contextmanager
-def isolated(*, enabled: bool = True, verify: bool = False) -> Iterator[None]:
-    """Inside, every cache starts empty and uses no Redis. With `enabled=False` it stores nothing.
+def isolated(*, enabled: bool = True, verify: bool = False, filters: bool = True) -> Iterator[None]:
+    """Inside, every cache starts empty and uses no Redis.
 
-    With `verify=True` every hit is loaded again, and the block ends with an `AssertionError` if one was
-    outdated.
+    In `unittest`, call `self.enterContext(isolated())` in `setUp`.
+
+    Args:
+        enabled: False stores nothing, like the fixture `no_caching`.
+        verify: True loads every hit again, like `verified_caches`. The block ends with an `AssertionError`
+            if one was outdated.
+        filters: False has every filter let every id through, like `no_filters`.
     """
-    former, verified = ISOLATION.mode, REFEREE.is_on
-    ISOLATION.switch(enabled, verify=switch("verify", verify))
+    former, verified, had_filters = ISOLATION.mode, REFEREE.is_on, ISOLATION.has_filters
+    ISOLATION.switch(
+        switch("enabled", enabled), verify=switch("verify", verify), filters=switch("filters", filters)
+    )
     try:
         with failing_on_mismatches() if verify else nullcontext():
             yield
     finally:
-        ISOLATION.switch(former, verify=verified)
+        ISOLATION.switch(former, verify=verified, filters=had_filters)

@@ -1,4 +1,4 @@
-"""`empty_caches`, `verified_caches` and `no_caching`. A test that asks for none is left alone."""
+"""The fixtures. A test that asks for none is left alone."""
 
 from collections.abc import Collection, Generator
 
@@ -19,6 +19,12 @@ def empty_caches(request: pytest.FixtureRequest) -> None:
 def verified_caches(request: pytest.FixtureRequest) -> None:
     """As `empty_caches`, but every hit is loaded again, and one that is outdated fails the test."""
     _isolate(request.config, {*request.fixturenames, "verified_caches"})
+
+
+@pytest.fixture
+def no_filters(request: pytest.FixtureRequest) -> None:
+    """As `empty_caches`, but every filter lets every id through, so a test may insert rows by SQL."""
+    _isolate(request.config, {*request.fixturenames, "no_filters"})
 
 
 @pytest.fixture
@@ -52,8 +58,9 @@ def pytest_unconfigure(config: pytest.Config) -> None:
 
 
 def _isolate(config: pytest.Config, fixtures: Collection[str]) -> None:
-    verify = "verified_caches" in fixtures
-    caches = False if "no_caching" in fixtures else True if verify or "empty_caches" in fixtures else None
+    verify, filters = "verified_caches" in fixtures, "no_filters" not in fixtures
+    is_isolated = verify or not filters or "empty_caches" in fixtures
+    caches = False if "no_caching" in fixtures else True if is_isolated else None
     if caches is not None or config.stash.get(_IS_ISOLATED, False):
-        ISOLATION.switch(caches, verify=verify)
+        ISOLATION.switch(caches, verify=verify, filters=filters)
     config.stash[_IS_ISOLATED] = caches is not None

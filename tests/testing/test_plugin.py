@@ -1,7 +1,12 @@
 import subprocess
 import sys
 
-from asyncguard import Cache
+import httpx
+from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
+
+from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard.testing import isolated
 
 SUITE = """
@@ -46,6 +51,20 @@ def test_off(no_caching, empty_caches):
     for rows[1] in "ab":
         assert get(1) == rows[1]
 
+@cache.cached(key="guarded:{id}", ttl=60, bloom=ids)
+def guarded(id: int):
+    return rows.get(id)
+
+def test_a_row_that_no_filter_has_heard_of(no_filters):
+    ids.sync.rebuild()
+    rows[77] = "by SQL"
+    assert guarded(77) == rows.pop(77) == guarded(77)
+
+def test_filters_are_back(empty_caches):
+    ids.sync.rebuild()
+    rows[78] = "by SQL"
+    assert guarded(78) is None
+
 def test_afterwards_with_neither():
     assert cache.stats().redis == "unused"
 """
@@ -60,7 +79,7 @@ def test_the_fixtures_keep_a_suite_apart_and_off_redis(tmp_path, redis):
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True, timeout=100
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "7 passed" in result.stdout
+    assert "9 passed" in result.stdout
     assert not redis.commands()
 
 
@@ -82,3 +101,20 @@ def test_a_cache_that_the_app_has_disabled_stays_disabled():
     cache = Cache(enabled=False)
     with isolated():
         assert [cache.sync.get_or_load("k", lambda n=n: n, ttl=60) for n in (1, 2)] == [1, 2]
+
+
+async def test_with_filters_off_a_page_and_a_batch_find_every_row_and_are_still_cached(caplog):
+    cache, rows = Cache(), {}
+    ids = cache.bloom("ids", capacity=10, source=lambda: list(rows))
+    get = cache.cached_many(key="row:{id}", ttl=60, bloom=ids)(lambda wanted: dict(rows))
+    page = Route("/{id:int}", lambda request: PlainTextResponse(rows[1]))
+    app = CacheMiddleware(Starlette(routes=[page]), cache, [Rule("/{id:int}", ttl=60, bloom=ids)])
+    with isolated(filters=False):
+        async with cache, httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            await ids.rebuild()
+            for rows[1] in ("first", "second"):
+                assert (await client.get("http://shop.test/1")).text == "first"
+                assert get([1]) == {1: "first"}
+            assert await ids.contains(2)
+            assert (await ids.info()).reason == "switched off for this test"
+    assert not caplog.records
