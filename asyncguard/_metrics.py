@@ -70,18 +70,39 @@ def _per_cache(read: Callable[[Stats], float]) -> Callable[[Snapshot], Readings]
 _hits = split_by("tier", lambda loader: {"memory": loader.memory_hits, "redis": loader.redis_hits})
 _unstored = split_by("reason", lambda loader: loader.unstored)
 
+_bypassed = split_by("reason", lambda loader: loader.bypassed)
+_loads = split_by("cause", lambda loader: {"cold": 0, **loader.load_causes})
+
+
+def _limits(snapshot: Snapshot) -> Readings:
+    return ((labels, loader.limit) for labels, loader in loaders(snapshot) if loader.limit is not None)
+
+
+def _invalidations(snapshot: Snapshot) -> Readings:
+    for labels, stats in snapshot:
+        for kind, count in stats.invalidations.items():
+            yield {**labels, "kind": kind}, count
+
+
 METRICS = (
+    Metric("calls", "counter", "All calls and requests.", per_loader("calls")),
     Metric("hits", "counter", "Calls served a fresh value.", _hits),
     Metric("merged", "counter", "Calls served by another caller's load.", per_loader("merged")),
     Metric("stale", "counter", "Calls served a value past its ttl.", per_loader("stale")),
     Metric("rejected", "counter", "Ids that a filter turned away.", per_loader("rejected")),
     Metric("shed", "counter", "Calls that gave up after max_wait.", per_loader("shed")),
+    Metric("bypassed", "counter", "Calls that went past the cache.", _bypassed),
     Metric("mismatches", "counter", "Entries that verify found outdated.", per_loader("mismatches")),
-    Metric("loads", "counter", "Loads begun.", per_loader("loads")),
+    Metric("loads", "counter", "Loads begun.", _loads),
     Metric("absent", "counter", "Loads that found no row.", per_loader("absent")),
     Metric("errors", "counter", "Loads that raised.", per_loader("errors")),
     Metric("hidden_errors", "counter", "Errors hidden by an older value.", per_loader("hidden_errors")),
     Metric("unstored", "counter", "Loaded values that were not stored.", _unstored),
+    Metric("loads_running", "gauge", "Loads that have a place under the limit.", per_loader("running")),
+    Metric("loads_queued", "gauge", "Loads that wait for a place.", per_loader("queued")),
+    Metric("loads_limit", "gauge", "The most loads that may run at once now.", _limits),
+    Metric("waiters", "gauge", "Callers that wait for another caller's load.", per_loader("waiters")),
+    Metric("invalidations", "counter", "Keys, tags and tables that were invalidated.", _invalidations),
     Metric("redis_away", "gauge", "1 while Redis is away.", _per_cache(lambda s: int(s.redis == "away"))),
     Metric("redis_outages", "counter", "Times that Redis went away.", _per_cache(lambda s: s.outages)),
     Metric("queued", "gauge", "Invalidations and additions that wait.", _per_cache(lambda s: s.queued)),

@@ -18,7 +18,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER
+from asyncguard._core.stats import FILTER, FLIGHT
 from asyncguard._core.store import Member, Piece
 from asyncguard._core.tags import Tags
 from asyncguard._core.together import together
@@ -68,6 +68,7 @@ class BatchRead:
         memory = reader.tiers.memory
         if memory.has_any(keys) or (policy.rivalry.is_known and len(memory)):
             self._take_memory_hits()
+        policy.counters.reads.add_many(len(self._unknown))
 
     @property
     def is_complete(self) -> bool:
@@ -224,6 +225,7 @@ class BatchRead:
     def _want(self, place: int, request: Request, *, is_empty: bool) -> None:
         if (first := self._first_places.setdefault(request.key, place)) != place:
             self._repeats.append((place, first))
+            self._policy.counters.count_answer(FLIGHT, is_stale=False)
             return
         if is_empty and request.member is None and not self._reader.tiers.may_recall(request.key):
             self._misses.append(request)

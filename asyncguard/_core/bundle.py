@@ -128,7 +128,7 @@ class Bundle:
         pause, now = renewal_pause(policy, policy.options.takeover), monotonic()
         self._begun = Begun(tick(), now, now + pause)
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)
-        policy.counters.count_load(len(self._tokens))
+        policy.counters.count_loads(map(tiers.memory.why_missing, self._tokens))
         tiers.odd_names.note(self._tokens)
         tiers.odd_names.note(self._tags().difference(policy.tags))
 

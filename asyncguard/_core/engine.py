@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from asyncguard._core.alarms import Alarms
 from asyncguard._core.clock import Clock
+from asyncguard._core.counters import total
 from asyncguard._core.dependencies import recall
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.limits import Limit
@@ -18,7 +19,7 @@ from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.slots import resize
-from asyncguard._core.stats import Counters, Stats, total
+from asyncguard._core.stats import Stats
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, path_tag, user_tag
 from asyncguard._core.tiers import Tiers
@@ -39,6 +40,7 @@ class Engine:
         self._policies: weakref.WeakSet[Policy] = weakref.WeakSet()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
+        self._invalidations: Counter[str] = Counter()
         self._times_opened = 0
 
     def use(self, options: CacheOptions, memory: Memory, store: Store, clock: Clock) -> None:
@@ -48,7 +50,16 @@ class Engine:
         self.partitions_or_verifies = self.partition is not None or options.verify > 0
         self.memory = memory
         self.clock = clock
-        self.tiers = Tiers(options, memory, store, clock, self._warm_keys, Waves(options.settle), Alarms())
+        self.tiers = Tiers(
+            options,
+            memory,
+            store,
+            clock,
+            self._warm_keys,
+            self._invalidations,
+            Waves(options.settle),
+            Alarms(),
+        )
         self.reader = Reader(self.tiers, self.jobs, self._limit)
         resize(self._limit, options.max_loads)
 
@@ -61,6 +72,13 @@ class Engine:
         """Whether a call that is made here reads and fills the cache."""
         frame = FRAME.get()
         return self.options.enabled and (frame is None or not (self in frame.bypassed or has_written()))
+
+    def reason_for_bypass(self) -> str:
+        """Where it is not in use."""
+        if not self.options.enabled:
+            return "enabled=False"
+        frame = FRAME.get()
+        return "cache.bypass()" if frame is not None and self in frame.bypassed else "transaction has written"
 
     def recall(self, frame: Frame | None, key: str, policy: Policy, terms: Terms) -> Callable[[], Any] | None:
         """As `memory.hit`, for a call that has variants, or is inside a load, a bypass or a transaction."""
@@ -132,20 +150,25 @@ class Engine:
             del self._warm_keys[key]
 
     def stats(self) -> Stats:
-        by_name: dict[str, list[Counters]] = {}
+        by_name: dict[str, list[Policy]] = {}
         for policy in list(self._policies):
-            by_name.setdefault(policy.name, []).append(policy.counters)
+            by_name.setdefault(policy.name, []).append(policy)
         health = self.tiers.store.health()
         return Stats(
-            loaders={name: total(group) for name, group in sorted(by_name.items())},
+            loaders={
+                name: total([each.counters for each in group], {each.limit for each in group})
+                for name, group in sorted(by_name.items())
+            },
             redis=health.state,
             outages=health.outages,
+            invalidations=self._invalidations,
             queued=health.queued,
             memory_entries=len(self.memory),
             memory_bytes=self.memory.weight,
         )
 
     def reset_policies(self) -> None:
+        self._invalidations.clear()
         for policy in list(self._policies):
             policy.reset()
 

@@ -124,7 +124,9 @@ class Load:
         if begun is None:
             self._began, self._started, self._duration = tick(), monotonic(), 0.0
             self._keep_alive_within(request.policy.options.takeover)
-            request.policy.counters.count_load()
+            request.policy.counters.count_load(
+                tiers.cause_of_load(request, former, is_away=fence.verdict is AWAY)
+            )
         else:
             self._began, self._started, self._duration = begun.tick, begun.started, 0.0
             self._keep_alive_within(max(0, begun.renew_at - monotonic()))

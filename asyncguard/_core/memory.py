@@ -15,6 +15,7 @@ from msgspec.structs import force_setattr
 from asyncguard._codec import Undecodable, copier, footprint
 from asyncguard._core.entry import Entry
 from asyncguard._core.history import History
+from asyncguard._core.stats import Cause
 from asyncguard._core.tags import is_family, key_tag
 from asyncguard._core.variants import Rivalry, Terms
 
@@ -23,6 +24,7 @@ _OVERHEAD = 850
 _TAG_OVERHEAD = 80
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
+_MOST_OUTDATED = 20_000
 _give_none = repeat(None).__next__
 _PROBATION, _PROTECTED, _ABSENT = range(3)
 
@@ -99,6 +101,7 @@ class Memory:
         self._unreviewed = 0  # how many of the oldest copies on probation may have been hit
         self._dismissed: set[int] = set()  # from probation, lately
         self._dismissed_earlier: set[int] = set()
+        self._outdated: OrderedDict[int, None] = OrderedDict()  # by hash: keys that were invalidated lately
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
         self._lock = threading.RLock()
@@ -160,6 +163,12 @@ class Memory:
         if copy is None or (copy.trusted_until <= monotonic() and not even_unconfirmed):
             return None
         return copy if copy.epoch is self._epoch or self._check_tags(key, copy) else None
+
+    def why_missing(self, key: str) -> Cause:
+        """For the statistics, as a load of the key begins. The store keeps no trace of what has gone."""
+        if (copy := self.get(key, even_unconfirmed=True)) is not None:
+            return "expired" if copy.entry.renew_at + copy.offset <= monotonic() else "evicted"
+        return "invalidated" if self._outdated and self._outdated.pop(hash(key), True) is None else "cold"
 
     def confirmed_until(self, key: str) -> float:
         """The monotonic time at which the store must confirm the key's copy, if there is one."""
@@ -262,7 +271,7 @@ class Memory:
         with self._lock:
             self._record(name if is_tag else key_tag(name), settles_at)
             if not is_tag:
-                self._remove(name)
+                self._remove_outdated(name)
             elif not is_family(name):
                 self._epoch = object()
 
@@ -307,7 +316,7 @@ class Memory:
             if self._copies.get(key) is not copy:
                 return False
             if self.history.changed(None, copy.entry.tags, copy.checked):
-                self._remove(key)
+                self._remove_outdated(key)
                 return False
             copy.checked, copy.epoch = self.history.latest, copy.epoch and self._epoch
             return True
@@ -363,6 +372,12 @@ class Memory:
             del queue[key]
             queue.weight -= copy.weight
         return copy
+
+    def _remove_outdated(self, key: str) -> None:
+        self._remove(key)
+        self._outdated[hash(key)] = None
+        if len(self._outdated) > _MOST_OUTDATED:
+            self._outdated.popitem(last=False)
 
     def _evict(self, added: int) -> None:
         """Make room. The oldest copy of a queue goes, or has another round if it has been hit."""

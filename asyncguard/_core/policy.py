@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from asyncguard._codec import BUILT_IN, Codec, decode_all
+from asyncguard._core.counters import Counters
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits import FunctionLimit
 from asyncguard._core.refusals import Refusals
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import Counters
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, scope_tag
 from asyncguard._core.variants import Rivalry, Terms, Trim, home_of

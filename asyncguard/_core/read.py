@@ -76,6 +76,7 @@ class Reader:
     ) -> Found | Load:
         """As `read`, and count the answer. A fresh entry in the store or a rejected id takes a short cut."""
         tiers, began = self.tiers, tick()
+        policy.counters.reads.add()
         if key in self.flights or self.jobs.are_waiting or policy.rivalry.is_known or tiers.memory.get(key):
             request, found = Request(policy, key, tags, member, began, terms), None
         elif policy.misses.in_a_row >= _COLD and self._may_skip_the_look(policy, key, member):
@@ -111,6 +112,7 @@ class Reader:
         found = tiers.decoded(policy, terms, key, entry, since)
         if found is None or not found.is_young(tiers.clock.now()):
             return None
+        policy.counters.reads.add()
         policy.counters.redis_hits.add()
         return found
 
@@ -362,7 +364,11 @@ class Reader:
         # A load that is not going to wait must not lend its place: it would run on beside the borrower.
         inside = innermost_slot() if patience.ends_at > monotonic() else None
         on_wait()
-        outcome = await self.flights.follow(flight, waiter, patience.ends_at, takeover, inside)
+        request.policy.counters.waits_begun.add()
+        try:
+            outcome = await self.flights.follow(flight, waiter, patience.ends_at, takeover, inside)
+        finally:
+            request.policy.counters.waits_ended.add()
         if outcome is None:
             return None if patience.gives_up else _LOAD_ALONE
         return _take(request, outcome)

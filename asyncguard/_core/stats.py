@@ -1,17 +1,16 @@
-"""What a function or rule counts, and the frozen records that `cache.stats()` makes of it."""
+"""The frozen records that `cache.stats()` gives, and the words in them. `counters.py` does the counting."""
 
 import enum
-import itertools
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 LOAD_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
+Cause: TypeAlias = Literal["cold", "expired", "invalidated", "evicted", "Redis away", "refresh"]
 
-class _Frozen(dict[Any, Any]):
+
+class FrozenDict(dict[Any, Any]):
     """Unlike a mapping proxy, it survives `dataclasses.asdict`, pickling and JSON encoders."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -20,43 +19,99 @@ class _Frozen(dict[Any, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Frozen, (dict(self),)
+        return FrozenDict, (dict(self),)
 
 
 @dataclass(frozen=True)
 class LoaderStats:
-    """Totals of one function or rule in this process."""
+    """What one function or rule has counted in this process. A batch counts each id as a call.
 
+    Each call is in exactly one of the fields from `memory_hits` to `missed`.
+
+    Attributes:
+        calls: All calls of the function, or requests under the rule.
+        memory_hits: Calls that got a fresh value from memory.
+        redis_hits: Calls that got a fresh value from Redis.
+        merged: Calls that got the value of another caller's load, in this process or another.
+        stale: Calls that got a value past its `ttl`.
+        rejected: Calls whose id the filter turned away.
+        shed: Calls that raised `Overloaded`, and requests that got 503 for it.
+        bypassed: Calls that went past the cache, by reason.
+        missed: The other calls. They ran the loader themselves, got an error, were cancelled, or
+            are still waiting.
+        loads: Loads begun.
+        load_causes: The same by cause: `cold`, `expired`, `invalidated`, `evicted`, `Redis away` or
+            `refresh`.
+        loads_ended: Loads that have ended, in any way.
+        absent: Loads that found no row.
+        errors: Loads that raised.
+        hidden_errors: Those errors for which an older value was served.
+        mismatches: Entries that `verify` found outdated.
+        unstored: Loaded values that were not stored, by reason.
+        load_seconds: The total time of the loads that have ended.
+        load_times: How many loads took at most so many seconds, from 0.001 to 10.
+        running: Loads that have a place under the limit now.
+        queued: Loads that wait for a place now.
+        waiters: Callers that wait for another caller's load now.
+        limit: The most loads that may run at once now. Under overload it is below `max_loads`.
+    """
+
+    calls: int
     memory_hits: int
     redis_hits: int
-    merged: int  # callers served by another caller's load, here or in another process
-    stale: int  # answers past their ttl
-    rejected: int  # ids that the filter turned away
-    shed: int  # calls that were `Overloaded`, and requests that got 503 for it
-    mismatches: int  # entries that `verify` found outdated
+    merged: int
+    stale: int
+    rejected: int
+    shed: int
+    bypassed: Mapping[str, int]
+    missed: int
     loads: int
+    load_causes: Mapping[str, int]
     loads_ended: int
-    absent: int  # loads that found no row
-    errors: int  # loads that raised
-    hidden_errors: int  # of those, the ones that an older value stood in for
-    unstored: Mapping[str, int]  # loaded values that were not stored, by reason
+    absent: int
+    errors: int
+    hidden_errors: int
+    mismatches: int
+    unstored: Mapping[str, int]
     load_seconds: float
-    load_times: Mapping[float, int]  # loads that took at most so many seconds, cumulative
+    load_times: Mapping[float, int]
+    running: int
+    queued: int
+    waiters: int
+    limit: int | None
+
+    @property
+    def hit_rate(self) -> float | None:
+        """The share of all calls that the cache answered, bypasses included. None before the first call."""
+        answered = self.memory_hits + self.redis_hits + self.merged + self.stale + self.rejected
+        return answered / self.calls if self.calls else None
 
 
 @dataclass(frozen=True)
 class Stats:
-    """What one cache has counted in this process, with one `LoaderStats` for each function and rule."""
+    """What one cache has counted in this process. `dataclasses.asdict` makes it ready for JSON.
+
+    Attributes:
+        loaders: By the name of each function, and the pattern of each rule.
+        redis: `none` for a cache without one, `unused` before the first call, and then `up` or `away`.
+        outages: The times that Redis went away.
+        invalidations: Those that this process has made, by kind: `key`, `tag`, or `table` for `watch`.
+        queued: Invalidations and filter additions that wait for Redis now.
+        memory_entries: The entries in the memory tier now.
+        memory_bytes: Their size.
+    """
 
     loaders: Mapping[str, LoaderStats]
     redis: Literal["none", "unused", "up", "away"]
     outages: int
-    queued: int  # invalidations and additions that wait for Redis
+    invalidations: Mapping[str, int]
+    queued: int
     memory_entries: int
     memory_bytes: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "loaders", _Frozen(self.loaders))
+        object.__setattr__(self, "loaders", FrozenDict(self.loaders))
+        object.__setattr__(self, "invalidations", FrozenDict(self.invalidations))
 
 
 class Source(enum.Enum):
@@ -84,90 +139,3 @@ class Unstored(enum.Enum):
     INNER = "inner call not stored"
     TRANSACTION = "seen by its transaction alone"
     AWAY = "Redis away or full"
-
-
-class Tally:
-    """A count that only rises. Any thread may `add` one or, which is faster still, take `next(counter)`."""
-
-    __slots__ = ("_offset", "add", "counter")
-
-    def __init__(self) -> None:
-        self.counter = itertools.count()
-        self._offset = 0
-        self.add = self.counter.__next__
-
-    def __int__(self) -> int:
-        # Only its repr, "count(42)", tells where it stands without moving it.
-        return int(repr(self.counter)[6:-1]) + self._offset
-
-    def add_many(self, count: int) -> None:
-        self._offset += count
-
-    def reset(self) -> None:
-        self._offset -= int(self)
-
-
-class Counters:
-    """What one function or rule has counted. Each event is counted once it is certain."""
-
-    def __init__(self) -> None:
-        self.memory_hits, self.redis_hits, self.rejected = Tally(), Tally(), Tally()
-        self.reset()
-
-    def reset(self) -> None:
-        for tally in (self.memory_hits, self.redis_hits, self.rejected):
-            tally.reset()
-        self.merged = self.stale = self.shed = self.loads = self.absent = self.errors = self.hidden_errors = 0
-        self.mismatches = 0
-        self.unstored: Counter[str] = Counter()
-        self.load_seconds = 0.0
-        self.load_times = [0] * (len(LOAD_BUCKETS) + 1)
-
-    def count_answer(self, source: Source, is_stale: bool) -> None:
-        self.stale += is_stale
-        if source is FLIGHT or source is FLEET:
-            self.merged += 1
-        elif source is FILTER:
-            self.rejected.add()
-        elif not is_stale:
-            (self.memory_hits if source is MEMORY else self.redis_hits).add()
-
-    def count_shed(self) -> None:
-        self.shed += 1
-
-    def count_mismatch(self) -> None:
-        self.mismatches += 1
-
-    def count_load(self, times: int = 1) -> None:
-        self.loads += times
-
-    def time_load(self, duration: float, times: int = 1) -> None:
-        self.load_seconds += duration * times
-        self.load_times[bisect_left(LOAD_BUCKETS, duration)] += times
-
-    def count_absent(self, times: int = 1) -> None:
-        self.absent += times
-
-    def count_error(self) -> None:
-        self.errors += 1
-
-    def count_hidden_error(self) -> None:
-        self.hidden_errors += 1
-
-    def count_unstored(self, reason: str) -> None:
-        self.unstored[reason] += 1
-
-    def times_unstored(self, reason: Unstored) -> int:
-        return self.unstored[reason.value]
-
-
-def total(group: Sequence[Counters]) -> LoaderStats:
-    summed = LoaderStats.__annotations__.keys() - {"loads_ended", "unstored", "load_seconds", "load_times"}
-    times = [sum(bucket) for bucket in zip(*(counters.load_times for counters in group), strict=True)]
-    return LoaderStats(
-        **{name: sum(int(getattr(counters, name)) for counters in group) for name in summed},
-        loads_ended=sum(times),
-        unstored=_Frozen(sum((counters.unstored.copy() for counters in group), Counter[str]())),
-        load_seconds=sum(counters.load_seconds for counters in group),
-        load_times=_Frozen(zip(LOAD_BUCKETS, itertools.accumulate(times), strict=False)),
-    )

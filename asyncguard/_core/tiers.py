@@ -1,5 +1,6 @@
 """Memory in front of the store: looking a key up in both, and invalidating it in both."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import compress
 from operator import is_not
@@ -17,8 +18,8 @@ from asyncguard._core.lifetimes import REST
 from asyncguard._core.memory import Copy, Memory
 from asyncguard._core.patterns import OddNames
 from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, TURNED_AWAY, Found, Request
-from asyncguard._core.stats import MEMORY, RIVAL, STORE
+from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
+from asyncguard._core.stats import MEMORY, RIVAL, STORE, Cause
 from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
 from asyncguard._core.tags import filter_tag
 from asyncguard._core.together import together
@@ -37,6 +38,7 @@ class Tiers(Struct, frozen=True, eq=False):
     store: Store
     clock: Clock
     warm_keys: Collection[str]  # that this process keeps warm
+    invalidations: Counter[str]  # that it has made, by kind
     waves: Waves
     alarms: Alarms
     delays: Delays = field(default_factory=Delays)
@@ -71,6 +73,17 @@ class Tiers(Struct, frozen=True, eq=False):
         """Look in memory alone."""
         since, copy = tick(), self.memory.get(request.key)
         return None if copy is None else _found_in_copy(request, copy, copy.entry, since)
+
+    def cause_of_load(self, request: Request, former: Found, *, is_away: bool) -> Cause:
+        if request.purpose is not READ:
+            return "refresh"
+        if is_away:
+            return "Redis away"
+        if former.entry is not None:
+            return "expired"
+        cause = self.memory.why_missing(request.key)
+        # The store had an entry, which its tags have outdated.
+        return "invalidated" if former.entry_id and former.source is not RIVAL else cause
 
     def may_recall(self, key: str) -> bool:
         """Whether memory has a copy that `look` could give, if the store has nothing or is away."""
@@ -158,6 +171,7 @@ class Tiers(Struct, frozen=True, eq=False):
             if kind != "members":
                 settles_at = now + self.options.settle if settle is None else settle and now + settle
                 self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
+                self.invalidations["key" if kind == "key" else "table" if name[:1] == "$" else "tag"] += 1
         try:
             return not changes or await self.store.send(changes)
         finally:

@@ -55,6 +55,7 @@ class CachedFunction(Entries):
                 next(hits)
                 return self.loader.answer(make()) if raises else make()
             if not self.is_in_use(args, kwargs):
+                self.loader.count_bypass()
                 return self.loader.answer(await self.loader.call_uncached(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
             found = await (
@@ -96,6 +97,7 @@ class CachedFunction(Entries):
                 next(hits)
                 return loader.answer(make()) if raises else make()
             if not self.is_in_use(args, kwargs):
+                loader.count_bypass()
                 return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
             return loader.answer(loader.get_blocking(key, tags, member, terms, self.func, args, kwargs))

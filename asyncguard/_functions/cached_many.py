@@ -41,6 +41,7 @@ class CachedBatch(Entries):
         async def cached(*args: Any, **kwargs: Any) -> Any:
             if not self.is_in_use(args, kwargs):
                 direct = _DirectCall(self, args, kwargs)
+                self.loader.count_bypass(len(direct.keys))
                 return direct.result(await direct.call(direct.keys) if direct.keys else {})
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
                 again = _DirectCall(self, args, kwargs)
@@ -60,6 +61,7 @@ class CachedBatch(Entries):
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
             if not self.is_in_use(args, kwargs):
                 direct = _DirectCall(self, args, kwargs)
+                self.loader.count_bypass(len(direct.keys))
                 return direct.result(
                     self.loader.call_uncached_blocking(direct.call, direct.keys) if direct.keys else {}
                 )

@@ -59,6 +59,7 @@ class GetOrLoad:
         engine = self._engine
         all_tags, member = self._describe(loader.policy, func, tags, id)
         if not engine.is_in_use():
+            loader.count_bypass()
             return loader.answer(await loader.call_uncached(func))
         found = await loader.get(key, all_tags, member, loader.terms)
         if isinstance(found, Found):
@@ -88,12 +89,10 @@ class GetOrLoad:
         if make:
             return loader.answer(make())
         all_tags, member = self._describe(loader.policy, func, tags, id)
-        is_enabled = self._engine.is_in_use()
-        return loader.answer(
-            loader.get_blocking(key, all_tags, member, loader.terms, func, (), {})
-            if is_enabled
-            else loader.call_uncached_blocking(func)
-        )
+        if not self._engine.is_in_use():
+            loader.count_bypass()
+            return loader.answer(loader.call_uncached_blocking(func))
+        return loader.answer(loader.get_blocking(key, all_tags, member, loader.terms, func, (), {}))
 
     def _choose(
         self, key: str, func: Any, ttl: Ttl, tags: str | Iterable[str], id: object, options: Mapping[str, Any]

@@ -103,6 +103,9 @@ class Loader:
             if self.not_found is None or not self.not_found.matches(error):
                 raise
 
+    def count_bypass(self, times: int = 1) -> None:
+        self.policy.counters.count_bypass(self.engine.reason_for_bypass(), times)
+
     async def call_uncached(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What a load would give, where the cache is off or bypassed."""
         with self.absent_as_none():
