@@ -13,8 +13,9 @@ try:
     from sqlalchemy import Connection, Engine
     from sqlalchemy.engine.mock import MockConnection
 
+    from asyncguard._sql.other_engines import note_watched
     from asyncguard._sql.postgres import triggers
-    from asyncguard._sql.watch import Watch, check_dialect
+    from asyncguard._sql.watch import Watch, check_dialect, checked_engine
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f'asyncguard.sqlalchemy needs {error.name}: pip install "asyncguard[sqlalchemy]"', name=error.name
@@ -45,7 +46,9 @@ def watch(
     """
     if not isinstance(cache, Cache):
         raise TypeError(f"watch takes the cache and then the engine, not a {type(cache).__name__} first")
-    return Watch(cache, engine, replicas)
+    watched = Watch(cache, engine, replicas := [*replicas])
+    note_watched(cache, map(checked_engine, [engine, *replicas]))
+    return watched
 
 
 def install(connection: Connection) -> None:

@@ -4,6 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from sqlalchemy import NullPool, create_engine, text
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from asyncguard import Cache
+from asyncguard.sqlalchemy import install, watch
 
 ENV = """
 from alembic import context
@@ -70,3 +75,57 @@ def test_autogenerate_drops_a_table_with_no_model_but_not_the_outbox(alembic, po
 
 def test_an_offline_migration_is_told_why_it_cannot_install(alembic):
     assert "run this migration without --sql" in alembic("upgrade", "head", "--sql")
+
+
+@pytest.fixture
+def engine(postgres, database):
+    engine = create_engine(postgres.url(database, "psycopg"), poolclass=NullPool)
+    with engine.begin() as connection:
+        connection.execute(text("CREATE TABLE users AS SELECT 'Ann' AS name"))
+        install(connection)
+        connection.execute(text("DELETE FROM asyncguard_outbox"))  # or it would void a first load
+    return engine
+
+
+def rename(engine, name):
+    with engine.begin() as connection:
+        connection.execute(text("UPDATE users SET name = :name"), {"name": name})
+
+
+def loads(cache):
+    return sum(each.loads for each in cache.stats().loaders.values())
+
+
+async def test_what_is_read_through_a_second_engine_is_stored_only_once_that_is_watched(engine, caplog):
+    watch(cache := Cache(), engine)
+    second = create_async_engine(engine.url.set(drivername="postgresql+asyncpg"), poolclass=NullPool)
+
+    @cache.cached(ttl=60)
+    async def get_name():
+        async with second.connect() as connection:
+            return await connection.scalar(text("SELECT name FROM users"))
+
+    assert await get_name() == "Ann"
+    rename(engine, "Bob")
+    assert await get_name() == "Bob"
+    assert caplog.text.count("through an engine that is not watched") == 1
+
+    watch(cache, second)
+    assert [await get_name(), await get_name(), loads(cache)] == ["Bob", "Bob", 3]
+    rename(engine, "Cy")
+    assert await get_name() == "Cy"
+
+
+@pytest.mark.parametrize("case", ["options", "another database", "another cache", "not tracked"])
+def test_other_uses_of_a_second_engine_are_stored(engine, case):
+    cache = Cache()
+    watch(Cache() if case == "another cache" else cache, engine)
+    url = engine.url.set(database="postgres") if case == "another database" else engine.url
+    second = engine.execution_options(a=1) if case == "options" else create_engine(url, poolclass=NullPool)
+
+    @cache.cached(ttl=60, track=case != "not tracked")
+    def get_one():
+        with second.connect() as connection:
+            return connection.scalar(text("SELECT 1"))
+
+    assert [get_one(), get_one(), loads(cache)] == [1, 1, 1]
