@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import pytest
-from sqlalchemy import NullPool, create_engine, text
+from sqlalchemy import NullPool, create_engine, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, make_transient_to_detached, mapped_column
 
 from asyncguard import Cache
 from asyncguard.sqlalchemy import install, watch
+from asyncguard.testing import isolated
 
 ENV = """
 from alembic import context
@@ -129,3 +131,99 @@ def test_other_uses_of_a_second_engine_are_stored(engine, case):
             return connection.scalar(text("SELECT 1"))
 
     assert [get_one(), get_one(), loads(cache)] == [1, 1, 1]
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Account(Base):
+    __tablename__ = "accounts"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+
+
+class Site:
+    """An application whose tables come from `create_all`, as in many test suites."""
+
+    def __init__(self, engine):
+        self.engine, self.cache = engine, Cache()
+        self.create_tables()
+        ids = self.cache.bloom("accounts", capacity=100, source=watch(self.cache, engine).ids(Account.id))
+
+        @self.cache.cached(key="name:{id}", ttl=60, ignore="session", bloom=ids)
+        def get_name(session, id: int):
+            return session.scalar(select(Account.name).where(Account.id == id))
+
+        self.get_name = get_name
+
+    def create_tables(self):
+        with self.engine.begin() as connection:
+            Base.metadata.create_all(connection)
+            install(connection)
+
+    def add(self, name, bind=None):
+        with Session(bind or self.engine, join_transaction_mode="create_savepoint") as session:
+            session.add(Account(id=1, name=name))
+            session.commit()
+
+    def name(self, bind=None):
+        with Session(bind or self.engine, join_transaction_mode="create_savepoint") as session:
+            return self.get_name(session, 1)
+
+
+@pytest.mark.parametrize(
+    "clean_up",
+    [
+        "DELETE FROM accounts",
+        "TRUNCATE accounts RESTART IDENTITY CASCADE",
+        "TRUNCATE accounts, asyncguard_outbox, asyncguard_followers",
+        "DROP TABLE accounts",
+        "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
+    ],
+)
+async def test_a_fixture_that_cleans_up_leaves_nothing_for_the_next_test(engine, clean_up):
+    site = Site(engine)
+    async with site.cache:
+        for name in ("Ann", "Bob"):
+            site.add(name)
+            assert [site.name(), site.name()] == [name, name]
+            with engine.begin() as connection:
+                connection.execute(text(clean_up))
+            site.create_tables()
+            assert site.name() is None
+
+
+async def test_a_fixture_that_rolls_back_sees_its_own_rows_and_leaves_none(engine):
+    site = Site(engine)
+    async with site.cache:
+        assert site.name() is None
+        for name in ("Ann", "Bob"):
+            with engine.connect() as connection, connection.begin() as outer:
+                site.add(name, connection)
+                assert site.name(connection) == name
+                outer.rollback()
+            assert site.name() is None
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": True}, {"enabled": False}])
+def test_a_watch_goes_on_under_the_fixtures_for_caches(engine, options):
+    site = Site(engine)
+    for name in ("Ann", "Bob"):
+        with isolated(**options):
+            site.add(name)
+            assert [site.name(), site.name()] == [name, name]
+            with engine.begin() as connection:
+                connection.execute(text("DELETE FROM accounts"))
+            assert site.name() is None
+
+
+def test_a_row_that_is_rebuilt_from_a_cached_record_can_be_saved(engine):
+    """The way to cache a current user that handlers go on to change."""
+    (site := Site(engine)).add("Ann")
+    with Session(engine) as session:
+        make_transient_to_detached(account := Account(id=1, name=site.get_name(session, 1)))
+        session.merge(account, load=False).name = "Bob"
+        assert site.get_name(session, 1) == "Bob"
+        session.commit()
+    assert site.name() == "Bob"
