@@ -10,7 +10,7 @@ no request. It leads every client to another variant, which is made without the 
 
 import copy
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -18,13 +18,7 @@ from msgspec.structs import replace
 from starlette.authentication import AuthCredentials, BaseUser, UnauthenticatedUser
 from starlette.types import Scope
 
-from asyncguard._http.identity import (
-    describes_nobody,
-    session_state,
-    unkeyed_credential,
-    user_id,
-    words_of_the_key,
-)
+from asyncguard._http.identity import session_state, unkeyed_credential, user_id
 from asyncguard._http.rules.fields import Header, Headers, decoded, field, without
 from asyncguard._http.rules.freshness import Freshness
 from asyncguard._http.rules.sharing import CONDITIONS, IMPERSONAL
@@ -32,6 +26,14 @@ from asyncguard._http.rules.stored import Stored
 from asyncguard._http.rules.tracing import Marks, ids_in_state, split_off_tracing
 from asyncguard._http.rules.variants import selector
 from asyncguard._http.section import Section
+from asyncguard._http.state import (
+    LITESTAR,
+    GuardedState,
+    describes_nobody,
+    litestar_anew,
+    tenants_in,
+    words_of_the_key,
+)
 
 logger = logging.getLogger("asyncguard")
 
@@ -46,29 +48,6 @@ class _Session(dict[str, Any]):
 
     def mark_accessed(self) -> None:
         self.accessed = True
-
-
-class _State(dict[str, Any]):
-    """`request.state`. What outer middleware has added about the client is only given by name, and noted."""
-
-    def __init__(self, state: dict[str, Any], is_shown: Callable[[str, Any], bool]) -> None:
-        super().__init__(item for item in state.items() if is_shown(*item))
-        self._personal = {name: value for name, value in state.items() if name not in self.keys()}
-        self.personal_read: str | None = None
-
-    def __missing__(self, name: str) -> Any:
-        value = self._personal[name]
-        self.personal_read = name
-        return value
-
-    def __contains__(self, name: object) -> bool:
-        return self.get(str(name), self) is not self
-
-    def get(self, name: str, default: Any = None) -> Any:
-        # Where the app can do without the value, it does: it might change what the client's own call needs.
-        if name in self._personal and name not in self.keys():
-            self.personal_read = name
-        return super().get(name, default)
 
 
 class SharedRequest:
@@ -91,9 +70,10 @@ class SharedRequest:
             "extensions": {name: value for name, value in extensions.items() if name not in withheld},
         }
         if "state" in original:
-            # Always a copy: Litestar keeps the parsed request there, and the app may be called again.
+            # Always a copy, as the app may be called again.
             is_impersonal = section.is_anonymous or IMPERSONAL in varied
             self._changes["state"] = self._state() if is_impersonal else dict(original["state"])
+            self._changes["state"].update(litestar_anew(original["state"]))
         if section.is_anonymous:
             self._changes |= self._identity()
         self.scope: Scope = {**original, **self._changes}
@@ -102,7 +82,7 @@ class SharedRequest:
     def may_mislead(self, status: int) -> bool:
         """Whether the client's own request could have had another answer than this one."""
         original, section = self._original, self._section
-        if self._personal_state_read() is not None:
+        if self.personal_state_read() is not None:
             return True
         if not section.is_anonymous:
             lacks_headers = IMPERSONAL in self._varied and self._headers != self._shown_headers(
@@ -121,14 +101,15 @@ class SharedRequest:
             item for item in self.scope.items() if item[0] not in self._changes and item[0] != but
         )
         if "state" in self._changes:
-            self._original["state"].update(self._changes["state"])
+            state = self._original["state"]
+            state.update(self._changes["state"] | ({LITESTAR: state[LITESTAR]} if LITESTAR in state else {}))
 
     def obstacle(self) -> str | None:
         """What the app has done with the request that rules out sharing its response."""
         # Session middleware further out adds its cookie where we cannot see it.
         if self._session is not None and session_state(self.scope) != self._session:
             return "session"
-        if (name := self._personal_state_read()) is not None:
+        if (name := self.personal_state_read()) is not None:
             _report_state(self._section.policy.name, name)
             return "state"
         if self._section.anyone:
@@ -138,6 +119,9 @@ class SharedRequest:
             header for header in self._headers if header[0] == b"cookie" and self._section.is_anonymous
         ]
         return unkeyed_credential(self.scope, [*self._keyed, *cookies])
+
+    def personal_state_read(self) -> str | None:
+        return state.personal_read if isinstance(state := self._changes.get("state"), GuardedState) else None
 
     def is_echoed_in(self, headers: Headers, body: bytes) -> bool:
         """Whether the response may show a tracing header that is not in its key."""
@@ -168,9 +152,6 @@ class SharedRequest:
             stored = replace(stored, headers=_varying_on_cookie(stored.headers))
             answer = stored if "session" in self._changes else answer
         return stored, replace(answer, headers=(*answer.headers, *own)) if own else answer
-
-    def _personal_state_read(self) -> str | None:
-        return state.personal_read if isinstance(state := self._changes.get("state"), _State) else None
 
     def _was_personal(self, vary: Collection[bytes]) -> bool:
         """Whether the app has seen something personal that the response does not vary on."""
@@ -203,7 +184,7 @@ class SharedRequest:
 
     def _state(self) -> dict[str, Any]:
         scope, section = self._original, self._section
-        state, of_lifespan = scope["state"], section.site.lifespan_state
+        state, lifespan = scope["state"], section.site.lifespan
         if section.screen.is_of_one_user(self._keyed) or (user_id(scope) and not section.anyone):
             return dict(state)
         # Even a connection may then be the user's own.
@@ -212,13 +193,14 @@ class SharedRequest:
         )
         partition = section.engine.partition
         words = words_of_the_key(scope, self._keyed, str(partition()) if partition else "")
+        tenants = tenants_in(scope, lifespan)
 
         def is_shown(name: str, value: object) -> bool:
-            if name in self._ids or (name in of_lifespan and of_lifespan[name] is value):
+            if name in self._ids or name in tenants or lifespan.holds(scope, name):
                 return True
             return not may_be_a_user and describes_nobody(value, words)
 
-        return _State(state, is_shown)
+        return GuardedState(state, is_shown)
 
 
 @lru_cache(maxsize=100)

@@ -12,6 +12,7 @@ from asyncguard._http.rules.sharing import NEGOTIATED, ONE_COOKIE
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.rules.variants import varying_on
 from asyncguard._http.site import Site
+from asyncguard._http.state import tenants_in
 
 _IMPERSONAL = (known.HARMLESS, known.ORIGIN, known.SELECTING)
 # In the key, and one browser asks for one URL both with and without them.
@@ -30,9 +31,11 @@ class BrowserLifetime:
     def headers(self, page: Stored, scope: Scope) -> Headers | None:
         """None if the page states its own lifetime."""
         selecting = [name for name, _ in scope["headers"] if self._selects[name]]
-        # A partition may be a user. Any other user is in the key only beside a header that `vary` names.
-        is_personal = self._site.engine.partition is not None or bool(
-            self._queries[scope.get("query_string", b"")].credential
+        # A partition or tenant may be a user. Any other is in the key only beside a header of `vary`.
+        is_personal = (
+            self._site.engine.partition is not None
+            or bool(self._queries[scope.get("query_string", b"")].credential)
+            or bool(scope.get("state") and tenants_in(scope, self._site.lifespan))
         )
         return self._heads[page.headers, page.vary, tuple(selecting), is_personal]
 

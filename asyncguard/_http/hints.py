@@ -1,6 +1,7 @@
 """What this process has learned about a rule's pages. Hints save time; none decides who gets a response."""
 
 from itertools import accumulate
+from time import monotonic
 from typing import TypeVar
 
 from asyncguard._http.failures import Failures
@@ -10,6 +11,7 @@ from asyncguard._http.rules.variants import selector
 
 _MOST_HINTS = 2048
 _WAIT_FOR_A_NEW_PAGE = 1.0
+_UNTRACED_AFTER_AN_ECHO = 60.0
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -18,9 +20,9 @@ V = TypeVar("V")
 class Hints:
     def __init__(self) -> None:
         self.occupants: dict[str, tuple[tuple[bytes, ...], str]] = {}
-        self.may_trace = True  # until a page has shown a tracing header
         self.failures = Failures()
         self._has_warned = False
+        self._traces_from = 0.0
         self._shared_keys: dict[str, None] = {}
         self._unshared_paths: dict[int, None] = {}  # hashed, since a path can be long
 
@@ -38,8 +40,13 @@ class Hints:
         steps = accumulate(key.removeprefix(page_key).split(":")[1:], "{}:{}".format, initial=page_key)
         return {name for step in steps if (occupant := self.occupants.get(step)) for name in occupant[0]}
 
+    @property
+    def may_trace(self) -> bool:
+        return monotonic() >= self._traces_from
+
     def note_echo(self) -> None:
-        self.may_trace = False
+        """A page has shown a tracing header. Any client can make it seem so, so this does not last."""
+        self._traces_from = monotonic() + _UNTRACED_AFTER_AN_ECHO
 
     def is_first_warning(self) -> bool:
         has_warned, self._has_warned = self._has_warned, True

@@ -1,6 +1,5 @@
 """What other middleware, or the server, has put into the scope about a client."""
 
-import re
 from uuid import UUID
 
 from starlette.types import Scope
@@ -9,8 +8,6 @@ from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Headers
 
 _NO_CREDENTIALS = (known.HARMLESS, known.PERSONAL, known.ORIGIN, known.SELECTING, known.TRACING)
-_OF_A_RESOURCE = ("__aenter__", "__enter__", "aclose", "close", "dispose")
-_PLAIN = (str, bytes, int, float, tuple, list, dict, set, frozenset)
 
 
 def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
@@ -19,7 +16,7 @@ def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
         return "client-certificate"
     if scope.get("session") and not any(name == b"cookie" for name, _ in keyed):
         return "session"
-    if "user" in scope and _is_authenticated(scope["user"]) and not _accounts_for_user(scope, keyed):
+    if "user" in scope and is_authenticated(scope["user"]) and not _accounts_for_user(scope, keyed):
         return "user"
     return None
 
@@ -34,7 +31,7 @@ def _accounts_for_user(scope: Scope, keyed: Headers) -> bool:
 
 def user_id(scope: Scope) -> str:
     user = scope.get("user")
-    if not _is_authenticated(user):
+    if not is_authenticated(user):
         return ""
     if isinstance(user, str | int):
         return ascii(user)
@@ -50,22 +47,7 @@ def session_state(scope: Scope) -> str | None:
     return repr(scope["session"]) if "session" in scope else None
 
 
-def words_of_the_key(scope: Scope, keyed: Headers, partition: str) -> set[str]:
-    """What outer middleware may have taken from the key, such as a tenant from the host."""
-    values = {name: value.decode("latin-1") for name, value in keyed}
-    place = "/".join([values.get(b"host", ""), scope["path"], partition])
-    return {partition, *values.values(), *re.split(r"[./:]", place)}
-
-
-def describes_nobody(value: object, words_of_the_key: set[str]) -> bool:
-    """Whether a value in `request.state` is empty, a guest, in the key, or a resource, as a pool is."""
-    if value is None or isinstance(value, _PLAIN):
-        return not value or (isinstance(value, str) and value in words_of_the_key)
-    is_resource = callable(value) or any(hasattr(type(value), name) for name in _OF_A_RESOURCE)
-    return is_resource or not _is_authenticated(value)
-
-
-def _is_authenticated(user: object) -> bool:
+def is_authenticated(user: object) -> bool:
     return user is not None and bool(_attribute(user, "is_authenticated", True))
 
 

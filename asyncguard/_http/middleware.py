@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.engine import Engine, HasEngine
 from asyncguard._core.nesting import FRAME
-from asyncguard._http.identity import unkeyed_credential
+from asyncguard._http.admission import EXCLUDED, read, read_with_care
 from asyncguard._http.lists import checked_lists
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.overload import forward
@@ -21,32 +21,21 @@ from asyncguard._http.owner import owner_of
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.purge import purging
 from asyncguard._http.routes import Leaf, has_router, leaves_of, route_path
-from asyncguard._http.rule import SAFE_METHODS, Rule
-from asyncguard._http.rules.cache_status import HIT, cache_status
+from asyncguard._http.rule import SAFE_METHODS, Rule, reachable
+from asyncguard._http.rules.cache_status import cache_status
 from asyncguard._http.rules.codings import with_plain_etags
-from asyncguard._http.rules.fields import Header, Headers, printable_name
 from asyncguard._http.rules.memo import Memo
-from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section
 from asyncguard._http.shortcut import answer_at_once
 from asyncguard._http.site import Site
 from asyncguard._http.startup import Broken, checking, failing_late
 from asyncguard._http.targets import Target, Targets
-from asyncguard._http.verified import verified
-from asyncguard._http.visit import Visit
 from asyncguard._options import LoadOptions, switch
-from asyncguard._verify.check import is_chosen
 
 logger = logging.getLogger("asyncguard")
 
-_MOST_REPORTED_NAMES = 100
-_PLACES = (b"cookie:", b"query:")
-_UNFAMILIAR = (
-    "requests with the %s %r are not cached, as it may be a credential. If it changes no response, add it to"
-    " ignore_%ss; if it does, add it to the rule's vary. Or list your credentials in credentials="
-)
 _METHOD = cache_status("fwd=method")
-_EXCLUDED = cache_status("fwd=bypass", "rule")
+_HEAD = cache_status("fwd=bypass", "head")
 
 
 class Declaring(HasEngine, Protocol):
@@ -101,7 +90,7 @@ class CacheMiddleware:
                 f'cache must be a Cache, such as Cache("redis://localhost"), not a {type(cache).__name__}'
             )
         lists = checked_lists(ignore_headers, ignore_cookies, credentials)
-        rules = _reachable(rules)
+        rules = reachable(rules)
         self.app = app
         self._engine = cache._engine
         self._cache = cache
@@ -113,7 +102,6 @@ class CacheMiddleware:
             LoadOptions(ttl=0, version=version).version,
         )
         self._rules = [Section(rule, self._site) for rule in rules]
-        self._refusals: dict[bytes, Header] = {}
         self._sections = Memo(self._target)
         self._targets: Targets | None = None
         self._scan()  # for its errors; the app may get more routes before it starts
@@ -132,13 +120,13 @@ class CacheMiddleware:
             if type(target) is Target and target.is_plain and FILLING not in scope:
                 engine, answer = self._engine, None
                 if engine.options.enabled and not engine.partitions_or_verifies and FRAME.get() is None:
-                    answer = answer_at_once(engine, target, scope, send)
-                return await (answer or self._read(self.app, target, scope, receive, send))
+                    answer = answer_at_once(self.app, engine, target, scope, receive, send)
+                return await (answer or read(self.app, target, scope, receive, send))
         await self._sort(target, scope, receive, send)
 
     def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan" and type(self.app) is not Broken:
-            self._site.on_lifespan(scope.get("state", {}))
+            self._site.lifespan.begin(scope.get("state", {}))
             try:
                 self._scan()  # before `Cache.lifespan` asks which pages are served
             except (TypeError, ValueError) as error:
@@ -182,103 +170,17 @@ class CacheMiddleware:
         if method not in SAFE_METHODS:
             scope["headers"] = with_plain_etags(scope["headers"])
             send = purging(self._site, targets, scope, send)
-        if target is None or (method == "HEAD" and not target.takes_head):
+        if target is None:
             return app(scope, receive, send)
+        if method == "HEAD" and not target.takes_head:  # The app has its own answer, which may cost as much.
+            return forward(app, target.section, scope, receive, send, _HEAD)
         if method in ("GET", "HEAD"):
-            return self._read_with_care(target, scope, receive, send)
+            return read_with_care(app, target, scope, receive, send)
         if target.is_page:  # The route that takes this method has not asked for the page's limits.
             return app(scope, receive, send)
         section = target.section
         app = section.inside(scope, app) if FILLING in scope else app
-        return forward(app, section, scope, receive, send, _EXCLUDED if section.is_excluded else _METHOD)
-
-    def _read_with_care(self, target: Target, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        app, section = self.app, target.section
-        if FILLING in scope:
-            if target.leaf is not None:
-                target.show_route(scope, target.leaf)
-            app = section.inside(scope, app)
-        if section.is_excluded:
-            return forward(app, section, scope, receive, send, _EXCLUDED)
-        if target.security is not None and target.security.must_check(scope):
-            return forward(app, section, scope, receive, send, cache_status("fwd=bypass", "security"))
-        return self._read(app, target, scope, receive, send)
-
-    def _read(
-        self, app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Send
-    ) -> Awaitable[None]:
-        section, engine = target.section, self._engine
-        if (leaf := target.leaf) is not None:
-            target.show_route(scope, leaf)
-        if not engine.is_in_use():
-            status = cache_status("fwd=bypass", "disabled")
-        elif isinstance(screened := section.screen.sort(scope["headers"]), bytes):
-            status = self._refusals.get(screened) or self._refuse(screened)
-        elif (query := scope.get("query_string")) and (name := section.queries[query].credential):
-            status = self._refuse(b"query:" + name)
-        elif not section.anyone and (credential := unkeyed_credential(scope, screened[0])):
-            status = cache_status("fwd=bypass", credential)
-        elif not engine.partitions_or_verifies:
-            return self._share(app, target, scope, receive, send, screened)
-        elif self._may_name_a_tenant(section, scope, screened[0]):
-            status = cache_status("fwd=bypass", "partition")
-        else:
-            answer = partial(self._share, app, target, scope, receive, send, screened)
-            is_verified = is_chosen(engine, target.policy)
-            return verified(app, section, scope, screened[0], answer) if is_verified else answer()
-        return forward(app, section, scope, receive, send, status)
-
-    def _may_name_a_tenant(self, section: Section, scope: Scope, keyed: Headers) -> bool:
-        """`anyone` and `credentials` widen sharing within a partition, so only where that is known."""
-        if not (section.anyone or self._site.lists.names_all_credentials):
-            return False
-        return self._site.tenants.are_unknown() and (
-            section.screen.has_strangers(scope["headers"]) or bool(unkeyed_credential(scope, ()))
-        )
-
-    def _share(
-        self,
-        app: ASGIApp,
-        target: Target,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        screened: tuple[Headers, Headers],
-    ) -> Awaitable[None]:
-        """Answer a request that may share a response: from memory if it can, and otherwise by a `Visit`."""
-        engine, section, policy, (keyed, conditions) = self._engine, target.section, target.policy, screened
-        key = section.key(scope, keyed)
-        variant = section.variant_key(key, scope) if key in section.hints.occupants else key
-        make = (
-            None
-            if FILLING in scope or FRAME.get() is not None
-            else engine.memory.hit(variant, policy) or engine.memory.hit_aside(variant, policy, section.terms)
-        )
-        page = make and make()
-        if type(page) is Stored and page.is_reusable and section.suits(page, scope):
-            policy.counters.memory_hits.add()
-            age = engine.clock.now() - page.born
-            return section.delivery.send(scope, send, page, HIT, age, conditions)
-        if type(page) is Unshared:
-            status = cache_status("fwd=uri-miss", page.reason)
-            return forward(app, section, scope, receive, send, status)
-        if target.is_page or engine.partition is not None:
-            app = partial(target.call_checked, app)
-        return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()
-
-    def _refuse(self, refused: bytes) -> Header:
-        """`refused` is a header's name, or "cookie:" or "query:" and a name there."""
-        place, _, raw = refused.partition(b":") if refused.startswith(_PLACES) else (b"header", b"", refused)
-        name = printable_name(raw)
-        status = cache_status(
-            "fwd=bypass", "header cookie" if place == b"cookie" else f"{place.decode()} {name}"
-        )
-        # Clients choose the names, so they must not be able to fill the log or the memory.
-        if len(self._refusals) < _MOST_REPORTED_NAMES and len(raw) == len(name):
-            self._refusals[refused] = status
-            if self._site.lists.is_unfamiliar(place, raw):
-                logger.warning(_UNFAMILIAR, place.decode(), name, place.decode())
-        return status
+        return forward(app, section, scope, receive, send, EXCLUDED if section.is_excluded else _METHOD)
 
 
 def check_app(app: object, cache: Declaring) -> None:
@@ -319,19 +221,3 @@ def _engines_of(layer: object) -> list[Engine | None]:
         caches = [args[0] if args else kwargs.get("cache") for args, kwargs in _added_to(layer)]
         return [getattr(each, "_engine", None) for each in caches]
     return [layer._engine] if isinstance(layer, CacheMiddleware) else []
-
-
-def _reachable(rules: Iterable[Rule] | None) -> list[Rule]:
-    if not isinstance(rules, Iterable | None) or isinstance(rules, str):
-        raise TypeError(f'rules must be a list, such as [Rule("/products", ttl=60)], not {rules!r}')
-    found: list[Rule] = []
-    for rule in rules or ():
-        if not isinstance(rule, Rule):
-            raise TypeError(f'each rule must be a Rule, such as Rule("/products", ttl=60), not {rule!r}')
-        for earlier in found:
-            if earlier._covers(rule):
-                raise ValueError(
-                    f"{rule!r} would never apply, as {earlier!r} comes first: reorder or merge them"
-                )
-        found.append(rule)
-    return found

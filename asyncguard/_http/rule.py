@@ -181,6 +181,22 @@ class Rule:
         return template
 
 
+def reachable(rules: Iterable[Rule] | None) -> list[Rule]:
+    if not isinstance(rules, Iterable | None) or isinstance(rules, str):
+        raise TypeError(f'rules must be a list, such as [Rule("/products", ttl=60)], not {rules!r}')
+    found: list[Rule] = []
+    for rule in rules or ():
+        if not isinstance(rule, Rule):
+            raise TypeError(f'each rule must be a Rule, such as Rule("/products", ttl=60), not {rule!r}')
+        for earlier in found:
+            if earlier._covers(rule):
+                raise ValueError(
+                    f"{rule!r} would never apply, as {earlier!r} comes first: reorder or merge them"
+                )
+        found.append(rule)
+    return found
+
+
 def texts(option: str, values: Iterable[str], example: str) -> tuple[str, ...]:
     if isinstance(values, Iterable):
         found = (values,) if isinstance(values, str) else tuple(values)

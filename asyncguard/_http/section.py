@@ -25,6 +25,7 @@ from asyncguard._http.rules.sharing import Screen, plain_value
 from asyncguard._http.rules.stored import Stored, trim_page
 from asyncguard._http.rules.variants import digest
 from asyncguard._http.site import Site
+from asyncguard._http.state import TENANT_NAMES, tenants_in
 
 
 def _plain_headers(asked: tuple[str | None, Headers]) -> Headers:
@@ -33,14 +34,7 @@ def _plain_headers(asked: tuple[str | None, Headers]) -> Headers:
     return sorted(plain, key=itemgetter(0))  # The order of headers counts only among those of one name.
 
 
-def _key(parts: tuple[Any, ...]) -> str:
-    terms, scheme, root, path, raw_path, query, user, keyed = parts
-    path = path.encode(errors="surrogatepass")
-    return "http:" + digest([terms, scheme, root, path, raw_path, query, user, _PLAIN_HEADERS[scheme, keyed]])
-
-
 _PLAIN_HEADERS = Memo(_plain_headers)  # Many paths are asked for with the same.
-_KEYS = Memo(_key)
 
 
 class Place(NamedTuple):
@@ -80,6 +74,7 @@ class Section:
         self.not_found = rule._not_found
         self.delivery = Delivery(rule, site)
         self.hints = Hints()
+        self.keys = Memo(self.key_of)
         self._places = Memo(self._place)
         self.store_if = rule._store_if
         self.is_anonymous = self.defaults.ttl is not None  # see anonymous.py
@@ -96,20 +91,30 @@ class Section:
         return self.policy.terms.of_variant(self.site.owner())
 
     def key(self, scope: Scope, keyed: Headers) -> str:
-        """shortcut.py lists what this reads of a request. Keep the two in step."""
-        query = scope.get("query_string")
-        key = _KEYS[
-            self._sharing,
-            scope.get("scheme"),
-            scope.get("root_path"),
+        """shortcut.py builds the same `asked`. Keep the two in step."""
+        who = user_id(scope) if "user" in scope and not self.anyone else ""
+        if (state := scope.get("state")) and not TENANT_NAMES.isdisjoint(state):
+            who += "".join(
+                f" {name}={digest(text)}" for name, text in tenants_in(scope, self.site.lifespan).items()
+            )
+        asked = (
+            scope.get("query_string"),
             # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
-            scope["path"],
             scope.get("raw_path"),
-            self.queries[query].kept if query else b"",
-            user_id(scope) if "user" in scope and not self.anyone else "",
+            scope["path"],
+            scope.get("root_path"),
+            scope.get("scheme"),
+            who,
             tuple(keyed),
-        ]
+        )
+        key = self.keys[asked]
         return key if self.engine.partition is None else self.site.tenants.of_keys() + key
+
+    def key_of(self, asked: tuple[Any, ...]) -> str:
+        query, raw_path, path, root, scheme, who, keyed = asked
+        path, query = path.encode(errors="surrogatepass"), self.queries[query].kept if query else b""
+        headers = _PLAIN_HEADERS[scheme, keyed]
+        return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, headers])
 
     def query(self, scope: Scope) -> bytes:
         return self.queries[scope.get("query_string", b"")].kept

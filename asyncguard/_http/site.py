@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from asyncguard._core.engine import Engine
+from asyncguard._http.lifespan import Lifespan
+from asyncguard._http.refusals import Refusals
 from asyncguard._http.rules.sharing import Lists
 from asyncguard._http.tenants import Tenants
 
@@ -17,10 +18,9 @@ class Site:
     compress: bool
     version: str | int | None = None  # of each rule that has none
     tenants: Tenants = field(init=False)
-    lifespan_state: dict[str, Any] = field(default_factory=dict)  # the part of `request.state` that all share
+    refusals: Refusals = field(init=False)
+    lifespan: Lifespan = field(default_factory=Lifespan)
 
     def __post_init__(self) -> None:
         self.tenants = Tenants(self.engine)
-
-    def on_lifespan(self, state: dict[str, Any]) -> None:
-        self.lifespan_state = state  # which the app is about to fill
+        self.refusals = Refusals(self.lists)

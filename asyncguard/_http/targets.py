@@ -99,6 +99,8 @@ class Targets:
         return self._found[path, host if self.hosts else None]
 
     def resolve(self, path: str, host: bytes | None = None) -> Target | None:
+        if not self._leaves:
+            return self._by_rule(path, None, {})
         entered: dict[int, dict[str, Any]] = {}
         for each in self.hosts:
             if (found := _enter(each, host)) is not None:

@@ -11,6 +11,7 @@ from asyncguard._http.delivery import BODY, START
 from asyncguard._http.hooks import end_unsent
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
+from asyncguard._http.rules.sharing import IMPERSONAL
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.section import Section
 from asyncguard._tokens import tick
@@ -35,13 +36,13 @@ async def verified(
         if has_room:
             response = _Response(section.engine.options.max_size)
             page = section.policy.decode(check.hits[0].entry, key)
-            request = SharedRequest(section, asked, keyed, page.vary)
+            request = SharedRequest(section, asked, keyed, {IMPERSONAL, *page.vary})
             try:
                 async with asyncio.timeout(section.policy.options.takeover):
                     await app(request.scope, response.receive, response.send)
             finally:
                 await end_unsent(request.scope, response.status)
-            if response.differs_from(page):
+            if response.differs_from(page) and not response.is_personal(request):
                 check.differences += check.hits
     await check.judge()
 
@@ -80,6 +81,11 @@ class _Response:
             return False
         content = self._content(lower_cased(self._head.get("headers", ())), bytes(self._body))
         return (self._head["status"], content) != (page.status, self._content(page.headers, page.body))
+
+    def is_personal(self, request: SharedRequest) -> bool:
+        """A fill would not have stored it, so it says nothing about the page that is stored."""
+        headers = lower_cased(self._head.get("headers", ()))
+        return request.personal_state_read() is not None or request.is_echoed_in(headers, bytes(self._body))
 
     def _content(self, headers: Headers, body: bytes) -> bytes:
         """gzip writes the time into its output."""

@@ -6,6 +6,7 @@ import html
 import io
 import random
 import re
+from time import monotonic
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -113,6 +114,24 @@ async def test_with_no_ttl_a_page_without_what_is_personal_passes_verification(r
         outcomes = [(await visit(app, "/", {"cf-ipcity": city})).outcome for city in "abc"]
     assert outcomes[1:] == ["hit", "hit"]
     assert {request.headers.get("cf-ipcity") for request in origin.requests[2:]} == {None}
+
+
+@pytest.mark.parametrize("ttl", [60, None])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda request: request.headers.get("cf-ipcity"),
+        lambda request: request.headers.get("traceparent"),
+        lambda request: getattr(request.state, "city", None),
+    ],
+)
+async def test_verification_does_not_take_its_own_client_for_a_difference(redis, ttl, read):
+    async with Cache(redis.url, verify=1) as cache:
+        app = site(origin := printing(read, **{"cache-control": "max-age=60"}), cache, ttl=ttl)
+        await visit(app)
+        reply = await visit(app, "/", {"cf-ipcity": "Ulm", "traceparent": TRACE}, state={"city": "Ulm"})
+        assert (reply.outcome, origin.calls > 1) == ("hit", True)
+        assert cache.stats().loaders["/{rest:path}"].mismatches == 0
 
 
 def with_state(app, make):
@@ -347,6 +366,15 @@ async def test_a_page_that_prints_its_trace_is_made_again_without_one(cache, wra
         "fwd=uri-miss; stored",
         "hit",
     ]
+
+
+async def test_fills_are_traced_again_a_while_after_an_echo(cache, monkeypatch):
+    app = site(origin := printing(lambda request: request.query_params.get("q")), cache)
+    for url in (f"/?q={TRACE}", "/a"):
+        await visit(app, url, {"traceparent": TRACE})
+    monkeypatch.setattr("asyncguard._http.hints.monotonic", lambda: monotonic() + 61)
+    await visit(app, "/b", {"traceparent": TRACE})
+    assert ["traceparent" in request.headers for request in origin.requests] == [True, False, True]
 
 
 @pytest.mark.parametrize("status", [301, 307])

@@ -76,8 +76,12 @@ def litestar_site(cache, folder, is_inside=False):
     from litestar.middleware import DefineMiddleware
     from litestar.middleware.session.server_side import ServerSideSessionConfig
 
-    @get("/posts/{id:int}", skip_session=True)
+    gone = {KeyError: lambda request, error: Response("gone", status_code=410)}
+
+    @get("/posts/{id:int}", skip_session=True, exception_handlers=gone)
     async def show(id: int, request: Request) -> str:
+        if not id:
+            raise KeyError(id)
         session = await request.app.stores.get("sessions").get(request.cookies.get("session", ""))
         return f"{POST['title']} {json.loads(session or '{}').get('name', '')}"
 
@@ -208,14 +212,17 @@ def test_guests_share_and_users_do_not(site, redis, tmp_path):
 def run_inside_litestar(url):
     async def main():
         async with serving(litestar_site(Cache(url), None, is_inside=True)) as app:
-            for name in ("ann", "bob"):
+            for name, outcome in (("ann", "fwd=uri-miss"), ("bob", "hit")):
                 client = browser(app, name)
                 assert (await client.get("/form")).text == name
-                assert await read(client) == ("old", "fwd=uri-miss")
+                assert await read(client) == ("old", outcome)
+            await submit(client, "/login/bob")
+            assert await read(client) == ("old bob", "fwd=bypass")
+            assert (await browser(app, "guest").get("/posts/0")).status_code == 410
 
     asyncio.run(main())
 
 
-def test_among_litestars_own_middleware_nothing_is_shared(redis):
+def test_among_litestars_own_middleware(redis):
     with Worker(run_inside_litestar, redis.url) as worker:
         worker.result()

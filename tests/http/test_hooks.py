@@ -65,3 +65,24 @@ async def test_a_hit(redis, verify):
         for _ in range(2):
             await visit(shop.app)
         assert shop.closed == [(1, 200), (2, 200)][: 1 + verify]
+
+
+@pytest.mark.parametrize("ttl", [60, None])
+async def test_what_outer_middleware_has_parsed_is_not_shown(cache, ttl):
+    def parsing(app):
+        async def parse(scope, receive, send):
+            request = Request(scope)
+            assert request.query_params and request.headers and request.cookies
+            await app(scope, receive, send)
+
+        return parse
+
+    @get("/")
+    async def page(request: Request) -> Response[str]:
+        seen = request.query_params.get("utm"), request.headers.get("cf-ipcity"), request.cookies.get("_ga")
+        return Response(str(seen), headers={"cache-control": "max-age=60"})
+
+    caching = DefineMiddleware(CacheMiddleware, cache=cache, rules=[Rule("/", ttl=ttl, query=[])])
+    app = Litestar([page], middleware=[parsing, caching], logging_config=None)
+    replies = [await visit(app, f"/?utm={n}", {"cf-ipcity": n, "cookie": f"_ga={n}"}) for n in "12"]
+    assert ({reply.text for reply in replies}, replies[1].outcome) == ({"(None, None, None)"}, "hit")

@@ -321,3 +321,12 @@ async def test_head_does_not_read_a_body_that_cannot_be_stored(cache, kind):
         reply = await visit(app, "/1", method="HEAD")
         assert (reply.status, reply.body, reply.answered.is_set()) == (200, b"", True)
     assert made < 60
+
+
+async def test_a_head_with_a_route_of_its_own_is_under_the_pages_limit(cache):
+    page = Route("/1", cache.page(ttl=60, max_loads=10)(lambda request: PlainTextResponse("page")))
+    page.methods = {"GET"}
+    app = CacheMiddleware(Starlette(routes=[page, Route("/1", origin := Busy(), methods=["HEAD"])]), cache)
+    replies = await asyncio.gather(*(visit(app, "/1", method="HEAD") for _ in range(100)))
+    assert {reply.outcome for reply in replies} == {'fwd=bypass; detail="head"'}
+    assert (origin.calls, origin.peak) == (100, 10)

@@ -1,12 +1,13 @@
 """Pages of a cache whose partition is set inside the middleware."""
 
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 
 import pytest
 from fastapi import Depends, FastAPI, Request, Response
 
-from asyncguard import Cache, CacheMiddleware
-from tests.http.support import get
+from asyncguard import Cache, CacheMiddleware, Rule
+from tests.http.support import Origin, get
 
 A, B = {"host": "a"}, {"host": "b"}
 
@@ -61,9 +62,18 @@ async def test_tenants_get_their_own_pages_and_can_drop_them(redis, kind, url):
         assert (await get(app, "/", A)).outcome != "hit"
 
 
-async def test_anyone_does_not_reach_across_tenants(redis):
+@pytest.mark.parametrize(
+    "reading",
+    [
+        lambda tenant: tenant.get,
+        lambda tenant: lambda: tenant.get("public"),
+        lambda tenant: lambda: copy_context().get(tenant, "public"),
+        lambda tenant: partial(tenant.get, "public"),
+    ],
+)
+async def test_anyone_does_not_reach_across_tenants(redis, reading):
     tenant = ContextVar("tenant")
-    async with Cache(redis.url, partition=tenant.get) as cache:
+    async with Cache(redis.url, partition=reading(tenant)) as cache:
         app = site(cache, tenant, "x-tenant", anyone=True)
         replies = [await get(app, "/", headers) for headers in ({}, {"x-tenant": "a"}, {"x-tenant": "b"}, {})]
         assert [reply.text for reply in replies] == ['"public"', '"a"', '"b"', '"public"']
@@ -80,3 +90,19 @@ async def test_a_partition_that_is_set_outside_keeps_its_invalidations_to_itself
         await cache.invalidate_tags("rule")
         tenant.set("a")
         assert (await get(app, "/", A)).outcome == "hit"
+
+
+class Settings:
+    region = "eu"
+
+    def get_region(self):
+        return self.region.upper()
+
+
+@pytest.mark.parametrize("partition", [lambda: "eu", lambda: Settings.region, Settings().get_region])
+async def test_a_constant_partition_shares_with_anyone(redis, partition):
+    async with Cache(redis.url, partition=partition) as cache:
+        app = CacheMiddleware(Origin(), cache, [Rule("/", ttl=60, anyone=True)])
+        assert [(await get(app, "/", {"authorization": name})).text for name in "ab"] == ["1", "1"]
+        await cache.invalidate_path("/")
+        assert (await get(app, "/", {"authorization": "c"})).text == "2"

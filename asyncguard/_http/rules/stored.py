@@ -80,6 +80,11 @@ class Stored(Struct, tag="response1", array_like=True, frozen=True, dict=True):
         is_ours = self.status == 200 and field(self.validators, b"if-none-match") is None
         return etag if etag and is_ours else _etag_of(self.body)
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it answers any request with its key. A redirect may lack an ignored parameter."""
+        return self.is_reusable and not self.vary and self.status < 300
+
     def is_for(self, request: Headers) -> bool:
         return selector(self.vary, request) == self.selector
 
