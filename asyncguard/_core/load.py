@@ -200,6 +200,7 @@ class Load:
         self._move_to(CONCLUDING, USED)
         try:
             if self._is_private:
+                policy.voids.on_private(policy.name)
                 await self.refuse(Unstored.TRANSACTION, None)
                 return False
             if value is None or is_absent:
@@ -385,8 +386,7 @@ class Load:
 
     def _remember(self, value: Any, entry: Entry, verdict: Verdict) -> None:
         memory, request, now = self.tiers.memory, self.request, self.tiers.clock.now()
-        if request.policy.voids.in_a_row:
-            request.policy.voids.on_stored()
+        request.policy.voids.on_stored()
         if request.purpose is not REFRESH:
             # Where the store has not confirmed what it was built on, each level would add a `memory_ttl`.
             until = self._dependencies.confirmed_until if self._dependencies and verdict is AWAY else math.inf

@@ -15,6 +15,7 @@ from asyncguard._core.request import Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.transactions import TRANSACTIONS, Borrowed, Transaction
+from asyncguard._tokens import tick
 
 _HANGS_IN_A_BATCH = 4
 
@@ -90,24 +91,43 @@ def forget_ended() -> tuple[Transaction, ...]:
 
 
 def has_written() -> bool:
-    return bool(TRANSACTIONS.get()) and any(each.has_written for each in forget_ended())
+    for each in TRANSACTIONS.get():
+        if not each.is_open:
+            forget_ended()
+        elif each.has_written:
+            return True
+    return False
 
 
 def doubt_loads(is_private: Callable[[], bool], begun_after: int = 0) -> None:
     """If this is true when one of the loads around the caller ends, its value is for its own caller alone."""
-    for load in enclosing_loads():
+    for load in enclosing_loads() if is_in_a_load() else ():
         if load.began > begun_after:
             load.dependencies.add_doubt(is_private)
 
 
-def note_borrowing(opened_at: int) -> None:
-    """The caller is about to use a session or connection that was opened at this tick."""
-    for load in enclosing_loads():
-        if load.began > opened_at:
+class Opened(Struct, frozen=True):
+    """When and where a session or a connection was opened."""
+
+    at: int  # a tick
+    in_background: bool  # so it is no request's: that of a `scoped_session` in a job's thread, say
+
+    @classmethod
+    def now(cls) -> "Opened":
+        return cls(tick(), is_in_a_load() and any(load.is_detached for load in enclosing_loads()))
+
+
+def note_borrowing(opened: Opened | None) -> None:
+    """The caller is about to use a session or a connection. None is one that is older than our hooks."""
+    for load in enclosing_loads() if is_in_a_load() else ():
+        if opened is None or load.began > opened.at:
             load.request.policy.borrowing.note()
-            if load.is_detached:
+            if load.is_detached and not (opened and opened.in_background):
                 doubt_loads(always)
-                raise Borrowed
+                raise Borrowed(
+                    f"{load.request.policy.name} cannot load in the background, as it uses a session or"
+                    " connection that it did not open. Have it open its own"
+                )
 
 
 def always() -> bool:
@@ -132,6 +152,11 @@ def bypassing(cache: object) -> Iterator[None]:
 def enclosing_loads() -> Iterator[Running]:
     frame = FRAME.get()
     return iter(()) if frame is None else frame.loads()
+
+
+def is_in_a_load() -> bool:
+    frame = FRAME.get()
+    return frame is not None and frame is not _OUTERMOST and next(frame.loads(), None) is not None
 
 
 def enclosing_dependencies() -> Dependencies | None:

@@ -165,7 +165,7 @@ class Tiers(Struct, frozen=True, eq=False):
         """Apply here at once. True once the store has them too, False if they are queued for it."""
         for transaction in TRANSACTIONS.get():
             if transaction.is_open:
-                transaction.send_again(self.change, [each for each in changes if each.kind != "members"])
+                transaction.send_again(self.change, changes)
         now = self.clock.now()
         for kind, name, _, _, settle in changes:
             if kind != "members":

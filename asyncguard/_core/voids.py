@@ -1,4 +1,4 @@
-"""Telling the user of a function that never stores anything, as its tables change faster than it loads."""
+"""Telling the user of a function that never stores anything, and why."""
 
 import logging
 from collections.abc import Callable
@@ -6,19 +6,31 @@ from collections.abc import Callable
 logger = logging.getLogger("asyncguard")
 
 _ENOUGH = 5
+_ENOUGH_PRIVATE = 20
 
 
 class Voids:
-    """How many of a policy's loads in a row were invalidated while they ran."""
+    """How many of a policy's loads in a row were invalidated while they ran, or saw what others cannot."""
 
-    __slots__ = ("_is_reported", "in_a_row")
+    __slots__ = ("_is_reported", "_private_in_a_row", "in_a_row")
 
     def __init__(self) -> None:
-        self.in_a_row = 0
+        self.in_a_row = self._private_in_a_row = 0
         self._is_reported = False
 
     def on_stored(self) -> None:
-        self.in_a_row = 0
+        self.in_a_row = self._private_in_a_row = 0
+
+    def on_private(self, name: str) -> None:
+        self._private_in_a_row += 1
+        if self._private_in_a_row >= _ENOUGH_PRIVATE and not self._is_reported:
+            self._is_reported = True
+            logger.warning(
+                "%s is not being cached: %d loads in a row saw uncommitted writes, an older snapshot, or"
+                " objects that their session already held. Have it open a session of its own",
+                name,
+                self._private_in_a_row,
+            )
 
     def on_voided(self, name: str, changed_tables: Callable[[], list[str]]) -> None:
         self.in_a_row += 1

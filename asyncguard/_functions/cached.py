@@ -13,7 +13,7 @@ from asyncguard._functions.detach import CacheClosed, run_detached, serve_former
 from asyncguard._functions.entries import Entries
 from asyncguard._functions.loader import Args, Kwargs, SingleRun, abandon, run_async, run_blocking
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
-from asyncguard._sql.arguments import join_transactions
+from asyncguard._sql.arguments import JOINERS
 from asyncguard._sync.bridge import run_engine
 from asyncguard._verify.check import is_chosen
 
@@ -31,7 +31,7 @@ class CachedFunction(Entries):
     # Each name that a wrapper closes over costs too, so what only a miss needs comes from `self`.
 
     def _async_wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
-        engine, policy, key_of = self.engine, self.policy, self._key_function()
+        engine, policy, key_of = self.engine, self.policy, self.plan.key_of_call(JOINERS)
         raises, hits = self.loader.not_found is not None, policy.counters.memory_hits.counter
         one_terms = self.loader.terms if self.plan.key_and_variant is None else None
 
@@ -54,7 +54,7 @@ class CachedFunction(Entries):
             if make is not None:
                 next(hits)
                 return self.loader.answer(make()) if raises else make()
-            if not self.is_in_use(args, kwargs):
+            if not self.is_in_use(args, kwargs) and not await self.loader.is_in_use_after_asking():
                 self.loader.count_bypass()
                 return self.loader.answer(await self.loader.call_uncached(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
@@ -65,15 +65,12 @@ class CachedFunction(Entries):
             )
             if type(found) is Found:
                 return self.loader.answer(found.value)
-            try:
-                return self.loader.answer(await self._load(found, args, kwargs))
-            except CacheClosed:
-                return await self._async_wrapper(None)(*args, **kwargs)
+            return await self._load_and_answer(found, args, kwargs)
 
         return cached
 
     def _blocking_wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
-        engine, policy, key_of, loader = self.engine, self.policy, self._key_function(), self.loader
+        engine, policy, key_of, loader = self.engine, self.policy, self.plan.key_of_call(JOINERS), self.loader
         raises, hits = loader.not_found is not None, policy.counters.memory_hits.counter
         one_terms = loader.terms if self.plan.key_and_variant is None else None
 
@@ -96,7 +93,7 @@ class CachedFunction(Entries):
             if make is not None:
                 next(hits)
                 return loader.answer(make()) if raises else make()
-            if not self.is_in_use(args, kwargs):
+            if not self.is_in_use(args, kwargs) and not loader.is_in_use_after_asking_blocking():
                 loader.count_bypass()
                 return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))
             tags, member = self._tags_and_member(args, kwargs)
@@ -111,9 +108,13 @@ class CachedFunction(Entries):
         """
         return self.loader.answer(await self.refresh_with(self.func, args, kwargs))
 
-    async def refresh_with(self, func: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs) -> Any:
+    async def refresh_with(
+        self, func: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs, is_detached: bool = False
+    ) -> Any:
         if (load := await self._begin_refresh(args, kwargs)) is None:
             return await self.loader.call_uncached(func, *args, **kwargs)
+        if is_detached:
+            load.detach()
         return await run_async(SingleRun(self.loader, load, func, args, kwargs))
 
     def refresh_blocking(self, args: Args, kwargs: Kwargs) -> Any:
@@ -123,18 +124,6 @@ class CachedFunction(Entries):
             run_blocking(self.engine, SingleRun(self.loader, load, self.func, args, kwargs))
         )
 
-    def _key_function(self) -> Callable[..., Any]:
-        """It gives a key or, if the calls have variants, a key and a variant."""
-        key_of = self.plan.key_and_variant or self.plan.key
-        if self.plan.takes_only_values:
-            return key_of
-
-        def key_after_joining(*args: Any, **kwargs: Any) -> Any:
-            join_transactions((*args, *kwargs.values()) if kwargs else args)
-            return key_of(*args, **kwargs)
-
-        return key_after_joining
-
     def _tags_and_member(self, args: Args, kwargs: Kwargs) -> tuple[Tags, Member | None]:
         if self.plan.tags is None and self.plan.member is None:
             return self.policy.tags, None
@@ -142,6 +131,12 @@ class CachedFunction(Entries):
 
     def _again(self, key: str, args: Args, kwargs: Kwargs) -> OneAgain:
         return OneAgain(self.request(key, args, kwargs, READ), partial(self.func, *args, **kwargs))
+
+    async def _load_and_answer(self, load: Load, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            return self.loader.answer(await self._load(load, args, kwargs))
+        except CacheClosed:
+            return await self._async_wrapper(None)(*args, **kwargs)
 
     def _load(self, load: Load, args: Args, kwargs: Kwargs) -> Awaitable[Any]:
         engine, run = self.engine, SingleRun(self.loader, load, self.func, args, kwargs)

@@ -39,7 +39,7 @@ class CachedBatch(Entries):
         engine = self.engine
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_in_use(args, kwargs):
+            if not self.is_in_use(args, kwargs) and not await self.loader.is_in_use_after_asking():
                 direct = _DirectCall(self, args, kwargs)
                 self.loader.count_bypass(len(direct.keys))
                 return direct.result(await direct.call(direct.keys) if direct.keys else {})
@@ -59,7 +59,7 @@ class CachedBatch(Entries):
             return call.result()
 
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_in_use(args, kwargs):
+            if not self.is_in_use(args, kwargs) and not self.loader.is_in_use_after_asking_blocking():
                 direct = _DirectCall(self, args, kwargs)
                 self.loader.count_bypass(len(direct.keys))
                 return direct.result(
@@ -154,7 +154,7 @@ class _BatchRun:
         self._loader = call.entries.loader
         self._places = call.read.places_of(loads, bundles)
         self._ids = [call.ids[place] for place in self._places.values()]
-        self._effects = Effects(call.entries.func, *call.single(0))
+        self.effects = Effects(call.entries.func, *call.single(0))
 
     def call(self) -> Any:
         args, kwargs = self._call.with_ids(self._ids)
@@ -190,7 +190,7 @@ class _BatchRun:
             try:
                 if key in values:
                     arguments = call.single(self._places[key])
-                    call.read.give(load, await loader.commit(load, values[key], *arguments, self._effects))
+                    call.read.give(load, await loader.commit(load, values[key], *arguments, self.effects))
                 else:
                     await load.refuse(Unstored.OTHER_ID, None)
             except Exception as error:  # from `ttl` or a tag, which is no reason to lose the other rows
@@ -202,7 +202,7 @@ class _BatchRun:
             )
 
         await self.loads[0].seal()
-        plain = values if self.loads[0].inherits_nothing and not self._effects.obstacle() else {}
+        plain = values if self.loads[0].inherits_nothing and not self.effects.obstacle() else {}
         early = self.loads[:]
         parts: list[Bundle | list[Load]] = [early, *self._bundles]
         await together(parts, commit_part, steps_per_turn=1)

@@ -13,7 +13,7 @@ from asyncguard._core.partition import follows_context
 from asyncguard._core.request import Found
 from asyncguard._core.store import Change
 from asyncguard._core.together import together
-from asyncguard._core.transactions import Borrowed
+from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._functions.loader import Run, run_async
 
 
@@ -77,6 +77,7 @@ class _Detached:
     def __init__(self, engine: Engine, run: Run, *, has_caller: bool) -> None:
         self._engine = engine
         self._has_caller = has_caller
+        self._borrowing = run.loads[0].request.policy.borrowing
         self._value: Any = None
         self._error: Exception | None = None
         run.loads[0].detach()
@@ -90,17 +91,18 @@ class _Detached:
         if self.task.cancelled() and self._engine.jobs.are_stopped:
             raise CacheClosed
         self.task.result()
-        if isinstance(self._error, Borrowed):
+        if self._borrowing.is_known:  # Its loader was stopped, whatever it then made of the error.
             raise CacheClosed
         if self._error is not None:
             raise self._error
         return self._value
 
     async def _run(self, run: Run) -> None:
+        TRANSACTIONS.set(())  # What its caller goes on to write is nothing to it.
         try:
             self._value = await run_async(run)
         except Exception as error:
-            if self._has_caller or isinstance(error, Borrowed):
+            if self._has_caller or self._borrowing.is_known:
                 self._error = error
             else:
                 formers = [load.request for load in run.loads if load.former.entry is not None]

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any
 
 from asyncguard._codec.libraries import library_names
+from asyncguard._sql.drivers import is_driver
 
 
 class ResponseChanged(Exception):
@@ -35,13 +36,16 @@ def _state_reader(cls: type) -> Callable[[Any], list[object]] | None:
 class Effects:
     """Make it before the loader runs."""
 
-    __slots__ = ("_before",)
+    __slots__ = ("_before", "connections")
 
     def __init__(self, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self._before = []
+        self.connections = []  # those of a driver, on which it may leave writes
         for item in within_reach(func, args, kwargs):
             if read := _state_reader(type(item)):  # type: ignore[arg-type]
                 self._before.append((item, read, read(item)))
+            elif is_driver(type(item)):
+                self.connections.append(item)
 
     def obstacle(self) -> ResponseChanged | None:
         for item, read, before in self._before:

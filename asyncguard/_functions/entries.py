@@ -13,7 +13,6 @@ from asyncguard._core.request import Purpose, Request
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms, TermsByVariant
-from asyncguard._functions.effects import within_reach
 from asyncguard._functions.loader import Args, Kwargs, Loader
 from asyncguard._functions.method import Method
 from asyncguard._functions.signatures import resolve_annotations
@@ -77,7 +76,7 @@ class Entries:
     def is_in_use(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether this call reads and fills the cache."""
         if not self.plan.takes_only_values:
-            join_transactions(within_reach(None, args, kwargs))
+            join_transactions((*args, *kwargs.values()))
         return self.engine.is_in_use()
 
     def whole_key(self, args: Args, kwargs: Kwargs) -> str:

@@ -15,12 +15,12 @@ from asyncguard._core.request import Found, Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
-from asyncguard._functions.effects import held_by, within_reach
+from asyncguard._functions.effects import held_by
 from asyncguard._functions.loader import Loader, SingleRun, run_async
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
 from asyncguard._keys import text_key
 from asyncguard._options import LoadOptions, Ttl
-from asyncguard._sql.arguments import join_transactions
+from asyncguard._sql.arguments import join_before_a_hit, join_transactions
 from asyncguard._tokens import tick
 from asyncguard._verify.check import is_chosen
 
@@ -58,7 +58,7 @@ class GetOrLoad:
             return make() if loader.not_found is None else loader.answer(make())
         engine = self._engine
         all_tags, member = self._describe(loader.policy, func, tags, id)
-        if not engine.is_in_use():
+        if not engine.is_in_use() and not await loader.is_in_use_after_asking():
             loader.count_bypass()
             return loader.answer(await loader.call_uncached(func))
         found = await loader.get(key, all_tags, member, loader.terms)
@@ -89,7 +89,7 @@ class GetOrLoad:
         if make:
             return loader.answer(make())
         all_tags, member = self._describe(loader.policy, func, tags, id)
-        if not self._engine.is_in_use():
+        if not self._engine.is_in_use() and not loader.is_in_use_after_asking_blocking():
             loader.count_bypass()
             return loader.answer(loader.call_uncached_blocking(func))
         return loader.answer(loader.get_blocking(key, all_tags, member, loader.terms, func, (), {}))
@@ -129,7 +129,7 @@ class GetOrLoad:
                 f"loader must be a function, as in lambda: fetch(42), not a {type(func).__name__}"
             )
         loader = self._loader(ttl, options)
-        join_transactions(held_by(func))
+        join_before_a_hit(held_by(func))
         key = text_key(key) if engine.partition is None else engine.prefix() + text_key(key)
         # With tags, the read path checks that the entry carries them.
         if tags:
@@ -151,7 +151,7 @@ class GetOrLoad:
         if (id is None) != (filter is None):
             raise TypeError("get_or_load needs both bloom= and member=, the id to look up in it, or neither")
         self._learn(func)
-        join_transactions(within_reach(func, (), {}))
+        join_transactions(held_by(func))
         own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
         return policy.tags + own_tags, None if filter is None else filter.member(id)
 

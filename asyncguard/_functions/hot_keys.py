@@ -102,13 +102,15 @@ class HotFunction(CachedFunction):
 
     async def _refresh_on_message(self, key: str, args: Args, kwargs: Kwargs) -> None:
         if self.engine.options.enabled:
-            await self._unattended(key, self.refresh_with(partial(self._call_for_job, key), args, kwargs))
+            call = partial(self._call_for_job, key)
+            await self._unattended(key, self.refresh_with(call, args, kwargs, is_detached=True))
         else:
             await self.engine.tiers.change(self.changes_of_call(args, kwargs))
 
     async def _reload(self, args: Args, kwargs: Kwargs, request: Request) -> None:
         load = await self.engine.reader.attempt(request, None, patience=None, needs_slot=True)
         if isinstance(load, Load):
+            load.detach()
             run = run_async(
                 SingleRun(self.loader, load, partial(self._call_for_job, request.key), args, kwargs)
             )

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import enclosing_dependencies
+from asyncguard._core.nesting import always, doubt_loads, enclosing_dependencies, has_written
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.stats import Unstored
@@ -23,6 +23,12 @@ from asyncguard._functions.effects import Effects
 from asyncguard._functions.not_found import NotFound, disown
 from asyncguard._keys import ResultTags, TooManyTags
 from asyncguard._options import LoadOptions
+from asyncguard._sql.drivers import (
+    ask_after_blocking_load,
+    ask_after_load,
+    ask_before_blocking_call,
+    ask_before_call,
+)
 from asyncguard._sync.bridge import Blocked, run_engine
 from asyncguard._sync.portal import PORTAL
 from asyncguard._threads import call_soon
@@ -33,6 +39,8 @@ Kwargs: TypeAlias = dict[str, Any]
 
 
 class Run(Protocol):
+    effects: Effects
+
     @property
     def loads(self) -> Sequence[Load]:
         """The loader runs inside the first."""
@@ -52,9 +60,15 @@ class Run(Protocol):
 async def run_async(run: Run) -> Any:
     try:
         with run.loads[0]:
-            result = run.call()
-            if inspect.isawaitable(result):
-                result = await result
+            try:
+                result = run.call()
+                if inspect.isawaitable(result):
+                    result = await result
+            except Exception:  # which may stand for None, or be shared
+                await ask_after_load(run.effects.connections)
+                raise
+            if run.effects.connections:
+                await ask_after_load(run.effects.connections)
     except Exception as error:
         return await run.fail(error)
     except BaseException:
@@ -66,7 +80,10 @@ async def run_async(run: Run) -> Any:
 def run_blocking(engine: Engine, run: Run) -> Any:
     try:
         with run.loads[0]:
-            result = _refuse_coroutine(run.call())
+            try:
+                result = _refuse_coroutine(run.call())
+            finally:
+                ask_after_blocking_load(run.effects.connections)
     except Exception as error:
         return run_engine(engine, run.fail(error))
     except BaseException:
@@ -105,6 +122,20 @@ class Loader:
 
     def count_bypass(self, times: int = 1) -> None:
         self.policy.counters.count_bypass(self.engine.reason_for_bypass(), times)
+
+    async def is_in_use_after_asking(self) -> bool:
+        """Where the cache seems not to be in use. A driver's transaction may turn out only to have read."""
+        await ask_before_call()
+        return self._is_in_use()
+
+    def is_in_use_after_asking_blocking(self) -> bool:
+        ask_before_blocking_call()
+        return self._is_in_use()
+
+    def _is_in_use(self) -> bool:
+        if has_written():  # The loads around this call will not inherit what it depends on.
+            doubt_loads(always)
+        return self.engine.is_in_use()
 
     async def call_uncached(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What a load would give, where the cache is off or bypassed."""
@@ -194,7 +225,7 @@ class Loader:
 
 
 class SingleRun:
-    __slots__ = ("_args", "_effects", "_func", "_kwargs", "_loader", "loads")
+    __slots__ = ("_args", "_func", "_kwargs", "_loader", "effects", "loads")
 
     def __init__(
         self, loader: Loader, load: Load, func: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -204,13 +235,13 @@ class SingleRun:
         self._func = func
         self._args = args
         self._kwargs = kwargs
-        self._effects = Effects(func, args, kwargs)
+        self.effects = Effects(func, args, kwargs)
 
     def call(self) -> Any:
         return self._func(*self._args, **self._kwargs)
 
     def commit(self, result: Any) -> Coroutine[Any, Any, Any]:
-        return self._loader.commit(self.loads[0], result, self._args, self._kwargs, self._effects)
+        return self._loader.commit(self.loads[0], result, self._args, self._kwargs, self.effects)
 
     async def fail(self, error: Exception) -> Any:
         return await self._loader.fail(self.loads[0], error)

@@ -4,7 +4,7 @@ Python then binds arguments, applies defaults and words the TypeError for a bad 
 twentieth of the cost of `Signature.bind`. Only identifiers and the `repr` of text enter the source.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -34,6 +34,16 @@ class FunctionBuilder:
         name = f"_asyncguard_local{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
         return name
+
+    def show(self, name: str, handlers: Mapping[type, Callable[[Any], None] | None]) -> None:
+        """Give the argument to the handler of its type, if that has one."""
+        kind, indent = self.parameters[name].kind, ""
+        if kind in VARIADIC:
+            values = name if kind is Parameter.VAR_POSITIONAL else f"{name}.values()"
+            name, indent = "_asyncguard_each", "    "
+            self.lines.append(f"for {name} in {values}:")
+        handler = f"{self.constant(handlers)}[{self.constant(type)}({name})]"
+        self.lines.append(f"{indent}if (_asyncguard_handler := {handler}): _asyncguard_handler({name})")
 
     def returning(self, expression: str) -> Callable[..., Any]:
         signature = Signature([self._printable(parameter) for parameter in self.parameters.values()])

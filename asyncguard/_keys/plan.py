@@ -86,6 +86,21 @@ class KeyPlan:
         """Compile a `key` that takes many values for the parameter `name`, and gives a key for each."""
         return self._compiler().keys(self._format, name)
 
+    def key_of_call(self, handlers: Mapping[type, Callable[[Any], None] | None]) -> Callable[..., Any]:
+        """Compile `key_and_variant` or, if there is none, `key`. It first gives each argument that may
+        belong to a request to the handler of its type, which costs a hit far less than a wrapper would.
+        """
+        if self.takes_only_values:
+            return self.key_and_variant or self.key
+        compiler = self._compiler() if self.key_and_variant is None else self._variant_compiler()
+        in_parts = [field.name for field in self._format.fields if field != Field(field.name)]
+        for name in dict.fromkeys([*self.ignored, *in_parts]):
+            compiler.show(name, handlers)
+        return compiler.key(self._format)
+
+    def _variant_compiler(self) -> VariantCompiler:
+        return VariantCompiler(self._name, self._parameters, self._sources, self._format.typed)
+
     def _compiler(self) -> Compiler:
         return Compiler(self._name, self._parameters)
 
@@ -134,9 +149,8 @@ class KeyPlan:
 
     def _compile_variant(self, tags: Sequence[str], batch_id: str | None) -> None:
         fields = [field for text in tags for field in Template(text, None, option="tags").fields]
-        sources = Sources.of(self._parameters, self._format, fields, batch_id)
-        compiler = VariantCompiler(self._name, self._parameters, sources, self._format.typed)
-        both: Any = compiler.key(self._format) if any(sources) else None
+        sources = self._sources = Sources.of(self._parameters, self._format, fields, batch_id)
+        both: Any = self._variant_compiler().key(self._format) if any(sources) else None
         self.key_and_variant: Callable[..., tuple[str, str]] | None = both
         self.variant_depends_on_id = any(field.name == batch_id for field in sources.tags)
 

@@ -1,15 +1,15 @@
 """Finds the transactions of the sessions and connections that a cached function is given.
 
-The context alone would miss some: one that was begun in a child task or a worker thread, and a driver's.
+The context alone would miss some: one that was begun in another context, and a driver's.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from asyncguard._codec.libraries import library_names
-from asyncguard._core.nesting import always, doubt_loads, join
+from asyncguard._core.nesting import join
 from asyncguard._core.transactions import Transaction
-from asyncguard._sql.drivers import DriverTransaction, is_driver
+from asyncguard._sql.drivers import is_driver, transaction_of
 
 Finder: TypeAlias = Callable[[Any], Transaction | None]
 
@@ -17,26 +17,51 @@ FINDERS: dict[str, Finder] = {}  # by "package.Class". The hooks into SQLAlchemy
 _MOST_TYPES = 1024
 
 
-def _of_driver(connection: object) -> Transaction | None:
-    if not (transaction := DriverTransaction(connection)).is_open:
-        return None
-    doubt_loads(always)  # Nothing tells whether it will commit or roll back.
-    return transaction
-
-
 class _Finders(dict[type, Finder | None]):
     def __missing__(self, cls: type) -> Finder | None:
         if len(self) >= _MOST_TYPES:
             self.clear()
         named = (FINDERS[name] for name in library_names(cls) if name in FINDERS)
-        finder = self[cls] = _of_driver if is_driver(cls) else next(named, None)
+        finder = self[cls] = transaction_of if is_driver(cls) else next(named, None)
         return finder
 
 
-_BY_TYPE = _Finders()
+class _Joiners(dict[type, Callable[[Any], None] | None]):
+    def __missing__(self, cls: type) -> Callable[[Any], None] | None:
+        if len(self) >= _MOST_TYPES:
+            self.clear()
+        joiner = self[cls] = None if _FINDERS[cls] is None else _join
+        return joiner
+
+
+_FINDERS = _Finders()
+# What a memory hit must do with an argument of each type. For most, nothing.
+JOINERS = _Joiners()
 
 
 def join_transactions(values: Iterable[object]) -> None:
+    """Of each value, and of its attributes, for the `self` of a view or a repository."""
     for value in values:
-        if (find := _BY_TYPE[type(value)]) is not None and (transaction := find(value)) is not None:
-            join(transaction)
+        if _FINDERS[cls := type(value)] is not None:
+            _join(value)
+        elif cls.__dictoffset__ and _join_attributes(value):
+            JOINERS[cls] = _join_attributes  # A miss comes first, so hits need not search every object.
+
+
+def join_before_a_hit(values: Iterable[object]) -> None:
+    for value in values:
+        if (joiner := JOINERS[type(value)]) is not None:
+            joiner(value)
+
+
+def _join(value: object) -> None:
+    if (find := _FINDERS[type(value)]) is not None and (transaction := find(value)) is not None:
+        join(transaction)
+
+
+def _join_attributes(holder: object) -> Any:
+    """True if it has any."""
+    held = [value for value in list(vars(holder).values()) if _FINDERS[type(value)] is not None]
+    for value in held:
+        _join(value)
+    return bool(held)

@@ -3,31 +3,38 @@
 The engine's `commit` event comes before the COMMIT, and none comes after. So `commit` itself is wrapped.
 """
 
-import logging
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
-from functools import wraps
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from sqlalchemy import Connection, Dialect, Engine, Pool, QueuePool, RootTransaction, event
-from sqlalchemy.util import await_only
+from sqlalchemy import Connection, Engine, RootTransaction, TwoPhaseTransaction, event
 
-from asyncguard._core.nesting import always, doubt_loads, enclosing_loads, forget_ended, join, note_borrowing
+from asyncguard._core.nesting import (
+    Opened,
+    always,
+    doubt_loads,
+    forget_ended,
+    is_in_a_load,
+    join,
+    note_borrowing,
+)
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import Sender
 from asyncguard._sql.arguments import FINDERS
 from asyncguard._sql.drivers import in_transaction
+from asyncguard._sql.functions import have_written
+from asyncguard._sql.hooks import around
+from asyncguard._sql.pools import keeps_a_load_waiting
+from asyncguard._sql.resend import Unsent, wait_for
 from asyncguard._sql.statements import classify
-from asyncguard._sync.portal import PORTAL
 from asyncguard._tokens import tick
 
-logger = logging.getLogger("asyncguard")
-
-T = TypeVar("T")
+__all__ = ["Participant", "Work", "wait_for", "work_of"]
 
 _SEES_EACH_COMMIT = ("AUTOCOMMIT", "READ COMMITTED")
 _ISOLATION_IS_UNKNOWN = "asyncguard.isolation_is_unknown"
-_OPENED_AT = "_asyncguard_opened_at"
+_OPENED = "_asyncguard_opened"
+_WORK = "_asyncguard_work"
 
 
 class Participant(Protocol):
@@ -41,34 +48,21 @@ class Participant(Protocol):
         """Also if the commit has raised, which does not prove that it failed."""
 
 
-class _Resender(dict[Change, None]):
-    def __init__(self, send: Sender) -> None:
-        self._send = send
-
-    def after_statement(self, connection: Connection, sql: str) -> None:
-        pass
-
-    def before_commit(self, connection: Connection) -> None:
-        pass
-
-    def after_commit(self, connection: Connection) -> None:
-        wait_for(connection.dialect, lambda: self._send([*self]))
-
-
 class Work:
     """One transaction on one connection, as the core's `Transaction`."""
 
-    def __init__(self, root: RootTransaction) -> None:
+    def __init__(self, root: RootTransaction, connection: Connection) -> None:
         self.participants: dict[object, Participant] = {}
         self._root = weakref.ref(root)  # A context that has joined it must not keep a connection out.
-        self._pool = root.connection.engine.pool
+        self._pool = connection.engine.pool
+        self._unsent = Unsent()
         self._is_dirty = False
         self._first_statement: int | None = None  # a tick, which its snapshot is no older than
         self._isolation_is_unknown = False
 
     @property
     def is_open(self) -> bool:
-        return (root := self._root()) is not None and root.is_active
+        return getattr(self._root(), "is_active", False)
 
     @property
     def has_written(self) -> bool:
@@ -76,14 +70,10 @@ class Work:
 
     @property
     def starves_a_load(self) -> bool:
-        pool = self._pool
-        is_exhausted = not isinstance(pool, QueuePool) or 0 <= pool._max_overflow <= pool.overflow()
-        return self.is_open and is_exhausted and bool(_WAITING_LOADS.get(pool))
+        return self.is_open and keeps_a_load_waiting(self._pool)
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
-        resender = self.participants.setdefault(send, _Resender(send))
-        assert isinstance(resender, _Resender)
-        resender.update(dict.fromkeys(changes))
+        self._unsent.add(send, changes)
 
     def note_write(self) -> None:
         self._is_dirty = True
@@ -92,41 +82,52 @@ class Work:
 
     def before_statement(self, connection: Connection, sql: str) -> None:
         statement = classify(sql)
-        if statement.writes or self._is_dirty:
-            self.note_write()
-        if statement.sets_default_isolation:
-            connection.info[_ISOLATION_IS_UNKNOWN] = True
-        self._isolation_is_unknown |= statement.sets_isolation
-        note_borrowing(getattr(connection, _OPENED_AT, 0))
+        if is_in_a_load():
+            note_borrowing(vars(connection).get(_OPENED))
+            if self._first_statement is not None and self._keeps_a_snapshot(connection):
+                # B commits and invalidates; our load begins, and its fence is in order; we read the old row.
+                doubt_loads(always, begun_after=self._first_statement)
         if self._first_statement is None:
             self._first_statement = tick()
-        elif next(enclosing_loads(), None) is not None and self._keeps_a_snapshot(connection):
-            # B commits and invalidates; our load begins, and finds its fence in order; we read the old row.
-            doubt_loads(always, begun_after=self._first_statement)
+        if statement.writes or self._is_dirty:
+            self.note_write()
+            if statement.rolls_back:  # A load may have read what this undoes, and the rest may commit.
+                doubt_loads(always)
+        if statement.sets_isolation:
+            self._isolation_is_unknown = True
+            if statement.sets_default_isolation:
+                connection.info[_ISOLATION_IS_UNKNOWN] = True
 
     def after_statement(self, connection: Connection, sql: str) -> None:
         for participant in [*self.participants.values()]:
             participant.after_statement(connection, sql)
-        if not self._is_dirty and classify(sql).calls_functions and _has_an_id(connection):
+        calls = None if self._is_dirty else classify(sql).functions
+        if calls and _is_pending(connection) and have_written(connection, calls):
             self.note_write()
-        if self._is_dirty and not _is_pending(connection):  # autocommit, or text("COMMIT")
-            # A load may have read what a text("ROLLBACK") has now undone.
-            if "rollback" in sql[:100].lower():
-                doubt_loads(always)
+        # Under autocommit, or after a text("COMMIT"). PREPARE TRANSACTION only looks like that.
+        if self._is_dirty and not _is_pending(connection) and type(self._root()) is not TwoPhaseTransaction:
             self.commit(connection, lambda: None)
 
+    def on_error(self) -> None:
+        """PostgreSQL will now answer COMMIT by rolling back, and raise nothing."""
+        if self._is_dirty:
+            doubt_loads(always)
+
     def commit(self, connection: Connection, commit: Callable[[], None]) -> None:
-        if not self._is_dirty:  # With nothing written, an invalidation cannot have come too early.
-            return commit()
-        participants, self.participants = [*self.participants.values()], {}
+        participants, self.participants = [*self.participants.values()] if self._is_dirty else [], {}
         for participant in participants:
             participant.before_commit(connection)
         try:
             commit()
             self._is_dirty, self._first_statement = False, None
         finally:
-            for participant in participants:
-                participant.after_commit(connection)
+            try:
+                for participant in participants:
+                    participant.after_commit(connection)
+            finally:
+                # Even if we saw no write: it may have been made by a function, or on the driver's connection.
+                if self._unsent:
+                    self._unsent.send(connection.dialect)
 
     def _is_uncommitted(self) -> bool:
         return self._is_dirty
@@ -140,30 +141,14 @@ class Work:
         return not is_fresh and _is_pending(connection)
 
 
-_WORK: "weakref.WeakKeyDictionary[RootTransaction, Work]" = weakref.WeakKeyDictionary()
-_WAITING_LOADS: "weakref.WeakKeyDictionary[Pool, set[object]]" = weakref.WeakKeyDictionary()
-
-
 def work_of(connection: Connection) -> Work | None:
     if (root := connection.get_transaction()) is None:
         return None
-    if (work := _WORK.get(root)) is None:  # It began before the hooks were installed.
-        work = _WORK[root] = Work(root)
+    work: Work | None = vars(connection).get(_WORK)
+    if work is None:  # It began before the hooks were installed.
+        work = vars(connection)[_WORK] = Work(root, connection)
         work.note_write()
     return work
-
-
-def wait_for(dialect: Dialect, begin: Callable[[], Awaitable[T]]) -> T | None:
-    """Await the cache from SQLAlchemy's synchronous code. Its trouble must not pass for the database's."""
-
-    async def work() -> T | None:
-        try:
-            return await begin()
-        except Exception:
-            logger.exception("the cache could not be told of a transaction")
-            return None
-
-    return await_only(work()) if dialect.is_async else PORTAL.run(work())
 
 
 def _is_pending(connection: Connection) -> bool:
@@ -172,20 +157,9 @@ def _is_pending(connection: Connection) -> bool:
     return not connection._is_autocommit_isolation() if answer is None else answer
 
 
-def _has_an_id(connection: Connection) -> bool:
-    """PostgreSQL gives a transaction an id at its first write, even one in a function that SELECT calls."""
-    if connection.dialect.name != "postgresql" or not _is_pending(connection):
-        return False
-    cursor = connection.connection.cursor()
-    try:
-        cursor.execute("SELECT txid_current_if_assigned()")
-        return cursor.fetchall()[0][0] is not None
-    finally:
-        cursor.close()
-
-
 def _before_statement(connection: Connection, cursor: object, sql: str, *_: object) -> None:
-    if (work := work_of(connection)) is not None:
+    # A listener for "begin" may run statements, while the connection has no transaction to show yet.
+    if (work := vars(connection).get(_WORK) or work_of(connection)) is not None:
         work.before_statement(connection, sql)
 
 
@@ -194,35 +168,26 @@ def _after_statement(connection: Connection, cursor: object, sql: str, *_: objec
         work.after_statement(connection, sql)
 
 
-def around(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Wrap a method for which SQLAlchemy has no event. The wrapper gets the original first."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(cls, name)
-        setattr(cls, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-
-    return install
+def _on_error(context: Any) -> None:
+    if context.connection is not None and (work := vars(context.connection).get(_WORK)) is not None:
+        work.on_error()
 
 
-def stamp(opened: object) -> None:
-    vars(opened)[_OPENED_AT] = tick()
-
-
-def opened_at(opened: object) -> int:
-    return int(vars(opened).get(_OPENED_AT, 0))
+def _on_connect(connection: Connection) -> None:
+    vars(connection)[_OPENED] = Opened.now()
 
 
 @around(RootTransaction, "__init__")
 def _begin(begin: Callable[..., None], root: RootTransaction, connection: Connection) -> None:
-    note_borrowing(opened_at(connection))
+    note_borrowing(vars(connection).get(_OPENED))
+    work = vars(connection)[_WORK] = Work(root, connection)
     begin(root, connection)
-    _WORK[root] = work = Work(root)
     join(work)
 
 
 @around(RootTransaction, "commit")
 def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
-    if (work := _WORK.get(root)) is None or not root.is_active:
+    if not root.is_active or (work := work_of(root.connection)) is None:
         return commit(root)
     try:
         work.commit(root.connection, lambda: commit(root))
@@ -230,20 +195,9 @@ def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
         forget_ended()
 
 
-@around(Pool, "connect")
-def _check_out(connect: Callable[..., T], pool: Pool) -> T:
-    if next(enclosing_loads(), None) is None:
-        return connect(pool)
-    waiting = _WAITING_LOADS.setdefault(pool, set())
-    waiting.add(load := object())
-    try:
-        return connect(pool)
-    finally:
-        waiting.discard(load)
-
-
-event.listen(Engine, "engine_connect", stamp)
+event.listen(Engine, "engine_connect", _on_connect)
 event.listen(Engine, "before_cursor_execute", _before_statement)
 event.listen(Engine, "after_cursor_execute", _after_statement)
+event.listen(Engine, "handle_error", _on_error)
 FINDERS["sqlalchemy.Connection"] = work_of
 FINDERS["sqlalchemy.AsyncConnection"] = lambda it: it.sync_connection and work_of(it.sync_connection)

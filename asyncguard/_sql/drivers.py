@@ -1,63 +1,176 @@
-"""What the connections of database drivers say of their transactions."""
+"""The transactions of database drivers' own connections.
 
-from collections.abc import Callable, Sequence
+A driver says whether it is in a transaction, but not whether that has written, nor when it commits. So any
+may have written. PostgreSQL can be asked, and must be, as psycopg begins one for every SELECT.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncguard._codec.libraries import library_names
+from asyncguard._core.nesting import always, doubt_loads
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import Sender
+from asyncguard._core.transactions import TRANSACTIONS, Sender
 
-_IDLE = 0  # libpq's PQTRANS_IDLE
-_IN_TRANSACTION: dict[str, Callable[[Any], object]] = {
-    "aiosqlite.Connection": lambda connection: connection.in_transaction,
-    "asyncpg.Connection": lambda connection: connection.is_in_transaction(),
-    "asyncpg.PoolConnectionProxy": lambda connection: connection.is_in_transaction(),
-    "psycopg.BaseConnection": lambda connection: connection.info.transaction_status != _IDLE,
-    "psycopg2.connection": lambda connection: connection.info.transaction_status != _IDLE,
-    "sqlite3.Connection": lambda connection: connection.in_transaction,
+FIRST_TO_TELL = 10  # the version of PostgreSQL that has `txid_current_if_assigned`
+
+_IDLE, _IN_TRANSACTION = 0, 2  # libpq's PQTRANS_IDLE and PQTRANS_INTRANS
+# Each gives one row for yes, whatever the connection makes of rows.
+_HAS_ONLY_READ = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NULL"
+_SEES_WHAT_OTHERS_DO = f"{_HAS_ONLY_READ} AND current_setting('transaction_isolation') = 'read committed'"
+
+
+def _can_answer(connection: Any) -> bool:
+    info = connection.info
+    return bool(info.transaction_status == _IN_TRANSACTION and info.server_version >= FIRST_TO_TELL * 10_000)
+
+
+def _ask_psycopg(connection: Any, question: str) -> bool:
+    if not _can_answer(connection):
+        return False
+    with connection.cursor() as cursor:
+        cursor.execute(question)
+        return bool(cursor.rowcount == 1)
+
+
+async def _ask_async_psycopg(connection: Any, question: str) -> bool:
+    if not _can_answer(connection):
+        return False
+    async with connection.cursor() as cursor:
+        await cursor.execute(question)
+        return bool(cursor.rowcount == 1)
+
+
+async def _ask_asyncpg(connection: Any, question: str) -> bool:
+    can_answer = connection.get_server_version().major >= FIRST_TO_TELL
+    return bool(can_answer and await connection.execute(question) == "SELECT 1")
+
+
+class _Driver(NamedTuple):
+    in_transaction: Callable[[Any], object]
+    ask: Callable[[Any, str], Any] = lambda connection, question: False
+
+
+def _libpq_is_busy(connection: Any) -> bool:
+    return not connection.closed and connection.info.transaction_status != _IDLE
+
+
+_SQLITE = _Driver(lambda connection: connection.in_transaction)
+_ASYNCPG = _Driver(lambda connection: connection.is_in_transaction(), _ask_asyncpg)
+_DRIVERS = {
+    "aiosqlite.Connection": _SQLITE,
+    "asyncpg.Connection": _ASYNCPG,
+    "asyncpg.PoolConnectionProxy": _ASYNCPG,
+    "psycopg.AsyncConnection": _Driver(_libpq_is_busy, _ask_async_psycopg),
+    "psycopg.Connection": _Driver(_libpq_is_busy, _ask_psycopg),
+    "psycopg2.connection": _Driver(_libpq_is_busy, _ask_psycopg),
+    "sqlite3.Connection": _SQLITE,
 }
 
 
-@lru_cache(maxsize=256)
-def _question(cls: type) -> Callable[[Any], object] | None:
-    return next((_IN_TRANSACTION[name] for name in library_names(cls) if name in _IN_TRANSACTION), None)
+def _look_up(cls: type) -> _Driver | None:
+    return next((_DRIVERS[name] for name in library_names(cls) if name in _DRIVERS), None)
+
+
+_driver: Callable[[type], _Driver | None] = lru_cache(maxsize=1024)(_look_up)
 
 
 def is_driver(cls: type) -> bool:
-    return _question(cls) is not None
+    return _driver(cls) is not None
 
 
 def in_transaction(connection: Any) -> bool | None:
     """None for a driver that is not known here."""
-    if (ask := _question(type(connection))) is None:  # type: ignore[arg-type]
+    if (driver := _driver(type(connection))) is None:
         return None
     try:
-        return bool(ask(connection))
+        return bool(driver.in_transaction(connection))
     except Exception:  # Each has an error of its own for a connection that is closed, or back in its pool.
         return False
 
 
-class DriverTransaction:
-    """A driver does not say whether a transaction has written, nor when it commits. So any may have."""
+def _ask_blocking(connection: Any, question: str) -> bool:
+    driver = _driver(type(connection))
+    try:
+        return bool(
+            driver and not inspect.iscoroutinefunction(driver.ask) and driver.ask(connection, question)
+        )
+    except Exception:  # The loader will meet the same trouble, and raise it.
+        return False
 
-    starves_a_load = False  # its caller never waits for one
+
+async def _ask(connection: Any, question: str) -> bool:
+    if (driver := _driver(type(connection))) is None or not inspect.iscoroutinefunction(driver.ask):
+        return _ask_blocking(connection, question)
+    try:
+        return bool(await driver.ask(connection, question))
+    except Exception:
+        return False
+
+
+class DriverTransaction:
+    """Whenever a call is given its connection, it may have written since it was last asked."""
+
+    starves_a_load = False  # its pool is unknown
 
     def __init__(self, connection: object) -> None:
-        self._connection: object = connection
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, DriverTransaction) and other._connection is self._connection
+        self.connection: object = connection
+        self.is_to_be_asked = True
+        self.has_only_read = False
 
     @property
     def is_open(self) -> bool:
-        if not in_transaction(self._connection):
-            self._connection = None  # Its next transaction may be another caller's.
-        return self._connection is not None
+        if not in_transaction(self.connection):
+            self.connection = None  # Its next transaction may be another caller's.
+        return self.connection is not None
 
     @property
     def has_written(self) -> bool:
-        return self.is_open
+        return not self.has_only_read and self.is_open
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
         """Only `settle` heals an invalidation that comes before such a commit."""
+
+
+def transaction_of(connection: object) -> DriverTransaction | None:
+    if not in_transaction(connection):
+        return None
+    for joined in _joined():
+        if joined.connection is connection:
+            joined.is_to_be_asked, joined.has_only_read = True, False
+            return joined
+    return DriverTransaction(connection)
+
+
+def _joined() -> list[DriverTransaction]:
+    return [each for each in TRANSACTIONS.get() if isinstance(each, DriverTransaction)]
+
+
+async def ask_before_call() -> None:
+    """Only the connections that this call was given. Another may be in use by another task."""
+    for each in _joined():
+        if each.is_to_be_asked:
+            each.is_to_be_asked = False
+            each.has_only_read = await _ask(each.connection, _SEES_WHAT_OTHERS_DO)
+
+
+def ask_before_blocking_call() -> None:
+    for each in _joined():
+        if each.is_to_be_asked:
+            each.is_to_be_asked = False
+            each.has_only_read = _ask_blocking(each.connection, _SEES_WHAT_OTHERS_DO)
+
+
+async def ask_after_load(connections: Iterable[object]) -> None:
+    """A loader may leave writes that its caller then rolls back."""
+    for connection in connections:
+        if in_transaction(connection) and not await _ask(connection, _HAS_ONLY_READ):
+            doubt_loads(always)
+
+
+def ask_after_blocking_load(connections: Iterable[object]) -> None:
+    for connection in connections:
+        if in_transaction(connection) and not _ask_blocking(connection, _HAS_ONLY_READ):
+            doubt_loads(always)

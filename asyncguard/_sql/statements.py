@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+QUOTED = '""'  # stands for any quoted name
+
 _NOT_CODE = re.compile(
     r"""--[^\n]*+|/\*.*?\*/|\bE'(?:[^'\\]|\\.|'')*+'|'[^']*+'|"[^"]*+"|`[^`]*+`|%\(\w++\)s|(?<!:):\w++""",
     re.DOTALL | re.IGNORECASE,
@@ -13,6 +15,7 @@ _HARMLESS = re.compile(
     r"|release|rollback|commit|end|lock|listen|unlisten|declare|fetch|close)\b)"
 )
 _ALTERS = re.compile(r"\s*+(?:alter|drop|refresh|create(?!\s++temp))\b")
+_ROLLS_BACK = re.compile(r"\s*+(?:rollback|abort)\b")
 _ROW_LOCK = re.compile(r"\bfor\s++(?:no\s++key\s++)?update\b")
 _WRITE = re.compile(r"\b(?:insert|update|delete|merge|into)\b")
 _ISOLATION = re.compile(r"\s*+(?:set|begin|start)\b.*(?:isolation|snapshot)", re.DOTALL)
@@ -34,14 +37,22 @@ _READ_ONLY = frozenset(
 class Statement(NamedTuple):
     writes: bool
     alters: bool  # the schema, or rows without firing a trigger
-    calls_functions: bool  # that may write
+    functions: frozenset[str]  # that it calls, and that may write
     sets_isolation: bool
     sets_default_isolation: bool  # for the connection's later transactions too
+    rolls_back: bool  # perhaps only to a savepoint
+
+    @property
+    def calls_functions(self) -> bool:
+        return bool(self.functions)
+
+
+_PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
 
 
 def code_of(sql: str) -> str:
     """In lower case, and without comments, texts, quoted names and the names of parameters."""
-    return _NOT_CODE.sub(lambda found: '""' if found[0][0] == '"' else " ", sql).lower()
+    return _NOT_CODE.sub(lambda found: QUOTED if found[0][0] == '"' else " ", sql).lower()
 
 
 @lru_cache(maxsize=512)
@@ -51,14 +62,15 @@ def _classified(sql: str) -> Statement:
     return Statement(
         any(not _HARMLESS.match(part) or _WRITE.search(_ROW_LOCK.sub(" ", part)) for part in parts),
         any(map(_ALTERS.match, parts)),
-        any(not _READ_ONLY.issuperset(_CALL.findall(part)) for part in parts),
+        frozenset(name for part in parts for name in _CALL.findall(part)) - _READ_ONLY,
         bool(isolating),
         not all(map(_FOR_ONE_TRANSACTION.match, isolating)),
+        any(map(_ROLLS_BACK.match, parts)),
     )
 
 
 def classify(sql: str) -> Statement:
     """A bulk insert has megabytes of text, which is neither worth reading nor keeping."""
     if sql[:7].upper() in ("INSERT ", "UPDATE ", "DELETE ") and ";" not in sql:
-        return Statement(True, False, False, False, False)
+        return _PLAIN_WRITE
     return _classified(sql) if len(sql) < 10_000 else _classified.__wrapped__(sql)

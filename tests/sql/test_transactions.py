@@ -1,82 +1,56 @@
-"""With no set-up, a transaction neither poisons the cache nor reads its former rows from it."""
+"""With no set-up, a transaction that has written reads past the cache, and stores and shares nothing."""
 
 import asyncio
-import sqlite3
+import contextlib
+import gc
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
+from typing import Annotated
 
 import pytest
-from sqlalchemy import create_engine, event, select, text, update
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+import sqlmodel
+from fastapi import Depends, FastAPI
+from sqlalchemy import func, select, text, update
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from asyncguard import Cache
+from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._core.nesting import FRAME
-from tests.http.support import expiry
-from tests.support import eventually
+from asyncguard._core.transactions import TRANSACTIONS
+from asyncguard._sql.statements import classify
+from tests.http.support import visit
+from tests.sql import roles
+from tests.sql.roles import (
+    ASYNC,
+    POSTGRES,
+    PROMOTE,
+    PROMOTE_SQL,
+    SYNC,
+    Post,
+    User,
+    afresh,
+    apart,
+    loads,
+    on,
+)
 
-
-class Base(DeclarativeBase):
-    pass
-
-
-class User(Base):
-    __tablename__ = "users"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    role: Mapped[str]
-
-
-PROMOTE = update(User).values(role="admin")
-
-
-@pytest.fixture
-def path(tmp_path):
-    engine = create_engine(f"sqlite:///{tmp_path}/app.db")
-    with engine.begin() as connection:
-        connection.execute(text("PRAGMA journal_mode=WAL"))
-        Base.metadata.create_all(connection)
-        connection.execute(text("INSERT INTO users VALUES (1, 'guest'), (2, 'guest')"))
-    engine.dispose()
-    return f"{tmp_path}/app.db"
-
-
-@pytest.fixture
-async def engine(path):
-    engine = create_async_engine(f"sqlite+aiosqlite:///{path}", pool_size=3, max_overflow=0, pool_timeout=5)
-    yield engine
-    await engine.dispose()
-
-
-@pytest.fixture
-def role_of(cache):
-    @cache.cached(key="role:{id}", ttl=60, ignore="session")
-    async def role_of(session, id):
-        return (await session.get(User, id)).role
-
-    return role_of
-
-
-def loads(cache):
-    return sum(each.loads for each in cache.stats().loaders.values())
-
-
-async def afresh(engine, getter, *args):
-    """As another request would call it."""
-
-    async def request():
-        async with AsyncSession(engine) as session:
-            return await getter(session, *args)
-
-    return await asyncio.create_task(request(), context=Context())
+database, engine, sync_engine, role_of = roles.database, roles.engine, roles.sync_engine, roles.role_of
 
 
 async def by_statement(session):
     await session.execute(PROMOTE)
 
 
+async def by_core(session):
+    await (await session.connection()).execute(User.__table__.update().values(role="admin"))
+
+
 async def by_text(session):
-    await session.execute(text("  update users SET role = 'admin'"))
+    await session.execute(text("/* why */  update users SET role = 'admin'"))
 
 
 async def by_attribute(session):
@@ -88,148 +62,366 @@ async def in_a_child_task(session):
     await asyncio.create_task(by_statement(session))
 
 
-@pytest.mark.parametrize("write", [by_statement, by_text, by_attribute, in_a_child_task])
-@pytest.mark.parametrize("is_warm", [False, True])
-async def test_a_writer_sees_its_row_and_nobody_else_does(engine, role_of, write, is_warm):
-    if is_warm:
-        await afresh(engine, role_of, 1)
-    async with AsyncSession(engine) as session:
-        await write(session)
-        assert await role_of(session, 1) == "admin"
-        assert await afresh(engine, role_of, 1) == "guest"
-        await session.rollback()
-        assert await role_of(session, 1) == "guest"
+async def in_another_context(session):
+    await apart(by_statement(session))
 
 
+async def in_a_savepoint(session):
+    await session.execute(update(Post).values(author_id=1))  # or SQLite's driver begins no transaction
+    async with session.begin_nested():
+        await by_statement(session)
+
+
+WRITES = [by_statement, by_core, by_text, by_attribute, in_a_child_task, in_another_context, in_a_savepoint]
+
+
+async def check_writer(engine, getter, write):
+    """First with a cold cache, and then with a warm one."""
+    for _ in range(2):
+        async with AsyncSession(engine) as session:
+            await write(session)
+            assert await getter(session, 1) == "admin"
+            assert await afresh(engine, getter, 1) == "guest"
+            await session.rollback()
+            assert await getter(session, 1) == "guest"
+
+
+@ASYNC
+@pytest.mark.parametrize("write", WRITES)
+async def test_a_writer_sees_its_row_and_nobody_else_does(cache, engine, role_of, write):
+    await check_writer(engine, role_of, write)
+    assert loads(cache) == 1
+
+
+@POSTGRES
+@pytest.mark.parametrize(
+    "sql",
+    ["SELECT promote(true)", 'SELECT "Promote"()', f"WITH done AS ({PROMOTE_SQL} RETURNING 1) TABLE done"],
+)
+async def test_a_select_may_write(engine, role_of, sql):
+    async with engine.connect() as connection:  # which must not pass for harmless from now on
+        await connection.execute(text("SELECT promote(false)"))
+        await connection.execute(text('SELECT "lower"(role) FROM users'))
+    await check_writer(engine, role_of, lambda session: session.execute(text(sql)))
+
+
+@on("psycopg")
+async def test_a_function_that_cannot_write_is_asked_about_once(database, engine):
+    async with engine.connect() as connection:
+        pid, lasts = await connection.scalar(select(func.pg_backend_pid())), []
+        for _ in range(2):
+            await connection.execute(text("SELECT pg_column_size(role) FROM users"))
+            lasts += database.execute(f"SELECT query FROM pg_stat_activity WHERE pid = {pid}")[0]
+    assert ["txid" in last for last in lasts] == [True, False]
+
+
+def as_a_batch(cache):
+    @cache.cached_many(key="role:{id}", ttl=60, ignore="session")
+    async def roles_of(session, ids):
+        return {id: (await session.get(User, id)).role for id in ids}
+
+    async def getter(session, id):
+        return (await roles_of(session, [id, 2]))[id]
+
+    return getter
+
+
+def by_get_or_load(cache):
+    async def getter(session, id):
+        return await cache.get_or_load("role", lambda: session.scalar(select(User.role).limit(1)), ttl=60)
+
+    return getter
+
+
+def nested(cache):
+    return cache.cached(key="outer:{id}", ttl=60, ignore="session")(as_a_batch(cache))
+
+
+def by_a_repository(cache):
+    class Users:
+        def __init__(self, session):
+            self.session = session
+
+        @cache.cached(key="role:{id}", ttl=60, ignore="self")
+        async def role(self, id):
+            return (await self.session.get(User, id)).role
+
+    return lambda session, id: Users(session).role(id)
+
+
+def among_keywords(cache):
+    @cache.cached(key="role:{id}", ttl=60, ignore="context")
+    async def role(id, **context):
+        return (await context["session"].get(User, id)).role
+
+    return lambda session, id: role(id, session=session)
+
+
+@pytest.mark.parametrize("make", [as_a_batch, by_get_or_load, nested, by_a_repository, among_keywords])
+async def test_a_session_is_found_however_it_is_passed(cache, engine, make):
+    getter = make(cache)
+    for _ in range(2):
+        async with AsyncSession(engine) as session:
+            await session.execute(PROMOTE)
+            assert await apart(getter(session, 1)) == "admin"
+            assert await afresh(engine, getter, 1) == "guest"
+
+
+async def test_on_a_cluster(cluster, engine):
+    async with Cache(cluster.url) as cache:
+        await check_writer(engine, getter := nested(cache), by_statement)
+        async with AsyncSession(engine) as session:
+            await session.execute(PROMOTE)
+            await cache.clear()
+            assert await afresh(engine, getter, 1) == "guest"
+            await session.commit()
+        assert await afresh(engine, getter, 1) == "admin"
+
+
+@pytest.mark.parametrize("write", [by_statement, by_attribute, in_a_child_task])
+async def test_a_session_in_a_context_variable(cache, engine, write):
+    current = ContextVar("session")
+
+    @cache.cached(ttl=60)
+    async def role(id):
+        return (await current.get().get(User, id)).role
+
+    def getter(session, id):
+        current.set(session)
+        return role(id)
+
+    await check_writer(engine, getter, write)
+
+
+async def test_a_hidden_writer_stores_nothing(cache, engine):
+    async with engine.connect() as connection:
+
+        @cache.cached(ttl=60)
+        async def role():
+            return await connection.scalar(select(User.role))
+
+        await connection.execute(PROMOTE)
+        assert await apart(role()) == "admin"
+        await connection.rollback()
+        assert await role() == "guest"
+
+
+async def test_a_connection(cache, engine):
+    @cache.cached(key="role", ttl=60, ignore="connection")
+    async def role(connection):
+        return await connection.scalar(select(User.role))
+
+    async with engine.connect() as connection:
+        assert await role(connection) == "guest"
+        await connection.execute(PROMOTE)
+        assert await apart(role(connection)) == "admin"
+
+
+async def test_a_scoped_session(engine, role_of):
+    scoped = async_scoped_session(async_sessionmaker(engine), lambda: "one scope")
+    await afresh(engine, role_of, 1)
+    await scoped.execute(PROMOTE)
+    assert await apart(role_of(scoped, 1)) == "admin"
+    await scoped.remove()
+    assert (await role_of(scoped, 1), scoped.registry.has()) == ("guest", False)
+
+
+@POSTGRES
+async def test_a_test_suite_that_rolls_everything_back(engine, role_of):
+    await afresh(engine, role_of, 1)
+    async with engine.connect() as connection, connection.begin() as outermost:
+        async with AsyncSession(connection, join_transaction_mode="create_savepoint") as session:
+            await session.execute(PROMOTE)
+            await session.commit()
+        assert await apart(role_of(session, 1)) == await afresh(connection, role_of, 1) == "admin"
+        await outermost.rollback()
+    assert await afresh(engine, role_of, 1) == "guest"
+
+
+@ASYNC
 async def test_a_transaction_that_only_reads_uses_the_cache(cache, engine, role_of):
     async with AsyncSession(engine) as session:
-        await session.execute(select(User.id).with_for_update())
+        await session.execute(select(User.id).where(User.role != "update").with_for_update())
         assert [await role_of(session, 1) for _ in range(3)] == ["guest"] * 3
     assert (await role_of(None, 1), loads(cache)) == ("guest", 1)
     assert FRAME.get() is None  # so its next hit takes the short cut again
 
 
-@pytest.mark.parametrize("ending", ["commit", "rollback"])
-async def test_a_loader_that_writes_is_stored_only_if_it_commits(cache, engine, ending):
+@ASYNC
+async def test_under_autocommit_a_write_is_no_secret(cache, engine, role_of):
+    async with AsyncSession(engine.execution_options(isolation_level="AUTOCOMMIT")) as session:
+        await session.execute(PROMOTE)
+        assert await role_of(session, 1) == await role_of(None, 1) == "admin"
+
+
+async def commit(session):
+    await session.commit()
+
+
+async def roll_back(session):
+    await session.rollback()
+
+
+async def roll_back_by_text(session):
+    await session.execute(text("ROLLBACK"))
+    await session.commit()
+
+
+async def roll_back_the_savepoint(session):
+    await session.get_nested_transaction().rollback()
+    await session.commit()
+
+
+async def commit_after_an_error(session):
+    with pytest.raises(DBAPIError):
+        await session.execute(text("SELECT 1 / 0"))
+    await (await session.connection()).get_transaction().commit()
+
+
+@on("psycopg")
+@pytest.mark.parametrize(
+    "end", [commit, roll_back, roll_back_by_text, roll_back_the_savepoint, commit_after_an_error]
+)
+async def test_a_loader_that_writes_is_stored_only_if_it_commits(cache, engine, end):
     @cache.cached(ttl=60)
     async def promote():
         async with AsyncSession(engine) as session:
+            if end is roll_back_the_savepoint:
+                await session.begin_nested()
             await session.execute(PROMOTE)
             role = await session.scalar(select(User.role))
-            await getattr(session, ending)()
+            await end(session)
         return role
 
     await asyncio.gather(promote(), promote())
-    assert loads(cache) == (1 if ending == "commit" else 2)
+    assert loads(cache) == (1 if end is commit else 2)
 
 
-async def test_an_invalidation_is_sent_again_at_the_commit(engine, role_of):
-    async with AsyncSession(engine) as session:
-        await session.execute(PROMOTE)
-        await role_of.invalidate(1)
-        assert await afresh(engine, role_of, 1) == "guest"
-        await session.commit()
-        assert await afresh(engine, role_of, 1) == "admin"
+async def test_a_value_is_not_stored_without_what_its_inner_calls_depend_on(cache, database, engine, role_of):
+    @cache.cached(ttl=60)
+    async def visit():
+        async with AsyncSession(engine) as session, session.begin():
+            await session.execute(update(Post).values(author_id=1))
+            return await role_of(session, 1)
+
+    assert await visit() == "guest"
+    database.execute(PROMOTE_SQL)
+    await role_of.invalidate(1)
+    assert await visit() == "admin"
 
 
-async def test_an_object_that_the_session_held_is_not_stored(engine, role_of):
-    async with AsyncSession(engine) as job:
-        held = (await job.scalars(select(User))).all()
-        await afresh(engine, lambda session: session.run_sync(lambda it: (it.execute(PROMOTE), it.commit())))
-        assert await role_of(job, 1) == held[0].role == "guest"
-        assert await afresh(engine, role_of, 1) == "admin"
+async def test_an_error_of_a_writer_is_not_shared(cache, engine):
+    callers = []
 
-
-async def test_an_older_snapshot_is_not_stored(engine, role_of):
-    event.listen(engine.sync_engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
-    async with AsyncSession(engine) as job:
-        await job.execute(select(User.id))
-        await afresh(engine, lambda session: session.run_sync(lambda it: (it.execute(PROMOTE), it.commit())))
-        assert await role_of(job, 1) == "guest"
-        assert await afresh(engine, role_of, 1) == "admin"
-
-
-async def test_waiters_do_not_starve_their_leader(engine, role_of):
-    holding, begin = asyncio.Barrier(4), asyncio.Event()
-
-    async def holder(session):
-        await session.execute(select(1))
-        await holding.wait()
-        await begin.wait()
-        return await role_of(session, 1)
-
-    holders = asyncio.gather(*(afresh(engine, holder) for _ in range(3)))
-    await holding.wait()
-    leader = asyncio.create_task(afresh(engine, role_of, 1))
-    await eventually(lambda: engine.pool._pool._queue._getters)
-    begin.set()
-    assert (await holders, await leader) == (["guest"] * 3, "guest")
-
-
-@pytest.mark.parametrize("has_loaded_here", [True, False])
-async def test_a_borrowed_session_is_never_used_in_the_background(redis, engine, has_loaded_here):
-    current, tasks = ContextVar("session"), []
-
-    async def role():
-        found = await current.get().scalar(select(User.role))
-        tasks.append(asyncio.current_task())
-        return found
-
-    async def request(getter):
+    @cache.cached(ttl=60)
+    async def check():
+        callers.append(asyncio.current_task())
         async with AsyncSession(engine) as session:
-            current.set(session)
-            return await getter()
+            await session.execute(PROMOTE)
+            raise PermissionError
 
-    async with Cache(redis.url) as one, Cache(redis.url) as other:
-        first, second = (
-            each.cached(key="role", ttl=0.1, stale_while_revalidate=60)(role) for each in (one, other)
-        )
-        await request(first)
-        await expiry()
-        while len(tasks) < 2:
-            assert await request(first if has_loaded_here else second) == "guest"
-    assert (set(tasks), engine.pool.checkedout()) == ({asyncio.current_task()}, 0)
+    errors = await asyncio.gather(check(), check(), return_exceptions=True)
+    assert (len(set(callers)), {type(error) for error in errors}) == (2, {PermissionError})
 
 
-def test_a_sync_session(redis, path):
-    cache, engine = Cache(redis.url), create_engine(f"sqlite:///{path}")
+@pytest.mark.parametrize("writes", [False, True])
+async def test_a_page(cache, engine, writes):
+    async def open_session():
+        async with AsyncSession(engine) as session:
+            yield session
+
+    app = FastAPI()
+    app.add_middleware(CacheMiddleware, cache=cache, rules=[Rule("/", ttl=60)])
+
+    @app.get("/")
+    async def page(session: Annotated[AsyncSession, Depends(open_session)]):
+        if writes:
+            await session.execute(PROMOTE)
+        return await session.scalar(select(User.role))
+
+    await visit(app)
+    assert (await visit(app)).outcome.startswith("hit") is not writes
+
+
+class Member(sqlmodel.SQLModel, table=True):
+    __tablename__ = "users"
+    id: int = sqlmodel.Field(primary_key=True)
+    role: str
+
+
+@SYNC
+@pytest.mark.parametrize("kind", ["plain", "scoped", "sqlmodel"])
+def test_a_sync_session_that_writes_in_a_worker_thread(redis, sync_engine, kind):
+    cache, model = Cache(redis.url), Member if kind == "sqlmodel" else User
+    make = sessionmaker(sync_engine, class_=sqlmodel.Session if kind == "sqlmodel" else Session)
+    session = scoped_session(make, lambda: "one scope") if kind == "scoped" else make()
 
     @cache.cached(key="role:{id}", ttl=60, ignore="session")
     def role_of(session, id):
-        return session.get(User, id).role
+        return session.get(model, id).role
 
-    with Session(engine) as session:
-        session.execute(PROMOTE)
-        assert role_of(session, 1) == "admin"
-        session.rollback()
-        assert role_of(session, 1) == "guest"
-        session.execute(PROMOTE)
-        role_of.sync.invalidate(1)
-        session.commit()
-        assert role_of(session, 1) == "admin"
-    engine.dispose()
+    def promote():
+        session.get(model, 1).role = "admin"
+        session.flush()
 
-
-def test_an_sqlite3_connection(path):
-    cache, connection = Cache(), sqlite3.connect(path)
-
-    @cache.cached(key="role", ttl=60, ignore="connection")
-    def role(connection):
-        return connection.execute("SELECT role FROM users").fetchone()[0]
-
-    for _ in range(2):
-        connection.execute("UPDATE users SET role = 'admin'")
-        assert role(connection) == "admin"
-        connection.rollback()
-        assert role(connection) == "guest"
-    connection.close()
+    with ThreadPoolExecutor(1) as threads, contextlib.closing(session):
+        for _ in range(2):
+            threads.submit(promote).result()
+            assert Context().run(role_of, session, 1) == "admin"
+            session.rollback()
+            assert role_of(session, 1) == "guest"
     assert loads(cache) == 1
+
+
+@pytest.mark.parametrize(
+    ("sql", "writes"),
+    [
+        ("SELECT 'update' AS \"delete\" -- insert", False),
+        ("(SELECT 1) UNION (SELECT :update) FOR NO KEY UPDATE", False),
+        ("SET LOCAL role = 'x'", False),
+        ("SELECT 1; DELETE FROM users", True),
+        ("SELECT * INTO copy FROM users", True),
+        ("EXPLAIN ANALYZE UPDATE users SET role = ''", True),
+        ("CALL anything()", True),
+        ("TRUNCATE users", True),
+    ],
+)
+def test_what_counts_as_a_write(sql, writes):
+    assert classify(sql).writes is writes
+
+
+async def test_nothing_keeps_a_session_or_its_connection(engine, role_of):
+    kept = []
+    for _ in range(20):
+        async with AsyncSession(engine) as session:
+            await role_of(session, 1)
+            await session.execute(PROMOTE)
+            await role_of.invalidate(1)
+            connection = (await session.connection()).sync_connection
+            kept += map(weakref.ref, (session.sync_session, connection, connection.get_transaction()))
+    del session, connection
+    gc.collect()
+    assert [each() for each in kept] == [None] * 60
+    assert len(TRANSACTIONS.get()) <= 2
+
+
+async def test_a_task_that_hands_out_sessions_joins_few(cache, engine):
+    sessions = [AsyncSession(engine) for _ in range(100)]
+    assert len(TRANSACTIONS.get()) < len(sessions) / 10
+
+
+def test_a_session_that_is_opened_on_import_is_not_joined():
+    Cache()
+    context = Context()
+    with context.run(Session):
+        assert context.run(FRAME.get) is None
 
 
 @pytest.mark.parametrize("order", [["cache", "orm"], ["orm", "cache"], ["core", "cache", "orm"]])
 def test_the_hooks_follow_the_applications_import(order):
     steps = {
-        "cache": "import asyncguard; asyncguard.Cache()",
+        "cache": "had = 'sqlalchemy' in sys.modules; import asyncguard; asyncguard.Cache()\n"
+        "assert ('sqlalchemy' in sys.modules) == had",
         "core": "import sqlalchemy",
         "orm": "assert 'sqlalchemy.orm' not in sys.modules; import sqlalchemy.orm",
     }
@@ -237,3 +429,22 @@ def test_the_hooks_follow_the_applications_import(order):
     subprocess.run(
         [sys.executable, "-c", "\n".join(["import sys", *map(steps.get, order), check])], check=True
     )
+
+
+def test_a_transaction_that_is_older_than_the_hooks_may_have_written(script):
+    script("""
+        from sqlalchemy import create_engine, text
+        import asyncguard
+
+        connection = create_engine("sqlite://").connect()
+        connection.execute(text("CREATE TABLE rows (id)"))
+        connection.execute(text("INSERT INTO rows VALUES (1)"))
+
+        @asyncguard.Cache().cached(ttl=60, ignore="connection")
+        def count(connection):
+            return connection.scalar(text("SELECT count(*) FROM rows"))
+
+        assert count(connection) == 1
+        connection.rollback()
+        assert count(connection) == 0
+    """)

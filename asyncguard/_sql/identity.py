@@ -1,0 +1,77 @@
+"""The objects that a session holds. Importing this module installs its hooks.
+
+A session answers with an object that it holds, even where a SELECT has just read a newer row. So a load
+that is given one which was read before the load began is good for its own caller alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy.orm import QueryContext, Session
+from sqlalchemy.orm.attributes import instance_state
+
+from asyncguard._core.nesting import FRAME, Opened, always, doubt_loads, is_in_a_load, note_borrowing
+from asyncguard._sql.hooks import around
+from asyncguard._tokens import tick
+
+_READS = "_asyncguard_reads"
+_MOST_GONE = 1000
+
+
+class Reads:
+    """When the objects of a session were read, for those that were read inside a load."""
+
+    def __init__(self, identity_map: Any, opened: Opened | None) -> None:
+        vars(identity_map)[_READS] = self
+        self.overwrites = False  # the rows now being read are those of a query with `populate_existing`
+        self._opened = opened
+        self._ticks: dict[object, int] = {}  # by identity key
+
+    def note(self, identity_map: Any, key: object, found: object) -> None:
+        note_borrowing(self._opened)
+        if found is None or self.overwrites or instance_state(found).expired:
+            self._ticks[key] = tick()
+            if (
+                len(self._ticks) > 2 * len(identity_map) + _MOST_GONE
+            ):  # The session lets go of unused objects.
+                self._ticks = {k: at for k, at in self._ticks.items() if k in identity_map or k == key}
+        else:
+            doubt_loads(always, begun_after=self._ticks.get(key, 0))
+
+
+def _set_overwrites(session: Session, overwrites: bool) -> None:
+    if (reads := vars(session.identity_map).get(_READS)) is not None:
+        reads.overwrites = overwrites
+
+
+@around(QueryContext, "__init__")
+def _on_query(init: Callable[..., None], context: QueryContext, /, *args: Any, **kwargs: Any) -> None:
+    """Not the event `do_orm_execute`: any listener makes SQLAlchemy prepare each query twice."""
+    init(context, *args, **kwargs)
+    _set_overwrites(context.session, bool(context.populate_existing))
+
+
+@around(Session, "_identity_lookup")
+def _on_lookup(look_up: Callable[..., Any], session: Session, /, *args: Any, **kwargs: Any) -> Any:
+    """`session.get` and a lazy many-to-one take the object as it is, whatever the last query did."""
+    _set_overwrites(session, False)
+    return look_up(session, *args, **kwargs)
+
+
+def _watch_identity_maps(cls: Any) -> None:
+    """Both a lookup and each row of a result ask here for the object, and no event tells of it."""
+    get, current_frame = cls.get, FRAME.get
+
+    def get_and_note(identity_map: Any, key: object, default: object = None) -> Any:
+        found = get(identity_map, key, default)
+        if (frame := current_frame()) is not None and (frame.load or frame.outer) and is_in_a_load():
+            if (reads := vars(identity_map).get(_READS)) is not None:
+                reads.note(identity_map, key, found)
+            elif found is not None:  # The session is older than the hooks.
+                doubt_loads(always)
+        return found
+
+    cls.get = get_and_note
+
+
+_watch_identity_maps(type(Session().identity_map))

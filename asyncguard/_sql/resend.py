@@ -1,0 +1,56 @@
+"""Sends a transaction's invalidations again, from inside SQLAlchemy's `commit`."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from sqlalchemy import Dialect
+from sqlalchemy.util import await_only
+
+from asyncguard._core.store import Change
+from asyncguard._core.transactions import TRANSACTIONS, Sender
+from asyncguard._sync.portal import PORTAL
+
+logger = logging.getLogger("asyncguard")
+
+T = TypeVar("T")
+
+_MOST_CHANGES = 100_000
+
+
+class Unsent(dict[Sender, dict[Change, None]]):
+    """The changes that wait for a commit. Past a limit, each stands for all those like it."""
+
+    def add(self, send: Sender, changes: Iterable[Change]) -> None:
+        kept = self.setdefault(send, {})
+        for change in changes:
+            kept[change if change in kept or len(kept) < _MOST_CHANGES else change.widened()] = None
+
+    def send(self, dialect: Dialect) -> None:
+        async def send_once(send: Sender, changes: list[Change]) -> None:
+            entered = TRANSACTIONS.set(())  # or each open one would send them again
+            try:
+                await send(changes)
+            finally:
+                TRANSACTIONS.reset(entered)
+
+        # Each in its turn, even if the wait for an earlier one is cancelled.
+        if self:
+            send, changes = self.popitem()
+            try:
+                wait_for(dialect, lambda: send_once(send, [*changes]))
+            finally:
+                self.send(dialect)
+
+
+def wait_for(dialect: Dialect, begin: Callable[[], Awaitable[T]]) -> T | None:
+    """Await the cache from SQLAlchemy's synchronous code. Its trouble must not pass for the database's."""
+
+    async def work() -> T | None:
+        try:
+            return await begin()
+        except Exception:
+            logger.exception("the cache could not be told of a transaction")
+            return None
+
+    return await_only(work()) if dialect.is_async else PORTAL.run(work())
