@@ -23,7 +23,16 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.stats import FILTER, MEMORY
 from asyncguard._core.store import Verdict
-from asyncguard._core.tags import ANYTHING, Tags, family_of, filter_tag, is_data, key_tag, table_of
+from asyncguard._core.tags import (
+    ANYTHING,
+    Tags,
+    family_of,
+    filter_tag,
+    is_data,
+    key_tag,
+    table_of,
+    whole_table,
+)
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.together import together
 from asyncguard._core.variants import Terms, home_of
@@ -84,20 +93,32 @@ class Dependencies(Struct, eq=False):
         """Whether the loader has seen what others cannot, such as a row that is not committed."""
         return self._doubts is not None and True in [doubt() for doubt in list(self._doubts)]
 
+    @property
+    def _most_tags(self) -> int:
+        return _MOST_TAGS_IN_A_BATCH if self._is_batch else _MOST_TAGS
+
     def add_doubt(self, is_private: Callable[[], bool]) -> None:
         if self._doubts is None:
             self._doubts = {}
         self._doubts[is_private] = None
 
     def lacks(self, tags: Iterable[str]) -> Tags:
-        return tuple(tag for tag in tags if tag not in self._reads)
+        """The data tags to take before these are read. A table stands for its rows if those are too many.
+
+        So a load of thousands of statements asks the store for a bounded number of tokens.
+        """
+        reads = self._reads
+        new = [tag for tag in tags if tag not in reads and whole_table(tag) not in reads]
+        if len(reads) + len(new) > self._most_tags:
+            return tuple(dict.fromkeys(map(whole_table, new)))
+        return tuple(new)
 
     def add_data(self, tags: Tags, tokens: list[bytes] | None) -> None:
         """The loader is about to read the tables or rows of these tags, which have these tokens now."""
         tiers = self._tiers
         self._end_by(tiers.memory.history.settles_at(tags, tiers.clock.now()))
         for tag, token in zip(tags, tokens or [b""] * len(tags), strict=True):
-            self._reads.setdefault(tag, _Read("", "", (tag,), token, None))
+            self._note(tag, _Read("", "", (tag,), token, None))
             if token and (settles_at := tiers.store.settles_at(token)) > tiers.clock.now():
                 self._end_by(settles_at)
 
@@ -196,6 +217,9 @@ class Dependencies(Struct, eq=False):
             self.ends_at = time
 
     def _note(self, entry_id: str, read: _Read) -> None:
+        if not read.key and self._reads.setdefault(entry_id, read).tokens != read.tokens:
+            # We read a table; B writes to it; an inner load reads it. Both tokens count, and so neither.
+            entry_id += " again"
         self._reads[entry_id] = read
         if self.has_tokens and read.entry_id:
             # Soon and not at the end, when an inner entry with a short ttl would be gone.
@@ -239,7 +263,7 @@ class Dependencies(Struct, eq=False):
 
     def _families(self, tags: set[str]) -> list[str]:
         """What stands in for the tags, if they are too many."""
-        most = _MOST_TAGS_IN_A_BATCH if self._is_batch else _MOST_TAGS
+        most = self._most_tags
         if len(tags) <= most:
             return []
         families = sorted(set(map(family_of, tags)))

@@ -72,6 +72,11 @@ def is_data(tag: str) -> bool:
     return tag[:1] == "$"
 
 
+def whole_table(tag: str) -> str:
+    """The data tag that every write invalidates which invalidates this one."""
+    return tag.partition(":")[0]
+
+
 def table_of(tag: str) -> str:
     return {"": "the schema", "*": "any table"}.get(name := tag[1:].partition(":")[0]) or unquote(name)
 
@@ -93,7 +98,7 @@ def family_of(tag: str) -> str:
     if kind == "*" or kind == "@":
         return "~" + unsplit(tag)
     if kind == "$":
-        return "~" + tag.partition(":")[0]
+        return "~" + whole_table(tag)
     found = _FAMILY.match(tag[1:] if kind == "#" else tag[1:].replace("%3A", ":"))
     return f"~{kind}{found[0] if found else ''}"
 

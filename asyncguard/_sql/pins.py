@@ -1,38 +1,22 @@
-"""Which rows of a table can affect a query: those whose pinned column equals one of a few values."""
+"""Which rows of a table can affect a query: those whose pinned column equals one of a few values.
 
+A *fact* says that, in each row that one level of the query lets through, a column has one of some values or
+is NULL. Facts begin at comparisons with constants and parameters, and spread along equalities of columns.
+"""
+
+import string
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 from sqlglot import exp
 
 from asyncguard._sql.schema import Kind, Schema, Table
+from asyncguard._sql.terms import Term, term_of
 
-PARAMETER = "asyncguard_parameter_"
-
-_CASTS: dict[str, Kind] = {
-    "BIGINT": "integer",
-    "INT": "integer",
-    "SMALLINT": "integer",
-    "TEXT": "text",
-    "UUID": "uuid",
-    "VARCHAR": "text",
-}
-
-
-class Term(NamedTuple):
-    """A constant or a parameter."""
-
-    constant: object = None
-    parameter: int | None = None
-    length: int | None = None  # a cast to `varchar(5)` cuts a longer text
-    is_array: bool = False
-
-    def values(self, places: Sequence[int | str], parameters: Any) -> Sequence[object]:
-        value = self.constant if self.parameter is None else parameters[places[self.parameter]]
-        if self.is_array:
-            return value if isinstance(value, list) else [None]
-        return [value[: self.length] if self.length and isinstance(value, str) else value]
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_AFTER_FROM = ("expressions", "where", "having", "order")  # the clauses that see the rows of FROM
 
 
 class Pin(NamedTuple):
@@ -42,98 +26,166 @@ class Pin(NamedTuple):
     terms: tuple[Term, ...]
 
 
-class _Source(NamedTuple):
-    node: Any
-    table: Table
+class _Fact(NamedTuple):
+    kind: Kind
+    terms: tuple[Term, ...]
+
+
+_Column: TypeAlias = tuple[str, str]  # an alias, and a name
+_Facts: TypeAlias = dict[_Column, _Fact]
 
 
 def name_of(identifier: Any, schema: Schema) -> str:
     name: str = identifier.name
-    return name if identifier.args.get("quoted") and schema.dialect == "postgres" else name.lower()
+    if schema.dialect == "sqlite":
+        return name.lower()
+    return name if identifier.args.get("quoted") else name.translate(_ASCII_LOWER)
 
 
-def pins_in(tree: Any, schema: Schema, ctes: Container[str]) -> dict[int, Pin]:
+def pins_in(tree: Any, schema: Schema, table_of: Callable[[Any], Table | None]) -> dict[int, Pin]:
     """By the `id` of the table's node."""
-    found: dict[int, Pin] = {}
+    levels: dict[int, _Level] = {}
     for select in tree.find_all(exp.Select):
-        found |= _Select(select, schema, ctes).pins()
-    return found
+        levels[id(select)] = _Level(select, schema, table_of, levels)
+    return {node: pin for level in levels.values() for node, pin in level.pins()}
 
 
-class _Select:
-    """One level of a query. Only its own WHERE and ON can pin the tables of its own FROM."""
+class _Level:
+    """One SELECT. Only its own WHERE and ON can pin the tables of its own FROM."""
 
-    def __init__(self, select: Any, schema: Schema, ctes: Container[str]) -> None:
-        self._select, self._schema = select, schema
+    def __init__(
+        self,
+        select: Any,
+        schema: Schema,
+        table_of: Callable[[Any], Table | None],
+        levels: dict[int, "_Level"],
+    ) -> None:
+        self._select, self._schema, self._levels = select, schema, levels
         self._joins = select.args.get("joins") or []
-        clauses = [
-            *(child for child in select.iter_expressions() if isinstance(child, exp.From)),
-            *self._joins,
+        clauses = [each for each in select.iter_expressions() if isinstance(each, exp.From)] + self._joins
+        items = [item for clause in clauses for item in _items(clause.this)]
+        self._names = Counter(item.alias_or_name.lower() for item in items)
+        self._items = {
+            alias: item
+            for item in items
+            if (alias := self._alias(item))
+            and self._names[alias.lower()] == 1
+            and not item.alias_column_names
+        }
+        self._tables = {alias: table for alias, item in self._items.items() if (table := table_of(item))}
+
+    def pins(self) -> Iterator[tuple[int, Pin]]:
+        for alias, table in self._tables.items():
+            if (
+                column := next((name for name in table.pins if (alias, name) in self._facts), None)
+            ) is not None:
+                yield id(self._items[alias]), Pin(table.name, column, *self._facts[alias, column])
+
+    @cached_property
+    def _facts(self) -> _Facts:
+        facts = dict(self._facts_of_subqueries())
+        comparisons = [
+            (column, rights)
+            for condition, aliases in self._conditions()
+            for left, rights in _comparisons(condition)
+            if (column := self._column(left)) and column[0] in aliases and self._kind(column)
         ]
-        aliases = Counter(clause.this.alias_or_name.lower() for clause in clauses)
-        self._is_alone = len(clauses) == 1 and not clauses[0].this.args.get("joins")
-        self._sources = {
-            self._alias(node): _Source(node, table)
-            for node in (clause.this for clause in clauses)
-            if (table := self._table(node, ctes)) is not None and aliases[node.alias_or_name.lower()] == 1
-        }
+        while found := {
+            column: fact
+            for column, rights in comparisons
+            if column not in facts and (fact := self._fact_from(rights, self._kind(column), facts))
+        }:
+            facts |= found
+        return facts
 
-    def pins(self) -> dict[int, Pin]:
-        where = self._select.args.get("where")
-        known = dict(self._equalities(where.this, {})) if where and self._sources else {}
-        pinned = dict(known)
+    def _conditions(self) -> Iterator[tuple[Any, set[str]]]:
+        """Each with the aliases whose rows count for nothing if they fail it."""
+        if where := self._select.args.get("where"):
+            yield where.this, set(self._tables)
+        # A RIGHT or FULL join keeps rows that fail an ON. And an ON does not see every table of its level,
+        # so a name in it may be that of an outer one.
+        if any(join.side not in ("", "LEFT") for join in self._joins) or self._hides_a_name():
+            return
         for join in self._joins:
-            # A RIGHT or FULL join keeps the rows that fail its ON.
-            if (on := join.args.get("on")) and join.side in ("", "LEFT") and isinstance(join.this, exp.Table):
-                own = self._alias(join.this)
-                pinned |= {column: terms for column, terms in self._equalities(on, known) if column[0] == own}
-        return {
-            id(node): pin
-            for alias, (node, table) in self._sources.items()
-            if (pin := _best(table, alias, pinned)) is not None
-        }
+            if on := join.args.get("on"):
+                yield on, set(map(self._alias, _items(join.this)) if join.side else self._tables)
 
-    def _table(self, node: Any, ctes: Container[str]) -> Table | None:
-        if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
-            return None
-        name, alias = name_of(node.this, self._schema), node.args.get("alias")
-        is_renamed = alias is not None and alias.columns
-        return None if is_renamed or name in ctes else self._schema.tables.get(name)
+    def _hides_a_name(self) -> bool:
+        select = self._select
+        while (select := select.parent_select) is not None:
+            if self._names.keys() & self._levels[id(select)]._names.keys():
+                return True
+        return False
 
-    def _alias(self, node: Any) -> str:
-        alias = node.args.get("alias")
-        return name_of(alias.this if alias is not None and alias.this else node.this, self._schema)
+    def _fact_from(self, rights: list[Any], kind: Kind | None, facts: _Facts) -> _Fact | None:
+        terms: list[Term] = []
+        for node in rights:
+            if kind and (term := term_of(node, kind, self._schema.dialect)):
+                terms.append(term)
+            elif (fact := self._known(node, facts)) and fact.kind == kind:
+                terms += fact.terms
+            else:
+                return None
+        return _Fact(kind, tuple(dict.fromkeys(terms))) if kind else None
 
-    def _equalities(
-        self, condition: Any, known: dict[tuple[str, str], tuple[Term, ...]]
-    ) -> Iterator[tuple[tuple[str, str], tuple[Term, ...]]]:
-        """A column may also equal a `known` one, as in `ON tags.post_id = posts.id WHERE posts.id = 5`."""
-        for left, rights in _comparisons(condition):
-            if (column := self._column(left)) is None:
-                continue
-            kind, other = self._kind(column), self._column(rights[0])
-            if len(rights) == 1 and other in known and self._kind(other) == kind:
-                yield column, known[other]
-            elif len(terms := [term for each in rights if (term := _term(each, kind))]) == len(rights):
-                yield column, tuple(terms)
+    def _known(self, node: Any, facts: _Facts) -> _Fact | None:
+        if column := self._column(node):
+            return facts.get(column)
+        # As in `SELECT (SELECT count(*) FROM posts WHERE posts.user_id = users.id) FROM users WHERE id = 5`.
+        is_outer = (
+            isinstance(node, exp.Column) and node.table and not {"", node.table.lower()} & self._names.keys()
+        )
+        return outer._known(node, outer._facts) if is_outer and (outer := self._outer()) else None
 
-    def _column(self, node: Any) -> tuple[str, str] | None:
-        """The alias and the name, if it is a pinned column of this level."""
+    def _outer(self) -> "_Level | None":
+        """The level for whose rows this one is run."""
+        node = self._select
+        while node.parent is not None and not isinstance(node.parent, exp.Select | exp.With):
+            node = node.parent
+        return self._levels.get(id(node.parent)) if node.arg_key in _AFTER_FROM else None
+
+    def _facts_of_subqueries(self) -> Iterator[tuple[_Column, _Fact]]:
+        """The ORM joins to `(SELECT users.id AS users_id FROM users WHERE users.id = 5 LIMIT 1) AS anon`."""
+        for alias, item in self._items.items():
+            if isinstance(item, exp.Subquery) and (inner := self._levels.get(id(item.this))):
+                outputs = item.this.expressions
+                names = Counter(each.alias_or_name.lower() for each in outputs)
+                for each in outputs if "*" not in names else ():
+                    name = each.args.get("alias") or each.this
+                    fact = (column := inner._column(each.unalias())) and inner._facts.get(column)
+                    if fact and names[name.name.lower()] == 1:
+                        yield (alias, name_of(name, self._schema)), fact
+
+    def _column(self, node: Any) -> _Column | None:
+        """If it is surely one of this level."""
         if not isinstance(node, exp.Column) or not isinstance(node.this, exp.Identifier):
             return None
-        qualifier, name = node.args.get("table"), name_of(node.this, self._schema)
-        if qualifier is None and not self._is_alone:
+        if qualifier := node.args.get("table"):
+            alias = name_of(qualifier, self._schema)
+        else:
+            alias = next(iter(self._items), "") if self._names.total() == 1 else ""
+        if (item := self._items.get(alias)) is None:
             return None
-        alias = next(iter(self._sources), "") if qualifier is None else name_of(qualifier, self._schema)
-        return (alias, name) if alias in self._sources and name in self._sources[alias].table.pins else None
+        # `archive.users.id` may be an outer level's, though this one has a `users` too.
+        is_ours = not node.db or (not item.alias and node.args["db"] == item.args.get("db"))
+        return (alias, name_of(node.this, self._schema)) if is_ours else None
 
-    def _kind(self, column: tuple[str, str]) -> Kind:
-        return self._sources[column[0]].table.pins[column[1]]
+    def _kind(self, column: _Column) -> Kind | None:
+        return table.pins.get(column[1]) if (table := self._tables.get(column[0])) else None
+
+    def _alias(self, item: Any) -> str:
+        name = alias.this if (alias := item.args.get("alias")) else item.this
+        return name_of(name, self._schema) if isinstance(name, exp.Identifier) else ""
 
 
-def _best(table: Table, alias: str, pinned: dict[tuple[str, str], tuple[Term, ...]]) -> Pin | None:
-    column = next((column for column in table.pins if (alias, column) in pinned), None)
-    return None if column is None else Pin(table.name, column, table.pins[column], pinned[alias, column])
+def _items(node: Any) -> Iterator[Any]:
+    """The tables, subqueries and functions of one clause, which may have joins within it."""
+    if isinstance(node, exp.Subquery) and not node.alias and isinstance(node.this, exp.Table | exp.Subquery):
+        yield from _items(node.this)
+    else:
+        yield node
+    for join in node.args.get("joins") or ():
+        yield from _items(join.this)
 
 
 def _comparisons(condition: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -147,29 +199,3 @@ def _comparisons(condition: Any) -> Iterator[tuple[Any, list[Any]]]:
             yield from ((node.left, [node.right]), (node.right, [node.left]))
         elif isinstance(node, exp.In) and node.expressions and not node.args.get("negate"):
             yield node.this, node.expressions
-
-
-def _term(node: Any, kind: Kind) -> Term | None:
-    """None unless the database compares it with a column of this kind just as it is."""
-    length = None
-    if is_array := isinstance(node, exp.Any):
-        node = node.this.unnest()
-    if isinstance(node, exp.Cast):
-        to = node.to.expressions[0] if is_array and node.to.expressions else node.to
-        if _CASTS.get(getattr(to.this, "name", "")) != kind or (is_array and to.expressions):
-            return None
-        length, node = int(to.expressions[0].name) if to.expressions else None, node.this
-    if isinstance(node, exp.Column) and not node.table and node.name.startswith(PARAMETER):
-        return Term(parameter=int(node.name.removeprefix(PARAMETER)), length=length, is_array=is_array)
-    return None if is_array else _constant(node, length)
-
-
-def _constant(node: Any, length: int | None) -> Term | None:
-    if not isinstance(node, exp.Literal):
-        return None
-    if not node.is_string:
-        return Term(int(node.name)) if node.is_int else None
-    # The driver or the database may read these in another way than the parser has.
-    return (
-        None if any(each in node.name for each in ("%", "\\", PARAMETER)) else Term(node.name, length=length)
-    )

@@ -4,35 +4,31 @@ Equality on a pinned column gives row tags, any other use of a table gives its t
 understood gives the tag of every write. So a mistake in the direction of doubt costs only hits.
 """
 
-import itertools
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-import sqlglot
 from sqlglot import exp
 
-from asyncguard._sql.pins import PARAMETER, Pin, name_of, pins_in
-from asyncguard._sql.schema import Schema, as_reported
+from asyncguard._sql.parsing import Parsed, Place, parse, shape_of
+from asyncguard._sql.pins import Pin, name_of, pins_in
+from asyncguard._sql.schema import Schema, Table, as_reported
 from asyncguard._sql.statements import classify, code_of
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
 
-_LONGEST_STATEMENT = 100_000  # characters. Parsing takes about 5 microseconds for each.
-_MOST_VALUES = 64  # in one `IN`. More stand for the table.
+_LONGEST_STATEMENT = 2_000_000  # characters: enough for the 32,767 parameters that asyncpg takes
+_LONGEST_PARSED = 30_000  # with each list of parameters as one. It blocks the event loop meanwhile.
+_MOST_VALUES = 100  # for one table of one statement. More stand for the table.
 _DEEPEST_VIEW = 20
 _READS_NOTHING = re.compile(
     r"\s*+(?:begin|commit|pragma|release|reset|rollback|savepoint|set|show)\b[^;]*+;?\s*+$"
 )
 _QUERY = re.compile(r"[\s(]*+(?:select|values|with)\b")
-_QUOTED = r"""--[^\n]*+|/\*.*?\*/|'[^']*+'|"[^"]*+"|`[^`]*+`"""
-_PLACEHOLDERS = {
-    "numeric_dollar": re.compile(_QUOTED + r"|\$(?P<name>\d++)", re.DOTALL),
-    "pyformat": re.compile(_QUOTED + r"|%%|%(?:\((?P<name>[^)]++)\))?s", re.DOTALL),
-    "qmark": re.compile(_QUOTED + r"|\[[^\]]*+\]|\?(?P<name>\d++)?", re.DOTALL),
-}
-_LONE_WORD = re.compile(r'(?<![\w."])(?<!\bas )"?(\w++)"?+(?!\.)')
-_CALLED = re.compile(r'(\w++)"?\s*+\(')
+_WORD = re.compile(r"[\w$]++")
+_SYNTAX = ("all", "grouping", "row", "some")  # that the parser takes for functions
+_PLAIN_IN_SQLITE = ("generate_series", "json_each", "json_tree", "jsonb_each", "jsonb_tree")
 
 
 class Reading(NamedTuple):
@@ -40,8 +36,8 @@ class Reading(NamedTuple):
 
     tags: frozenset[str] = frozenset()
     pins: tuple[Pin, ...] = ()
-    places: tuple[int | str, ...] = ()  # where the driver finds each parameter
     unwatched: frozenset[str] = frozenset()
+    places: tuple[tuple[Place, ...], ...] = ()
 
     def tags_for(self, parameters: Any) -> set[str]:
         tags = set(self.tags)
@@ -54,10 +50,14 @@ class Reading(NamedTuple):
             values = [value for term in pin.terms for value in term.values(self.places, parameters)]
         except (LookupError, TypeError):  # as for the list of an `executemany`
             return None
-        texts = [as_reported(pin.kind, value) for value in values[: _MOST_VALUES + 1]]
-        if len(texts) > _MOST_VALUES or None in texts:
+        if len(values) > _MOST_VALUES:
             return None
-        return [bulk_tag(pin.table), *(row_tag(pin.table, pin.column, text or "") for text in texts)]
+        tags = [bulk_tag(pin.table)]
+        for value in values:
+            if (text := as_reported(pin.kind, value)) is None:
+                return None
+            tags.append(row_tag(pin.table, pin.column, text))
+        return tags
 
 
 _UNKNOWN = Reading(frozenset({SCHEMA, ANY_WRITE}))
@@ -68,51 +68,99 @@ class Reader:
 
     def __init__(self, schema: Schema, paramstyle: str) -> None:
         self.schema = schema
-        self._placeholder = _PLACEHOLDERS["pyformat" if paramstyle == "format" else paramstyle]
-        self._remembered = lru_cache(maxsize=2048)(self._read)
+        self._paramstyle = paramstyle
+        self._by_text = lru_cache(maxsize=1024)(self._read)
+        self._by_shape = lru_cache(maxsize=1024)(self._read_shape)
 
     def read(self, sql: str) -> Reading:
-        return _UNKNOWN if len(sql) > _LONGEST_STATEMENT else self._remembered(sql)
+        return self._by_text(sql) if len(sql) <= _LONGEST_PARSED else self._read(sql)
 
-    def _read(self, sql: str, depth: int = 0) -> Reading:
-        code = code_of(sql)
+    def _read(self, sql: str) -> Reading:
+        if len(sql) > _LONGEST_STATEMENT:
+            return self._unknown(sql)
+        text, places = shape_of(sql, self._paramstyle)
+        return self._query(text, 0)._replace(places=places)
+
+    def _query(self, text: str, depth: int) -> Reading:
+        if depth > _DEEPEST_VIEW:
+            return _UNKNOWN
+        is_kept = depth or len(text) <= _LONGEST_PARSED  # the schema holds a view's text anyway
+        return self._by_shape(text, depth) if is_kept else self._unknown(text)
+
+    def _read_shape(self, text: str, depth: int) -> Reading:
+        code = code_of(text)
         if _READS_NOTHING.match(code):
             return Reading()
-        if not _QUERY.match(code) or classify(sql).writes or depth > _DEEPEST_VIEW:
-            return _UNKNOWN
-        text, places = (sql, ()) if depth else self._named(sql)
+        is_query = len(text) <= _LONGEST_PARSED and _QUERY.match(code) and not classify(text).writes
+        if not is_query or (parsed := parse(text, self.schema.dialect)) is None:
+            return self._unknown(text, depth)
         try:
-            trees = [tree for tree in sqlglot.parse(text, read=self.schema.dialect) if tree is not None]
-        except (sqlglot.errors.SqlglotError, RecursionError):
-            return _UNKNOWN
-        if len(trees) != 1 or trees[0].find(exp.Command):
-            return _UNKNOWN
-        parts = list(self._parts(trees[0], text, depth))
-        return Reading(
-            frozenset({SCHEMA}).union(*(part.tags for part in parts)),
-            tuple(pin for part in parts for pin in part.pins),
-            places,
-            frozenset[str]().union(*(part.unwatched for part in parts)),
-        )
+            return _joined(list(self._parts(parsed, depth)))
+        except (RecursionError, ValueError):  # too deep for us, or not SQL that the database will take
+            return self._unknown(text, depth)
 
-    def _parts(self, tree: Any, text: str, depth: int) -> Iterator[Reading]:
-        schema = self.schema
-        if self._calls_unknown_functions(tree, text):
+    def _unknown(self, text: str, depth: int = 0) -> Reading:
+        """Not even the tag of every write covers a table with no trigger, so look for their names."""
+        if not (schema := self.schema).unwatched:
+            return _UNKNOWN
+        words = set(_WORD.findall(text.lower()))
+        names = [
+            name
+            for name in (*schema.unwatched, *schema.views)
+            if words.issuperset(_WORD.findall(name.lower()))
+        ]
+        return _joined([_UNKNOWN, *(self._whole(name, depth) for name in names)])
+
+    def _parts(self, parsed: Parsed, depth: int) -> Iterator[Reading]:
+        schema, tree = self.schema, parsed.tree
+        if self._calls_unknown_functions(parsed):
             yield _UNKNOWN
-        named = {name_of(cte.args["alias"].this, schema) for cte in tree.find_all(exp.CTE)}
-        pins = {} if depth else pins_in(tree, schema, named)
-        seen = set()
-        for table in tree.find_all(exp.Table):
-            if isinstance(table.this, exp.Identifier):  # and not a function, such as `unnest`
-                seen.add(name := name_of(table.this, schema))
-                if (pin := pins.get(id(table))) is not None:
-                    yield Reading(pins=(pin,))
-                elif name not in named or name in schema.tables or name in schema.views or table.db:
-                    yield self._whole(name, depth)
-        # The parser takes some relations for columns, as in SQLite's `id IN banned`.
-        for word in set(_LONE_WORD.findall(text.lower())) - seen:
-            if word in schema.tables or word in schema.views:
-                yield self._whole(word, depth)
+        pins = pins_in(tree, schema, self._table)
+        for node in tree.find_all(exp.Table):
+            if id(node) in pins:
+                yield Reading(pins=(pins[id(node)],))
+            else:
+                yield self._relation(node, node.this, node.db, depth)
+        for node in tree.find_all(exp.In) if schema.dialect == "sqlite" else ():
+            if isinstance(other := node.args.get("field"), exp.Column):  # `id IN banned`
+                yield self._relation(node, other.this, other.table, depth)
+            elif other is not None:
+                yield _UNKNOWN
+
+    def _relation(self, node: Any, name: Any, db: str, depth: int) -> Reading:
+        if not isinstance(name, exp.Identifier):
+            # In SQLite, `docs('word')` reads a virtual table. PostgreSQL's functions are in its catalog.
+            is_virtual = isinstance(name, exp.Anonymous) and name.name.lower() not in _PLAIN_IN_SQLITE
+            return _UNKNOWN if is_virtual and self.schema.dialect == "sqlite" else Reading()
+        if self._is_attached(db):
+            return Reading(unwatched=frozenset({f"{db}.{name.name}"}))
+        name = name_of(name, self.schema)
+        return Reading() if not db and self._is_cte(node, name) else self._whole(name, depth)
+
+    def _table(self, node: Any) -> Table | None:
+        if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
+            return None
+        name = name_of(node.this, self.schema)
+        is_other = self._is_attached(node.db) if node.db else self._is_cte(node, name)
+        return None if is_other else self.schema.tables.get(name)
+
+    def _is_attached(self, db: str) -> bool:
+        return self.schema.dialect == "sqlite" and db.lower() not in ("", "main")
+
+    def _is_cte(self, node: Any, name: str) -> bool:
+        """In PostgreSQL, `WITH users AS (SELECT * FROM users)` reads the table."""
+        child = None
+        while node is not None:
+            for clause in node.iter_expressions() if isinstance(node, exp.Query) else ():
+                if isinstance(clause, exp.With) and name in self._visible(clause, child):
+                    return True
+            child, node = node if isinstance(node, exp.CTE) else child, node.parent
+        return False
+
+    def _visible(self, clause: Any, inside: Any) -> list[str]:
+        sees_all = clause.args.get("recursive") or self.schema.dialect == "sqlite"
+        ctes = takewhile(lambda cte: sees_all or cte is not inside, clause.expressions)
+        return [name_of(cte.args["alias"].this, self.schema) for cte in ctes]
 
     def _whole(self, name: str, depth: int) -> Reading:
         schema = self.schema
@@ -120,27 +168,22 @@ class Reader:
             return Reading(unwatched=frozenset({name}))
         if name in schema.tables:
             return Reading(frozenset({table_tag(schema.tables[name].name)}))
-        return self._remembered(schema.views[name], depth + 1) if name in schema.views else _UNKNOWN
+        return self._query(schema.views[name], depth + 1) if name in schema.views else _UNKNOWN
 
-    def _calls_unknown_functions(self, tree: Any, text: str) -> bool:
-        # By their names in the text too: the parser knows the functions of many databases, and renames them.
-        if not self.schema.reading_functions.isdisjoint(_CALLED.findall(text.lower())):
+    def _calls_unknown_functions(self, parsed: Parsed) -> bool:
+        schema = self.schema
+        if parsed.called & schema.reading_functions or parsed.fields & schema.row_functions:
             return True
-        plain = self.schema.plain_functions
-        return plain is not None and any(
-            call.name.lower() not in plain for call in tree.find_all(exp.Anonymous)
+        # It has been made since we read the catalog.
+        return (plain := schema.plain_functions) is not None and any(
+            (name := call.name.lower()) not in plain and name not in _SYNTAX
+            for call in parsed.tree.find_all(exp.Anonymous)
         )
 
-    def _named(self, sql: str) -> tuple[str, tuple[int | str, ...]]:
-        """Each placeholder becomes a name, which any dialect can parse."""
-        places: list[int | str] = []
-        positions = itertools.count()
 
-        def rename(found: re.Match[str]) -> str:
-            if found[0][0] not in "$%?" or found[0] == "%%":
-                return "%" if found[0] == "%%" else found[0]
-            name = found["name"]
-            places.append(next(positions) if name is None else name if found[0][0] == "%" else int(name) - 1)
-            return f" {PARAMETER}{len(places) - 1} "
-
-        return self._placeholder.sub(rename, sql), tuple(places)
+def _joined(parts: list[Reading]) -> Reading:
+    return Reading(
+        frozenset({SCHEMA}).union(*(part.tags for part in parts)),
+        tuple(dict.fromkeys(pin for part in parts for pin in part.pins)),
+        frozenset[str]().union(*(part.unwatched for part in parts)),
+    )

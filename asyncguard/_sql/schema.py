@@ -34,6 +34,7 @@ class Schema:
     missing: Set[str] = field(default_factory=frozenset)  # those of them that `install` would cover
     reading_functions: Set[str] = field(default_factory=frozenset)  # that may read any table
     plain_functions: Set[str] | None = None  # that read none. None: all
+    row_functions: Set[str] = field(default_factory=frozenset)  # that `users.name` may call on a row
 
 
 def as_reported(kind: Kind, value: object) -> str | None:
@@ -41,8 +42,9 @@ def as_reported(kind: Kind, value: object) -> str | None:
     if kind == "text":
         return value[:LONGEST_VALUE] if type(value) is str and "\0" not in value else None
     if kind == "integer":
-        is_integer = type(value) is int or (type(value) is str and _INTEGER.fullmatch(value))
-        return str(int(str(value))) if is_integer else None
+        number = int(value) if type(value) is str and _INTEGER.fullmatch(value) else value
+        # SQLite keeps a larger one as a float, which other numbers equal too.
+        return str(number) if type(number) is int and abs(number) < 2**63 else None
     try:
         return str(UUID(str(value))) if isinstance(value, str | UUID) else None
     except ValueError:

@@ -234,7 +234,7 @@ class NestedHistory(History):
         site = CacheMiddleware(app, cache=cache, rules=[Rule("/page/{name}/{id:int}", **options)])
 
         async def page(name, id):
-            return Row(*json.loads(await _get(site, f"/page/{name}/{id}")))
+            return Row(*json.loads(await get(site, f"/page/{name}/{id}")))
 
         return {"card": card, "shelf": shelf, "page": page, "wide": wide}
 
@@ -278,7 +278,7 @@ async def _refresh(cache, function, *arguments):
     return stats.redis == "up" and not stats.queued
 
 
-async def _get(app, path):
+async def get(app, path):
     sent, incoming = [], asyncio.Queue()
     incoming.put_nowait({"type": "http.request"})
 

@@ -66,6 +66,9 @@ _FUNCTIONS = """
         (pronamespace <> 'pg_catalog'::regnamespace AND lanname NOT IN ('c', 'internal'))
         OR proname ~ '_to_xml|^(connectby|crosstab|dblink|lo_|ts_rewrite|ts_stat)'
     ) FROM pg_proc JOIN pg_language l ON l.oid = prolang GROUP BY 1"""
+_ROW_FUNCTIONS = """
+    SELECT lower(proname) FROM pg_proc JOIN pg_type t ON t.oid = proargtypes[0]
+    WHERE typtype IN ('c', 'p') AND pronargs - pronargdefaults <= 1"""
 
 
 class Relation(NamedTuple):
@@ -148,8 +151,12 @@ def _agreed(meanings: list[tuple[str, Table | str | None]]) -> dict[str, Table |
     return agreed
 
 
-def _functions(connection: Connection) -> tuple[set[str], set[str]]:
-    """Those that may read a table, and the rest."""
+def _functions(connection: Connection) -> tuple[set[str], set[str], set[str]]:
+    """Those that may read a table, the rest, and those of the first kind that take a row."""
     may_read = dict(map(tuple, rows(connection, _FUNCTIONS)))
     reading = {name for name in may_read if may_read[name]}
-    return reading, may_read.keys() - reading
+    return (
+        reading,
+        may_read.keys() - reading,
+        reading & {name for (name,) in rows(connection, _ROW_FUNCTIONS)},
+    )
