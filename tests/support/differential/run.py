@@ -50,7 +50,7 @@ class _Process:
         self._outside = engine_for(database_url)
         self._plan, self._own = Random(seed), Random(f"{seed}/{number}")
         self._round = 0
-        self._messages = site.cache.cached(key="round", ttl=3600, settle=0)(self._present_round)
+        self._messages = site.cache.cached(key="round", ttl=3600)(self._present_round)
         self._outcome = Outcome(Counter(), Counter(), [], {"message": [], "outside": []})
 
     async def run(self, reads):
