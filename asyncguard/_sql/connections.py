@@ -133,12 +133,14 @@ class Work:
         return self._is_dirty
 
     def _keeps_a_snapshot(self, connection: Connection) -> bool:
+        return not self.sees_each_commit(connection) and _is_pending(connection)
+
+    def sees_each_commit(self, connection: Connection) -> bool:
         level = (
             connection.get_execution_options().get("isolation_level") or connection.default_isolation_level
         )
         is_unknown = self._isolation_is_unknown or _ISOLATION_IS_UNKNOWN in connection.info
-        is_fresh = not is_unknown and str(level).upper().replace("_", " ") in _SEES_EACH_COMMIT
-        return not is_fresh and _is_pending(connection)
+        return not is_unknown and str(level).upper().replace("_", " ") in _SEES_EACH_COMMIT
 
 
 def work_of(connection: Connection) -> Work | None:

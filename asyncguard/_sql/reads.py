@@ -132,8 +132,6 @@ class Reader:
             # In SQLite, `docs('word')` reads a virtual table. PostgreSQL's functions are in its catalog.
             is_virtual = isinstance(name, exp.Anonymous) and name.name.lower() not in _PLAIN_IN_SQLITE
             return _UNKNOWN if is_virtual and self.schema.dialect == "sqlite" else Reading()
-        if self._is_attached(db):
-            return Reading(unwatched=frozenset({f"{db}.{name.name}"}))
         name = name_of(name, self.schema)
         return Reading() if not db and self._is_cte(node, name) else self._whole(name, depth)
 
@@ -141,11 +139,7 @@ class Reader:
         if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
             return None
         name = name_of(node.this, self.schema)
-        is_other = self._is_attached(node.db) if node.db else self._is_cte(node, name)
-        return None if is_other else self.schema.tables.get(name)
-
-    def _is_attached(self, db: str) -> bool:
-        return self.schema.dialect == "sqlite" and db.lower() not in ("", "main")
+        return None if not node.db and self._is_cte(node, name) else self.schema.tables.get(name)
 
     def _is_cte(self, node: Any, name: str) -> bool:
         """In PostgreSQL, `WITH users AS (SELECT * FROM users)` reads the table."""

@@ -25,6 +25,7 @@ from asyncguard._sql.postgres.notices import Postgres
 from asyncguard._sql.postgres.outbox import Outbox
 from asyncguard._sql.reads import Reader
 from asyncguard._sql.schema import Schema
+from asyncguard._sql.snapshots import Snapshots
 from asyncguard._sql.sqlite import Sqlite
 from asyncguard._sql.statements import classify
 from asyncguard._sql.tags import SCHEMA
@@ -59,8 +60,10 @@ class Watch:
             follower = Follower(primary, self._outbox, lambda: self._cache.tiers.store.identity)
             self._cache.on_open.append(lambda: follower.catch_up(self._start))
             self._cache.jobs.add(f"the follower of {primary.url}", follower.follow)
+        snapshots = Snapshots(self._tracked_load, lambda: self._reflected_at)
         for each in readers:
-            event.listen(each, "before_cursor_execute", self._before_read)
+            for listener in (snapshots.before_tags, self._before_read, snapshots.after_tags):
+                event.listen(each, "before_cursor_execute", listener)
         event.listen(primary, "before_cursor_execute", self._before_write)
 
     def __repr__(self) -> str:
@@ -96,12 +99,15 @@ class Watch:
 
     # Reads.
 
+    def _tracked_load(self) -> Running | None:
+        if FRAME.get() is None or (load := next(enclosing_loads(), None)) is None:
+            return None
+        return load if load.tiers is self._cache.tiers and load.request.policy.options.track else None
+
     def _before_read(
         self, connection: Connection, cursor: object, sql: str, parameters: Any, context: Any, many: bool
     ) -> None:
-        if FRAME.get() is None or (load := next(enclosing_loads(), None)) is None or _is_own(context):
-            return
-        if load.tiers is not self._cache.tiers or not load.request.policy.options.track:
+        if (load := self._tracked_load()) is None or _is_own(context):
             return
         while True:
             reading = self._reader_for(connection).read(sql)

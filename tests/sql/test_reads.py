@@ -63,7 +63,8 @@ WITH totals AS (SELECT * FROM totals) SELECT * FROM totals
 LOCKED = """
     SELECT coalesce(pg_partition_root(c.oid), c.oid)::regclass::text, relname::text FROM pg_locks
     JOIN pg_class c ON c.oid = relation
-    WHERE pid = pg_backend_pid() AND relkind IN ('r', 'p', 'm') AND relnamespace <> 'pg_catalog'::regnamespace"""
+    WHERE pid = pg_backend_pid() AND relkind IN ('r', 'p', 'm')
+        AND relnamespace <> 'pg_catalog'::regnamespace"""
 
 
 class Database:
@@ -114,7 +115,7 @@ class Database:
         return {tuple(row._mapping.items()) for row in self.connection.execute(table.select())}
 
     def write(self, random):
-        """Change one row. Gives its table and the tags of the change, which are worked out with no trigger."""
+        """Change one row. Gives its table and the tags of the change, worked out with no trigger."""
         table = random.choice(forum.Base.metadata.sorted_tables)
         before, key = self.rows(table), table.primary_key.columns[0]
         old, new = (forum.row_of(table, random.randint(1, 6), random) for _ in range(2))
@@ -224,7 +225,8 @@ def random_query(random, depth=0):
     if depth < 1 and random.random() < 0.3:
         b = f"(SELECT sum(a) + count(*) FROM ({random_query(random, 1)}) x)"
     elif depth < 1 and random.random() < 0.3:
-        b = f"(SELECT sum(score) FROM posts p WHERE {random_condition(random, ['p.user_id', *columns[:2]], 1)})"
+        condition = random_condition(random, ["p.user_id", *columns[:2]], 1)
+        b = f"(SELECT sum(score) FROM posts p WHERE {condition})"
     where = " AND ".join(random_condition(random, columns, depth) for _ in range(random.randint(1, 2)))
     return f"SELECT {a} AS a, {b} AS b FROM {' '.join(clauses)} WHERE {where}"
 
@@ -366,12 +368,6 @@ def test_a_percent_sign_counts_even_in_a_comment():
 )
 def test_a_table_with_no_trigger_is_found_even_where_the_parser_fails(sql):
     assert reader().read(sql).unwatched == {"bare"}
-
-
-def test_an_attached_database_is_not_watched():
-    assert reader("sqlite", "qmark").read("SELECT * FROM other.users WHERE id = 1").unwatched == {
-        "other.users"
-    }
 
 
 def test_lists_of_all_lengths_are_parsed_once(monkeypatch):

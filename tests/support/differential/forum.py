@@ -1,5 +1,7 @@
 """The tables. They have so few ids that most writes matter to some read."""
 
+# ruff: noqa: E501
+
 from uuid import UUID
 
 from sqlalchemy import Column, ForeignKey, String, Table, func, insert, select
