@@ -176,7 +176,7 @@ SELECT * FROM users WHERE id = ANY(CAST(:array AS int[]))
 SELECT * FROM public.users WHERE public.users.id = CAST(:id AS bigint)
 SELECT * FROM users WHERE name = CAST('u1 and more' AS varchar(2))
 SELECT * FROM ONLY users WHERE id = :id FOR SHARE
-SELECT $$it's$$, E'\'', id AS a$1 FROM users WHERE id = 1
+SELECT $$it's$$, id AS a$1 FROM users WHERE id = 1
 SELECT * FROM users, generate_series(1, 2), unnest(ARRAY[1, 2]) WHERE users.id = :id
 SELECT score FROM "Odd Tokens" WHERE "Id" = '00000000000000000000000000000001'
 [users]
@@ -198,6 +198,7 @@ SELECT total(:id)
 SELECT public."total"/**/(id) FROM users WHERE id = :id
 SELECT * FROM teams_over(:id)
 SELECT u.fame FROM users u WHERE id = :id
+SELECT E'\'', id FROM users WHERE id = :id
 TABLE users
 SELECT * FROM (TABLE users) u
 SELECT * FROM users WHERE id = 1 UNION TABLE users
@@ -218,7 +219,7 @@ SELECT * FROM 'users'
 SELECT * FROM users WHERE name = 'U1' COLLATE NOCASE
 SELECT * FROM users WHERE name = CAST('u1' AS varchar(1))
 SELECT * FROM users WHERE id = '2.0'
-SELECT * FROM users WHERE id IS :id
+SELECT * FROM users WHERE id IS 2
 SELECT * FROM users WHERE rowid = :id
 SELECT * FROM (SELECT *, id AS score FROM posts WHERE id = :id) p JOIN users u ON u.id = p.score
 SELECT * FROM (SELECT score AS a, id AS a FROM posts WHERE id = :id) p JOIN users u ON u.id = p.a
