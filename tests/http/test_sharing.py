@@ -293,3 +293,13 @@ async def test_a_catch_all_rule_cannot_read_the_pages_of_another_apps_rule(cache
     admin = CacheMiddleware(Origin(lambda request: PlainTextResponse("all")), cache, [Rule("/users", ttl=60)])
     public = CacheMiddleware(Origin(), cache, [Rule("/{path:path}", ttl=60)])
     assert [(await get(app, "/users")).text for app in (admin, public)] == ["all", "1"]
+
+
+@pytest.mark.parametrize("separator", [";", "; ", ";  ", ",", ", ", " ", "\t", "; ; ", " ;"])
+@pytest.mark.parametrize("end", ["", ";", "; "])
+async def test_a_session_is_found_after_any_separator(cache, separator, end):
+    app = CacheMiddleware(Origin(), cache, [Rule("/", ttl=60)], credentials=[])
+    outcomes = [
+        (await get(app, "/", {"cookie": f"a=1{separator}{name}=2{end}"})).outcome for name in ("b", "session")
+    ]
+    assert outcomes == ["fwd=uri-miss; stored", 'fwd=bypass; detail="header cookie"']

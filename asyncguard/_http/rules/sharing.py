@@ -36,6 +36,7 @@ _FORWARDED_NODE = re.compile(
 )
 # Some parsers also split at a space or a comma, and would find a session in "_ga=1 session=2".
 _COOKIE_NAME = re.compile(rb"(?:^|;)\s*+(=|[^;=]++)|(?<=[,\s])([\w.-]++)(?=\s*+=)")
+_SEPARATORS = b";, \t\n\r\f\v"
 _USUAL_CODINGS = re.compile(
     rb"(?:(?:br|compress|dc[bz]|deflate|gzip|identity|zstd|\*)(?: ?; ?q=[01](?:\.\d)?)?(?:, ?|\Z)){1,9}", re.I
 )
@@ -264,6 +265,10 @@ def _without_nodes(forwarded: bytes) -> bytes:
 
 
 def _cookie_names(header: bytes) -> list[bytes]:
+    pairs = header.split(b"; ")
+    if len(header) - len(header.translate(None, _SEPARATORS)) == 2 * (len(pairs) - 1):
+        # It has no other separator, as with most browsers. The pattern takes three times as long.
+        return [pair.partition(b"=")[0] for pair in pairs if pair]
     return [(first or further).rstrip() for first, further in _COOKIE_NAME.findall(header)]
 
 
