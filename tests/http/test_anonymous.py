@@ -188,6 +188,23 @@ async def test_a_request_id_in_the_state_is_not_replayed(cache):
         assert (await visit(app, state={"request_id": own})).text == own
 
 
+@pytest.mark.parametrize(
+    ("cookie", "credentials", "is_a_session"),
+    [
+        ("theme=dark", None, False),
+        ("session=1", None, True),
+        ("sid=0123456789abcdef", None, True),
+        ("layout=0123456789abcdef", ["cookie:sid"], False),
+    ],
+)
+async def test_only_a_session_cookie_makes_a_copy_one_users(cache, cookie, credentials, is_a_session):
+    app = site(
+        printing(lambda request: request.state.city), cache, {"credentials": credentials}, vary=["cookie"]
+    )
+    replies = [await visit(app, "/", {"cookie": cookie}, state={"city": city}) for city in ("Ulm", "Graz")]
+    assert replies[1].text == ("Ulm" if is_a_session else "Graz")
+
+
 @pytest.mark.parametrize("name", ["authorization", "x-token"])
 async def test_a_users_own_copy_may_show_that_users_state(cache, name):
     app = site(printing(lambda request: request.state.name), cache, {"credentials": ["x-token"]}, vary=[name])

@@ -40,6 +40,7 @@ _SEPARATORS = b";, \t\n\r\f\v"
 _USUAL_CODINGS = re.compile(
     rb"(?:(?:br|compress|dc[bz]|deflate|gzip|identity|zstd|\*)(?: ?; ?q=[01](?:\.\d)?)?(?:, ?|\Z)){1,9}", re.I
 )
+_SHORTEST_SESSION_ID = 16
 _DEFAULT_PORTS = {"http": b":80", "https": b":443"}
 
 
@@ -91,6 +92,7 @@ class Screen:
     ) -> None:
         self._vary = vary
         self._is_anonymous = is_anonymous
+        self._names_all_credentials = lists.names_all_credentials
         self._ignored_headers, self._ignored_cookies = (
             Names(lists.ignore_headers),
             Names(lists.ignore_cookies),
@@ -179,9 +181,7 @@ class Screen:
         """Whether a key holds a credential."""
         for name, value in keyed:
             if name == b"cookie":
-                is_one = any(
-                    self._cookie_kinds[each] in (CREDENTIAL, UNKNOWN) for each in _cookie_names(value)
-                )
+                is_one = any(map(self._may_be_a_session, _cookies(value)))
             elif name.startswith(ONE_COOKIE):
                 cookie = name.removeprefix(ONE_COOKIE)
                 is_one = cookie in known.CREDENTIAL_COOKIES or cookie in self._credential_cookies
@@ -190,6 +190,12 @@ class Screen:
             if is_one:
                 return True
         return False
+
+    def _may_be_a_session(self, cookie: Header) -> bool:
+        """Many visitors send the same `theme=dark`."""
+        kind = self._cookie_kinds[cookie[0]]
+        is_suspect = kind is UNKNOWN and not self._names_all_credentials
+        return kind is CREDENTIAL or (is_suspect and len(cookie[1]) >= _SHORTEST_SESSION_ID)
 
     def _sort_cookies(self, header: bytes, keyed: list[Header]) -> bytes | None:
         kinds, refused = self._cookie_kinds, self._refused
