@@ -125,13 +125,17 @@ async def test_with_no_ttl_a_page_without_what_is_personal_passes_verification(r
         lambda request: getattr(request.state, "city", None),
     ],
 )
-async def test_verification_does_not_take_its_own_client_for_a_difference(redis, ttl, read):
+async def test_verification_does_not_take_its_own_client_for_a_difference(redis, ttl, read, monkeypatch):
+    differences = []  # They are reported only after a pause.
+    monkeypatch.setattr("asyncguard._verify.check.judge_after_grace", lambda _, hit: differences.append(hit))
     async with Cache(redis.url, verify=1) as cache:
         app = site(origin := printing(read, **{"cache-control": "max-age=60"}), cache, ttl=ttl)
         await visit(app)
         reply = await visit(app, "/", {"cf-ipcity": "Ulm", "traceparent": TRACE}, state={"city": "Ulm"})
-        assert (reply.outcome, origin.calls > 1) == ("hit", True)
-        assert cache.stats().loaders["/{rest:path}"].mismatches == 0
+        assert (reply.outcome, differences) == ("hit", [])
+        origin.respond = lambda request: PlainTextResponse("changed")
+        await visit(app)
+        assert len(differences) == 1
 
 
 def with_state(app, make):
