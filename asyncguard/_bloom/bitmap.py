@@ -69,15 +69,16 @@ class LocalBitmap:
         self._bits: _Bits | None = None
         self._journal: deque[tuple[float, bytes]] = deque()
         self._unreplayed: deque[tuple[float, bytes]] | None = None  # during a build
+        self._is_build_void = False
         self._lock = threading.Lock()
 
     def may_contain(self, digest: bytes) -> bool:
-        if self._bits is None:
+        if (bits := self._bits) is None:
             self._on_due()
             return True
         if len(digest) == DIGEST_BYTES:
-            return self._bits.has(digest)
-        return any(map(self._bits.has, split_digests(digest)))
+            return bits.has(digest)
+        return any(map(bits.has, split_digests(digest)))
 
     def add(self, digests: bytes) -> None:
         addition = (monotonic(), digests)
@@ -88,8 +89,13 @@ class LocalBitmap:
                 self._unreplayed.append(addition)
             self._journal.append(addition)
             self._trim_journal()
-        if self._bits is not None and self._bits.header.counted > self._bits.header.capacity:
+        if (bits := self._bits) is not None and bits.header.counted > bits.header.capacity:
             self._on_due()
+
+    def drop(self) -> None:
+        """It lacks some ids, and so may a build that is under way."""
+        with self._lock:
+            self._bits, self._is_build_void = None, True
 
     async def check(self, digests: list[bytes]) -> Sequence[int]:
         return list(map(self.may_contain, digests))
@@ -104,7 +110,7 @@ class LocalBitmap:
             if self._unreplayed is not None:
                 return Refusal.BUSY
             self._trim_journal()
-            self._unreplayed = self._journal.copy()
+            self._unreplayed, self._is_build_void = self._journal.copy(), False
         return self
 
     # While it is being built, it is its own `Build`.
@@ -123,6 +129,8 @@ class LocalBitmap:
         assert unreplayed is not None
         while True:
             with self._lock:
+                if self._is_build_void:
+                    return False
                 replayed = 0
                 while unreplayed and replayed < _MEMBERS_PER_TURN:
                     digests = unreplayed.popleft()[1]

@@ -34,6 +34,8 @@ class Members(Protocol):
 
     def add(self, digests: bytes) -> None: ...
 
+    def drop(self) -> None: ...
+
 
 class NullLock:
     _FENCE = UnsharedFence(Verdict.LOCAL)
@@ -105,6 +107,8 @@ class NullStore:
         for change in changes:
             if change.kind == "members":
                 self._filters[change.name].add(change.digests)
+            elif change.kind == "filter":
+                self._filters[change.name].drop()
 
     async def knows(self, changes: Sequence[Change]) -> bool:
         return False
