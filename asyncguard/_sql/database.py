@@ -1,6 +1,5 @@
 """What `watch` needs of each kind of database."""
 
-from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from sqlalchemy import Connection
@@ -11,7 +10,10 @@ from asyncguard._sql.written import Report
 OWN = {"asyncguard_own": True}  # the execution options of our own statements, which no load has read
 
 Heard: TypeAlias = tuple[str | None, Report]  # with the id of its row in the outbox, if it has one
-Send: TypeAlias = Callable[[Sequence[Report]], bool]
+
+
+class NotReady(RuntimeError):
+    """The database answers, and lacks something that only the user can give it."""
 
 
 class Database(Protocol):

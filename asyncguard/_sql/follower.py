@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from hashlib import blake2b
+import threading
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import Connection, Engine, create_engine, event
 from sqlalchemy.util import greenlet_spawn
 
 from asyncguard._core.jobs import in_thread
+from asyncguard._sql.database import NotReady
 from asyncguard._sql.postgres.outbox import Outbox
 
 logger = logging.getLogger("asyncguard")
@@ -18,16 +18,16 @@ logger = logging.getLogger("asyncguard")
 T = TypeVar("T")
 
 _POLL = 0.2
+_PATIENCE = 20.0  # with a connection that has gone silent, as after a failover
 _MOST_TURNS_AT_START = 40
 
 
 class Follower:
     """It has a connection of its own, as the application's pool may be full just when it matters."""
 
-    def __init__(self, engine: Engine, outbox: Outbox, identity: Callable[[], str]) -> None:
+    def __init__(self, engine: Engine, outboxes: Sequence[Outbox]) -> None:
         self._engine = engine
-        self._outbox = outbox
-        self._identity = identity
+        self._outboxes = outboxes
 
     async def catch_up(self, check: Callable[[Connection], object]) -> None:
         """Before the application serves anything, which may have been written while nobody followed."""
@@ -41,10 +41,12 @@ class Follower:
         own = self._own_engine()
         try:
             await self._run(own, work)
-        except (OSError, SQLAlchemyError) as error:  # The database may come up later than the application.
+        except NotReady:
+            raise
+        except Exception as error:  # The database may come up later than the application.
             logger.warning("The watched database cannot be checked yet (%s)", _cause(error))
         finally:
-            await self._blocking(own.dispose)
+            await self._close(own)
 
     async def follow(self) -> None:
         own, is_failing = self._own_engine(), False
@@ -53,32 +55,50 @@ class Follower:
                 try:
                     has_more, is_failing = await self._run(own, self._take_turn), False
                 except Exception as error:
+                    if not threading.main_thread().is_alive():  # Python is exiting, and starts no thread.
+                        return
                     if not is_failing:
                         logger.warning("Writes by other programs are not seen for now (%s)", _cause(error))
                     has_more, is_failing = False, True
                 await asyncio.sleep(0 if has_more else _POLL)
         finally:
-            await self._blocking(own.dispose)
+            await self._close(own)
 
     def _take_turn(self, connection: Connection) -> bool:
-        return self._outbox.take_turn(
-            connection, blake2b(self._identity().encode(), digest_size=8).hexdigest()
-        )
+        have_more = [outbox.take_turn(connection) for outbox in self._outboxes]
+        return any(have_more)
+
+    async def _close(self, engine: Engine) -> None:
+        if engine.dialect.is_async:
+            await greenlet_spawn(engine.dispose)
+        else:
+            engine.dispose()
 
     def _own_engine(self) -> Engine:
-        engine = self._engine
-        options = {"isolation_level": "READ COMMITTED"}
-        return Engine(engine.pool.recreate(), engine.dialect, engine.url, execution_options=options)
+        """It connects as the application's does, but has a dialect of its own.
+
+        With a shared one, the application's first statement could run while we were still initialising it.
+        """
+        theirs = self._engine
+        options = {"creator": theirs.pool._creator, "isolation_level": "READ COMMITTED"}
+        if theirs.dialect.is_async:
+            from sqlalchemy.ext.asyncio import create_async_engine  # needs greenlet
+
+            own = create_async_engine(theirs.url, **options).sync_engine
+        else:
+            own = create_engine(theirs.url, **options)
+        for listener in theirs.pool.dispatch.connect.listeners:  # such as one that sets the role
+            if not str(getattr(listener, "__module__", "")).startswith("sqlalchemy."):
+                event.listen(own, "connect", listener)
+        return own
 
     async def _run(self, engine: Engine, work: Callable[[Connection], T]) -> T:
         def connected() -> T:
             with engine.connect() as connection:
                 return work(connection)
 
-        return await self._blocking(connected)
-
-    async def _blocking(self, work: Callable[[], T]) -> T:
-        return await (greenlet_spawn(work) if self._engine.dialect.is_async else in_thread(work))
+        async with asyncio.timeout(_PATIENCE):
+            return await (greenlet_spawn(connected) if engine.dialect.is_async else in_thread(connected))
 
 
 def _cause(error: Exception) -> str:

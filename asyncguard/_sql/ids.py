@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Column, Engine, Table, select
+from sqlalchemy import Column, Connection, Engine, Table, select
 
 from asyncguard._bloom.arithmetic import digests
 from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.scan import LiveSource
 from asyncguard._core.store import Change
+from asyncguard._sql.database import NotReady
 from asyncguard._sql.schema import Schema
 from asyncguard._sql.written import Report, new_values
 
@@ -27,19 +28,22 @@ class Ids(LiveSource):
         self._query = (
             select(expression).where(expression.is_not(None)).execution_options(yield_per=_ROWS_AT_ONCE)
         )
-        self._filters: list[Filter] = []
+        self.filters: list[Filter] = []
 
     def __call__(self) -> Iterator[Any] | AsyncIterator[Any]:
         return self._scan() if isinstance(self._engine, Engine) else self._scan_async()
 
     def feed(self, filter: Any) -> None:
-        self._filters.append(filter)
+        self.filters.append(filter)
 
     def check(self, schema: Schema) -> None:
-        if self._names(schema)[0] in schema.tables and self._reported(schema) is None:
-            raise ValueError(
+        name = self._names(schema)[0]
+        is_known = name in schema.tables or name in schema.views or name in schema.unwatched
+        if is_known and self._reported(schema) is None:
+            raise NotReady(
                 f"the triggers do not report {self._column}, so a filter would miss its new values."
-                " It must be an integer, a UUID or plain text, and lead an index. Then run install again"
+                " It must be an integer, a UUID or plain text, and lead an index of a table."
+                " Then run install again"
             )
 
     def changes(self, schema: Schema, reports: Sequence[Report]) -> list[Change]:
@@ -49,9 +53,9 @@ class Ids(LiveSource):
         else:
             values = None if any(each.table in (None, self._names(schema)[0]) for each in reports) else set()
         if values is None:
-            return [Change("filter", each.name) for each in self._filters]
+            return [Change("filter", each.name) for each in self.filters]
         added = digests([self._id(value) for value in values]) if values else b""
-        return [change for each in self._filters if added for change in each.additions(added)]
+        return [change for each in self.filters if added for change in each.additions(added)]
 
     def _names(self, schema: Schema) -> tuple[str, str]:
         table, column = str(self._column.table.name), str(self._column.name)
@@ -75,10 +79,20 @@ class Ids(LiveSource):
 
     def _scan(self) -> Iterator[Any]:
         with self._engine.connect() as connection:
+            _see_all_rows(connection)
             yield from connection.scalars(self._query)
 
     async def _scan_async(self) -> AsyncIterator[Any]:
         async with self._engine.connect() as connection:
+            await connection.run_sync(_see_all_rows)
             async for some in (await connection.stream_scalars(self._query)).partitions():
                 for id in some:
                     yield id
+
+
+def _see_all_rows(connection: Connection) -> None:
+    """Where a policy would hide a row, the scan fails instead, and the filter lets every id through."""
+    if connection.dialect.name == "postgresql":
+        # A transaction even under autocommit, for the setting and for the cursor.
+        connection.execution_options(isolation_level="READ COMMITTED")
+        connection.exec_driver_sql("SET LOCAL row_security = off")

@@ -52,8 +52,10 @@ def new_values(reports: Iterable[Report], table: str, column: str) -> set[str] |
     for report in reports:
         if report.table is None:
             return None
-        if report.table == table and column in report.columns:
-            if report.before is None and report.after is None:
+        if report.table == table:
+            has_rows = report.before is not None or report.after is not None
+            # Too many rows gained a value, or `install` has changed the triggers, which now leave it out.
+            if has_rows != (column in report.columns):
                 return None
             gained = _values(report.columns, report.after) - _values(report.columns, report.before)
             found.update(value for name, value in gained if name == column)

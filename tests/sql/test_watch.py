@@ -5,8 +5,7 @@ from sqlalchemy import Column, ForeignKey, Integer, MetaData, String, Table, fun
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from asyncguard import Cache
-from asyncguard.sqlalchemy import install, uninstall, watch
-from tests.support import eventually
+from asyncguard.sqlalchemy import install, watch
 
 METADATA = MetaData()
 USERS = Table(
@@ -59,9 +58,6 @@ async def engine(request, tmp_path):
     await engine.dispose()
 
 
-on_postgres = pytest.mark.parametrize("engine", ["asyncpg", "psycopg"], indirect=True)
-
-
 @pytest.fixture(params=["redis", "no redis"])
 async def site(request, redis, engine):
     site = Site(Cache(redis.url) if request.param == "redis" else Cache(), engine)
@@ -89,35 +85,11 @@ async def test_a_commit_drops_what_was_read_from_its_rows_and_no_more(site):
     assert site.loads == 4 + 3
 
 
-@on_postgres
-async def test_a_write_by_another_program(site, postgres):
-    await site.name(1)
-    postgres.execute(site.engine.url.database, "UPDATE users SET name = 'Ann' WHERE id = 1")
-
-    async def is_seen():
-        return await site.name(1) == "Ann"
-
-    await eventually(is_seen)
-    await eventually(lambda: postgres.execute(site.engine.url.database, "TABLE asyncguard_outbox") == [])
-
-
-async def test_a_filter_gets_each_new_id(site):
+async def test_a_filter_gets_each_new_id(new_cache, engine):
+    site = Site(new_cache(), engine)
     ids = site.cache.bloom("users", capacity=1000, source=site.db.ids(USERS.c.id))
-    await ids.rebuild()
-    assert [await ids.contains(id) for id in (1, 77)] == [True, False]
-    await site.write("INSERT INTO users VALUES (77, 'di')")
-    assert [await ids.contains(id) for id in (77, 78)] == [True, False]
-
-
-@on_postgres
-async def test_a_missing_trigger_stops_the_start(engine):
-    async with engine.begin() as connection:
-        await connection.execute(text("CREATE TABLE later (id int)"))
-    watch(cache := Cache(), engine)
-    with pytest.raises(RuntimeError, match=r"'public\.later'.*install"):
-        await cache.__aenter__()
-    async with engine.begin() as connection:
-        await connection.run_sync(install)
-    async with cache, engine.begin() as connection:
-        await connection.run_sync(uninstall)
-        assert await connection.scalar(text("SELECT count(*) FROM pg_proc WHERE proname ~ 'asyncguard'")) == 0
+    async with site.cache:
+        await ids.rebuild()
+        assert [await ids.contains(id) for id in (1, 77)] == [True, False]
+        await site.write("INSERT INTO users VALUES (77, 'di')")
+        assert [await ids.contains(id) for id in (77, 78)] == [True, False]

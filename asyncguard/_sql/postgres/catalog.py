@@ -30,7 +30,8 @@ _TABLES = f"""
         UNION SELECT inhrelid, root FROM pg_inherits JOIN family ON inhparent = member
     )
     SELECT c.oid::bigint, c.relname::text, quote_ident(nspname) || '.' || quote_ident(c.relname),
-        root::bigint, r.relname::text, c.relrowsecurity OR c.relkind = 'f',
+        root::bigint, r.relname::text, c.relkind = 'f',
+        c.relrowsecurity OR c.relkind = 'f' OR (SELECT count(*) > 1 FROM pg_inherits WHERE inhrelid = c.oid),
         c.relkind <> 'f' AND pg_has_role(
             coalesce((SELECT relowner FROM ({_OUTBOX}) outbox), quote_ident(current_user)::regrole::oid),
             c.relowner, 'USAGE'
@@ -40,11 +41,13 @@ _TABLES = f"""
         ARRAY(
             SELECT tgargs FROM pg_trigger
             WHERE tgrelid = c.oid AND tgenabled IN ('A', 'O') AND tgname ~ '^asyncguard_({"|".join(VERBS)})$'
-        )
+        ),
+        c.oid NOT IN (SELECT tgrelid FROM pg_trigger WHERE tgenabled = 'O' AND tgname ~ '^asyncguard_')
     FROM family JOIN pg_class c ON c.oid = member JOIN pg_class r ON r.oid = root
     JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE {_USERS_SCHEMA}
-        AND c.relname NOT IN ('alembic_version', 'asyncguard_followers', 'asyncguard_outbox')"""
+        AND c.relname NOT IN ('alembic_version', 'asyncguard_followers', 'asyncguard_outbox')
+    ORDER BY root"""
 _COLUMNS = f"""
     SELECT attrelid::bigint, attname::text, typname::text, coalesce(
         (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 WHEN indisprimary THEN 0 ELSE 2 - indisunique::int END)
@@ -60,6 +63,12 @@ _OTHER_RELATIONS = f"""
     SELECT relname::text, CASE WHEN relkind = 'v' THEN pg_get_viewdef(c.oid) END
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('v', 'm', 'f') AND {_USERS_SCHEMA}"""
+# No trigger tells of a foreign table, and only that of a superuser tells of a refresh.
+_UNHEARD = """
+    SELECT relname::text FROM pg_class WHERE relkind = 'f' OR relkind = 'm' AND NOT EXISTS (
+        SELECT FROM pg_event_trigger WHERE evtname = 'asyncguard_ddl_command_end' AND evtenabled <> 'D'
+    )"""
+_NEWEST = "SELECT max(oid) FROM pg_class WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'"
 # One that is written in C reads no table, apart from the few that run a query which they are given.
 _FUNCTIONS = """
     SELECT lower(proname), bool_or(
@@ -79,9 +88,11 @@ class Relation(NamedTuple):
     quoted: str  # with its schema
     root: int  # itself, unless it is a partition or inherits
     root_name: str
-    is_opaque: bool  # what a query of it gives depends on more than its rows
+    is_foreign: bool
+    is_opaque: bool  # what a query of it gives depends on more than its rows, or it has several parents
     is_ours: bool  # to put triggers on
     triggers: list[bytes]  # the arguments of each: the table's name in tags, and then its pins
+    always_fires: bool
 
     def installed(self) -> list[str] | None:
         if len(self.triggers) != len(VERBS) or len(set(map(bytes, self.triggers))) != 1:
@@ -98,6 +109,11 @@ def rows(connection: Connection, sql: str) -> list[Any]:
 def home(connection: Connection) -> str | None:
     """The quoted name of the schema that has the outbox."""
     return next((name for name, _ in rows(connection, _OUTBOX)), None)
+
+
+def newest(connection: Connection) -> object:
+    """Changes when a table or a view is added."""
+    return rows(connection, _NEWEST)[0][0]
 
 
 def relations(connection: Connection) -> list[Relation]:
@@ -118,8 +134,8 @@ def pinnable(connection: Connection) -> tuple[dict[int, dict[str, Kind]], dict[i
 
 def reflect(connection: Connection) -> Schema:
     found, is_installed = relations(connection), home(connection) is not None
-    bare = [each for each in found if not is_installed or each.installed() is None]
-    unwatched = _families_of(bare, found)
+    bare = _bare(found) if is_installed else found
+    unwatched = _families_of(bare, found) | {name for (name,) in rows(connection, _UNHEARD)}
     watched = _tables([each for each in found if each.name not in unwatched], pinnable(connection)[0])
     meanings = _agreed([*watched, *rows(connection, _OTHER_RELATIONS)])
     tables = {name: each for name, each in meanings.items() if isinstance(each, Table)}
@@ -128,9 +144,19 @@ def reflect(connection: Connection) -> Schema:
     return Schema("postgres", tables, views, unwatched, missing, *_functions(connection))
 
 
+def _bare(found: list[Relation]) -> list[Relation]:
+    """With no triggers, or with those that it had before it was attached to its parent."""
+    of_roots = {each.oid: each.installed() for each in found if each.oid == each.root}
+    return [
+        each
+        for each in found
+        if each.installed() is None or (not each.is_opaque and each.installed() != of_roots.get(each.root))
+    ]
+
+
 def _families_of(bare: list[Relation], found: list[Relation]) -> set[str]:
     """A write to a partition by its name fires only its own triggers, so a family needs them all."""
-    broken = {each.root for each in bare if not each.is_opaque}
+    broken = {each.root for each in bare if not each.is_foreign}
     return {each.name for each in found if each.root in broken}
 
 

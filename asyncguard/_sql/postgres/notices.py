@@ -1,20 +1,26 @@
-"""How a writer hears what its own statements have written."""
+"""How a writer hears what its own statements have written.
+
+A trigger sends its notice only to a connection whose `application_name` asks for it, or psql would print
+every one. No other setting follows a client through pgbouncer, and costs no round trip in each transaction.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, event
 
 from asyncguard._sql.database import Heard
 from asyncguard._sql.postgres import catalog
-from asyncguard._sql.postgres.triggers import LISTENER, NOTICE
+from asyncguard._sql.postgres.functions import LISTENER, NOTICE
 from asyncguard._sql.schema import Schema
 from asyncguard._sql.written import EVERYTHING, Report
 
 _HEARD = "asyncguard.heard"
 _ID_LENGTH = 36
-# The server keeps 63 bytes of it. Unlike other settings, this one follows a client through pgbouncer.
+# The server keeps 63 bytes of it.
 _ASK = f"""
     SELECT set_config(
         'application_name', left(current_setting('application_name'), 48) || '{LISTENER}', false
@@ -82,6 +88,12 @@ _DRIVERS = {
 }
 
 
+def _hear(of_each_watch: dict["Postgres", list[str]], state: str | None, text: str) -> None:
+    if state == NOTICE:
+        for heard in of_each_watch.values():
+            heard.append(text)
+
+
 class Postgres:
     def __init__(self, engine: Engine) -> None:
         if engine.dialect.driver not in _DRIVERS:
@@ -90,23 +102,44 @@ class Postgres:
                 " psycopg or psycopg2"
             )
         self._driver = _DRIVERS[engine.dialect.driver]
+        self._newest: object = None
+        event.listen(engine, "checkout", self._on_checkout)
 
     def reflect(self, connection: Connection) -> Schema:
+        self._newest = catalog.newest(connection)
         return catalog.reflect(connection)
 
+    def has_new_tables(self, connection: Connection) -> bool:
+        return catalog.newest(connection) != self._newest
+
     def before_write(self, connection: Connection, sql: str) -> None:
-        raw = connection.connection.driver_connection
+        """Each time, as a rollback, a RESET or the application may have changed the name."""
+        self._listen(connection.connection)
+
+    def has_heard(self, connection: Connection) -> bool:
+        return bool(connection.info.get(_HEARD, {}).get(self))
+
+    def _on_checkout(self, raw: object, record: object, connection: Any) -> None:
+        """For writes that SQLAlchemy does not see, such as the driver's COPY."""
+        self._listen(connection, and_commit=True).clear()
+
+    def _listen(self, connection: Any, *, and_commit: bool = False) -> list[str]:
+        raw = connection.driver_connection
         if _HEARD not in connection.info:
-            heard = connection.info[_HEARD] = list[str]()
-            self._driver.listen(raw, lambda state, text: heard.append(text) if state == NOTICE else None)
-        # Each time, as a rollback, a RESET or the application may have changed it.
-        if not self._driver.application_name(raw).endswith(LISTENER):
-            cursor = connection.connection.cursor()
-            cursor.execute(_ASK)
-            cursor.close()
+            self._driver.listen(raw, partial(_hear, connection.info.setdefault(_HEARD, {})))
+        # If the connection is dead or its transaction has failed, the caller's own statement says so.
+        with suppress(Exception):
+            if not self._driver.application_name(raw).endswith(LISTENER):
+                cursor = connection.cursor()
+                cursor.execute(_ASK)
+                cursor.close()
+                if and_commit:
+                    connection.commit()
+        heard: list[str] = connection.info[_HEARD].setdefault(self, [])
+        return heard
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        if not (heard := connection.info.get(_HEARD)):
+        if not (heard := connection.info.get(_HEARD, {}).get(self)):
             return []
         texts, heard[:] = heard[:], []
         return [(text[:_ID_LENGTH], parse(text[_ID_LENGTH:])) for text in texts]

@@ -1,0 +1,249 @@
+"""Writes that only the outbox tells of."""
+
+import asyncio
+import logging
+import os
+import signal
+
+import pytest
+from sqlalchemy import create_engine, event, text
+
+from asyncguard import Cache
+from asyncguard._sql import follower
+from asyncguard._sql.commit import Commit
+from asyncguard._sql.postgres import outbox
+from asyncguard.sqlalchemy import watch
+from tests.support import Proxy, Worker, WorkerDied, eventually, eventually_sync
+from tests.support.ports import HOST, reserved_port
+from tests.support.postgres_server import PostgresServer
+
+from .app import DRIVERS, FOLLOWERS, NAME, OUTBOX, RENAME, USERS, App, Database
+
+MANY_WRITES = """
+    DO $$BEGIN FOR n IN 1..9000 LOOP INSERT INTO users VALUES (n + 10); END LOOP; END$$"""
+
+
+async def test_a_write_by_another_program(start, driver, database):
+    app = await start(driver)
+    await app.keeps(NAME)
+    database.execute(RENAME)
+    await app.comes_to_see(NAME, "Ann")
+    await database.is_followed()
+
+
+async def test_through_pgbouncer(start, new_engine, database, pgbouncer):
+    app = await start(engine=new_engine(pgbouncer.url(database.name, "psycopg2")))
+    await app.keeps(NAME)
+    pgbouncer.execute(database.name, RENAME)
+    await app.comes_to_see(NAME, "Ann")
+
+
+async def test_while_the_applications_pool_is_full(start, new_engine, database):
+    app = await start(engine=new_engine(database.url("asyncpg"), pool_size=1, max_overflow=0))
+    async with app.engine.connect():
+        database.execute(RENAME)
+        await database.is_followed()
+
+
+async def test_it_connects_as_the_application_does_and_leaves_its_engine_alone(start, new_engine, database):
+    engine, connections = new_engine(database.url("psycopg")), []
+    event.listen(engine, "connect", lambda connection, _: connections.append(connection))
+    await start(engine=engine)
+    assert connections
+    assert engine.dialect.server_version_info is None
+
+
+def die_after_the_commit(url, redis_url):
+    Commit.after_commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    watch(Cache(redis_url), engine := create_engine(url))
+    with engine.begin() as connection:
+        connection.execute(text(RENAME))
+
+
+async def test_a_writer_that_is_killed_before_it_invalidates(start, database, redis):
+    app = await start()
+    await app.keeps(NAME)
+    with (
+        Worker(die_after_the_commit, database.url("psycopg"), redis.url) as writer,
+        pytest.raises(WorkerDied),
+    ):
+        writer.result()
+    await app.comes_to_see(NAME, "Ann")
+
+
+@pytest.mark.parametrize("how", ["waiting", "trimmed", "struck off"])
+async def test_a_follower_that_returns_catches_up_before_it_serves(
+    start, new_engine, on_redis, database, how
+):
+    first = App(on_redis(), new_engine(database.url("asyncpg")))
+    async with first.cache:
+        await first.keeps(NAME)
+        await first.keeps(other := "SELECT name FROM users WHERE id = 2")
+    database.execute(RENAME)
+    if how == "trimmed":
+        database.execute(MANY_WRITES)
+        assert database.count(OUTBOX) < 8000
+        assert not database.count(f"{OUTBOX} WHERE report LIKE '%Ann%'")
+    elif how == "struck off":
+        database.execute(f"UPDATE {FOLLOWERS} SET seen = now() - interval '1 min'")
+        await start(cache=on_redis(namespace="other"))
+        await database.is_followed()
+    app = await start()
+    assert [await app.read(NAME), await app.read(other)] == ["Ann", "bob"]
+    assert app.loads == (1 if how == "waiting" else 2)
+
+
+async def test_a_retired_follower_costs_the_others_nothing(start, database):
+    app = await start()
+    await app.keeps(NAME)
+    ((name,),) = database.execute(f"SELECT name FROM {FOLLOWERS}")
+    database.execute(f"""
+        INSERT INTO {FOLLOWERS} VALUES ('retired', now());
+        INSERT INTO {OUTBOX} (done) SELECT '{{{name}}}' FROM generate_series(1, 9000)""")
+    database.execute(MANY_WRITES.replace("9000", "3000"))
+    assert database.count(OUTBOX) < 9000
+    await eventually(lambda: not database.count(f"{OUTBOX} WHERE done = '{{}}'"))
+    assert [await app.read(NAME), app.loads] == ["ann", 1]
+
+
+async def test_each_cache_gets_each_write(start, on_redis, database):
+    caches = [on_redis(), on_redis(), on_redis(namespace="other"), Cache(), Cache()]
+    apps = [await start(cache=cache) for cache in caches]
+    await database.is_followed()
+    assert database.count(FOLLOWERS) == 4
+    for write, name in [
+        (lambda: asyncio.to_thread(database.execute, RENAME), "Ann"),
+        (lambda: apps[0].write("DELETE FROM users"), None),
+    ]:
+        for app in apps:
+            await app.keeps(NAME)
+        await write()
+        for app in apps:
+            await app.comes_to_see(NAME, name)
+        await database.is_followed()
+
+
+async def test_a_report_that_cannot_be_read_drops_everything(start, database):
+    app = await start()
+    await app.keeps(NAME)
+    database.execute(f"INSERT INTO {OUTBOX} (report) VALUES ('what?')")
+    await database.is_followed()
+    assert [await app.read(NAME), app.loads] == ["ann", 2]
+
+
+async def test_rows_that_a_frozen_follower_holds_go_to_another(start, database, new_engine, monkeypatch):
+    monkeypatch.setattr(outbox, "_LONGEST_HOLD", "100ms")
+
+    def freeze(connection, reports):
+        others = "pg_stat_activity WHERE datname = current_database() AND backend_xid IS NOT NULL"
+        assert database.count(others)
+        eventually_sync(lambda: not database.count(others))
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError), (connection := new_engine(database.url("psycopg")).connect()):
+        try:
+            outbox.Outbox(lambda: "frozen", freeze).take_turn(connection)
+        finally:
+            connection.invalidate()
+
+
+async def test_a_database_that_restarts(start, new_engine, stack, caplog):
+    database = Database(stack.enter_context(PostgresServer()), "postgres")
+    database.execute(USERS)
+    database.install()
+    apps = [
+        await start(cache=Cache(), engine=new_engine(database.url(driver), pool_pre_ping=True))
+        for driver in DRIVERS
+    ]
+    await database.is_followed()
+    for app in apps:
+        await app.keeps(NAME)
+    await asyncio.to_thread(database.server.restart)
+    database.execute(RENAME)
+    for app in apps:
+        await app.comes_to_see(NAME, "Ann")
+    assert caplog.text.count("are not seen for now") == len(apps)
+
+
+async def test_a_connection_that_goes_silent(start, new_engine, database, stack, monkeypatch, caplog):
+    proxy = stack.enter_context(Proxy(database.server.port))
+    await start(
+        engine=new_engine(database.url("asyncpg").replace(str(database.server.port), str(proxy.port)))
+    )
+    monkeypatch.setattr(follower, "_PATIENCE", 0.3)
+    database.execute(RENAME)
+    await database.is_followed()
+    proxy.blackhole(), proxy.heal()
+    database.execute(RENAME)
+    await eventually(lambda: not database.count(OUTBOX), within=15)
+
+
+async def test_a_database_that_is_down_at_the_start_and_no_password_is_shown(
+    start, new_engine, driver, caplog
+):
+    caplog.set_level(logging.DEBUG, "asyncguard")
+    with reserved_port() as port:
+        app = await start(
+            engine=new_engine(f"postgresql+{driver}://me:hunter2@{HOST}:{port}/db?password=hunter2")
+        )
+        await eventually(lambda: "are not seen for now" in caplog.text)
+    assert "cannot be checked yet" in caplog.text
+    assert "hunter2" not in caplog.text + repr(app.db) + repr(app.cache._engine.jobs._running)
+
+
+async def test_with_no_lifespan(new_engine, on_redis, database):
+    app = App(on_redis(), new_engine(database.url("asyncpg")))
+    await app.read(NAME)
+    await database.is_followed()
+    await app.keeps(NAME)
+    database.execute(RENAME)
+    await app.comes_to_see(NAME, "Ann")
+    async with app.cache:
+        pass
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_blocking_application_that_forks(script, redis, database, driver):
+    result = script(
+        f"""
+        import os, time, warnings
+        import psycopg
+        from sqlalchemy import create_engine, text
+        from asyncguard import Cache
+        from asyncguard.sqlalchemy import watch
+
+        cache, engine = Cache(), create_engine({database.url(driver)!r})
+        watch(cache, engine)
+
+        @cache.cached(key="name", ttl=60)
+        def name():
+            with engine.connect() as connection:
+                return connection.scalar(text({NAME!r}))
+
+        def follows(new):
+            with psycopg.connect({database.url()!r}, autocommit=True) as outsider:
+                name()
+                while outsider.execute("SELECT 1 FROM {OUTBOX} WHERE done = '{{}}'").fetchall():
+                    time.sleep(0.01)
+                time.sleep(0.25)
+                name()
+                outsider.execute("UPDATE users SET name = %s WHERE id = 1", [new])
+            while name() != new:
+                time.sleep(0.01)
+            with engine.begin() as connection:
+                connection.execute(text("UPDATE users SET name = name || '!' WHERE id = 1"))
+            print(name(), flush=True)
+
+        follows("before")
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+        if os.fork():
+            os.wait()
+            follows("parent")
+        else:
+            engine.dispose(close=False)
+            follows("child")
+        engine.dispose()
+        """
+    )
+    assert result.stdout.split() == ["before!", "child!", "parent!"]
+    assert "asyncguard" not in result.stderr and "not seen" not in result.stderr, result.stderr
