@@ -28,6 +28,7 @@ class Follower:
     def __init__(self, engine: Engine, outboxes: Sequence[Outbox]) -> None:
         self._engine = engine
         self._outboxes = outboxes
+        self._is_catching_up = False
 
     async def catch_up(self, check: Callable[[Connection], object]) -> None:
         """Before the application serves anything, which may have been written while nobody followed."""
@@ -38,7 +39,7 @@ class Follower:
                 if not self._take_turn(connection):
                     break
 
-        own = self._own_engine()
+        own, self._is_catching_up = self._own_engine(), True
         try:
             await self._run(own, work)
         except NotReady:
@@ -46,12 +47,15 @@ class Follower:
         except Exception as error:  # The database may come up later than the application.
             logger.warning("The watched database cannot be checked yet (%s)", _cause(error))
         finally:
+            self._is_catching_up = False
             await self._close(own)
 
     async def follow(self) -> None:
         own, is_failing = self._own_engine(), False
         try:
             while True:
+                while self._is_catching_up:  # noqa: ASYNC110  It would pass over the rows that we hold.
+                    await asyncio.sleep(_POLL)
                 try:
                     has_more, is_failing = await self._run(own, self._take_turn), False
                 except Exception as error:

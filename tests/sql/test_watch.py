@@ -86,7 +86,7 @@ async def test_a_commit_drops_what_was_read_from_its_rows_and_no_more(site):
 
 
 async def test_a_filter_gets_each_new_id(new_cache, engine):
-    site = Site(new_cache(), engine)
+    site = Site(new_cache(settle=0), engine)
     ids = site.cache.bloom("users", capacity=1000, source=site.db.ids(USERS.c.id))
     async with site.cache:
         await ids.rebuild()

@@ -16,19 +16,20 @@ MANY = "INSERT INTO users SELECT generate_series(100, 999)"
 
 
 @pytest.fixture
-def with_filter(start):
-    async def with_filter(*arguments, column=USERS.c.id, **options):
+def with_filter(start, on_redis):
+    async def with_filter(*arguments, column=USERS.c.id, cache=None):
         def declare(app):
             app.ids = app.cache.bloom("ids", capacity=5000, error_rate=1e-6, source=app.db.ids(column))
 
-        app = await start(*arguments, declare=declare, **options)
-        await eventually(lambda: is_whole(app))
+        app = await start(*arguments, declare=declare, cache=cache or on_redis(settle=0))
+        assert await app.ids.rebuild()
         return app
 
     return with_filter
 
 
 async def is_whole(app):
+    await app.ids.contains(0)  # which wakes its keeper
     return (await app.ids.info()).whole
 
 
@@ -76,7 +77,7 @@ async def test_an_id_is_added_before_its_commit(
 async def test_too_many_ids_to_list(with_filter, no_follower, new_cache, sql, id):
     app = await with_filter(cache=new_cache(settle=0))
     for statement in sql.split(";"):
-        await eventually(lambda: is_whole(app))
+        await app.ids.rebuild()
         await app.write(statement)
     assert await app.ids.contains(id)
     await eventually(lambda: is_whole(app))
@@ -122,7 +123,7 @@ async def test_triggers_that_no_longer_report_the_column(with_filter, no_followe
 
 @pytest.mark.parametrize("sql", ["INSERT INTO users VALUES (999)", MANY])
 async def test_a_rebuild_just_before_the_commit(with_filter, no_follower, new_cache, sql):
-    app = await with_filter(cache=new_cache())
+    app = await with_filter(cache=new_cache(settle=0))
 
     def work(connection):
         event.listen(connection, "commit", lambda _: wait_for(connection.dialect, rebuild))
@@ -140,7 +141,7 @@ async def test_a_rebuild_just_before_the_commit(with_filter, no_follower, new_ca
 
 @pytest.mark.parametrize("sql", ["INSERT INTO users VALUES (999)", MANY])
 async def test_a_rebuild_that_spans_the_commit(with_filter, no_follower, new_cache, sql):
-    app = await with_filter(cache=new_cache())
+    app = await with_filter(cache=new_cache(settle=0))
 
     async def scan():
         yield 1
