@@ -18,9 +18,10 @@ from asyncguard._core.nesting import FRAME, Running, enclosing_loads
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._sql.commit import Commit
-from asyncguard._sql.connections import Work, around, wait_for, work_of
+from asyncguard._sql.connections import Work, wait_for, work_of
 from asyncguard._sql.database import OWN, Database, NotReady
 from asyncguard._sql.follower import Follower
+from asyncguard._sql.hooks import around
 from asyncguard._sql.ids import Ids
 from asyncguard._sql.postgres.notices import Postgres
 from asyncguard._sql.postgres.outbox import Outbox
@@ -240,7 +241,7 @@ def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
     commit(root)
     for watch in watches:
         if watch._unseen_writes(connection):  # psycopg2 passes on the notice of a COPY only now
-            Commit(watch, watch._database, Work(root)).after_commit(connection)
+            Commit(watch, watch._database, Work(root, connection)).after_commit(connection)
 
 
 def checked_engine(given: Any) -> Engine:
