@@ -18,6 +18,7 @@ from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.memory import Memory
 from asyncguard._core.null_store import NullStore
+from asyncguard._core.roll_call import Respondent
 from asyncguard._core.survey import Survey
 from asyncguard._options import CacheOptions
 from asyncguard._redis.bitmap import RedisBitmap
@@ -71,7 +72,11 @@ class Backend:
         if REFEREE.is_on:
             memory.history = WatchedHistory()
         where = self._now_or_later(address)
-        redis = None if where is None else RedisStore(RedisTier(where, options, memory, clock))
+        redis = (
+            None
+            if where is None
+            else RedisStore(RedisTier(where, options, memory, clock, Respondent(self.engine)))
+        )
         self.store = redis or self._without_redis()
         self.turns = LocalTurns() if redis is None else RedisTurns(redis.links)
         if isinstance(former, RedisStore):

@@ -42,17 +42,29 @@ _LEAST_ERROR_RATE = 1e-9
 
 @dataclass(frozen=True)
 class FilterInfo:
-    """The state of a filter. The figures are None unless the filter is whole."""
+    """The state of a filter, as `info()` gives it. The figures are None unless the filter is whole.
+
+    Attributes:
+        name: The filter's name.
+        whole: Whether it is built and can be trusted. One that is not whole lets every id through.
+        reason: Why it is not whole, or else None.
+        bits: The size of its bitmap.
+        hashes: The bits that each id sets.
+        capacity: The ids that it has room for. Past that it is rebuilt larger, if it has a source.
+        members: An estimate of the ids in it.
+        error_rate: The share of absent ids that it lets through now.
+        age: The seconds since it was built.
+    """
 
     name: str
     whole: bool
-    reason: str | None = None  # why it is not whole
+    reason: str | None = None
     bits: int | None = None
     hashes: int | None = None
     capacity: int | None = None
-    members: int | None = None  # an estimate
-    error_rate: float | None = None  # with that many members
-    age: float | None = None  # seconds since it was built
+    members: int | None = None
+    error_rate: float | None = None
+    age: float | None = None
 
 
 async def describe(name: str, bitmap: Bitmap, clock: Clock) -> FilterInfo:

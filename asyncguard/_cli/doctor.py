@@ -1,10 +1,13 @@
-"""What `asyncguard doctor` checks, and how it judges what it finds."""
+"""`asyncguard doctor`: what it checks, and how it judges what it finds."""
 
 import re
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple
 
-from asyncguard._cli.output import size
+from asyncguard._cache import Cache
+from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, with_cache
+from asyncguard._cli.output import print_json, print_rows, size
 from asyncguard._core.survey import Server, Survey
 
 _OLDEST = (6, 2)
@@ -26,7 +29,31 @@ class Check(NamedTuple):
     detail: str
 
 
-async def examine(survey: AbstractAsyncContextManager[Survey]) -> list[Check]:
+def doctor(redis: Url = "", namespace: Namespace = NAMESPACE, json: Json = False) -> None:
+    """Check that Redis is reachable and fit for the cache."""
+    checks = with_cache(lambda cache: _examine(cache._backend.survey()), redis, namespace)
+    if json:
+        print_json([check._asdict() for check in checks])
+    elif len(checks) > 1:
+        print_rows(checks)
+    if failure := _first_failure(checks):
+        raise Failure(failure)
+
+
+async def trouble(cache: Cache) -> str:
+    """Why another command has failed."""
+    failure = _first_failure(await _examine(cache._backend.survey()))
+    return failure or f"Redis at {cache._backend.address} refused a command, or was away"
+
+
+def _first_failure(checks: list[Check]) -> str | None:
+    for status, name, detail in checks:
+        if status == "failed":
+            return detail if name == "reachability" else f"The check of {name} failed: {detail}"
+    return None
+
+
+async def _examine(survey: AbstractAsyncContextManager[Survey]) -> list[Check]:
     try:
         async with survey as redis:
             servers = await redis.servers()
@@ -39,12 +66,25 @@ async def examine(survey: AbstractAsyncContextManager[Survey]) -> list[Check]:
         for server in servers:
             status, detail = judge(server)
             checks.append(Check(status, name, f"{server.name}: {detail}" if len(servers) > 1 else detail))
+    checks += _coverage(servers)
     for name, refusal, fine in (
         ("writes", no_writes or misplaced, "a script may write, and what it writes is read back"),
         ("pub/sub", no_messages, f"a message on {redis.channel} arrived"),
     ):
         checks.append(Check("failed" if refusal else "ok", name, refusal or fine))
     return checks
+
+
+def _coverage(servers: Sequence[Server]) -> list[Check]:
+    if strict := [server.name for server in servers if server.needs_full_coverage]:
+        detail = (
+            f"cluster-require-full-coverage is yes on {', '.join(strict)}: losing one shard stops the"
+            " others too, and every call then goes to its loader. Set it to no"
+        )
+        return [Check("warning", "coverage", detail)]
+    if all(server.needs_full_coverage is False for server in servers):
+        return [Check("ok", "coverage", "the other shards go on if one is lost")]
+    return []
 
 
 def _latency(server: Server) -> Verdict:

@@ -2,14 +2,17 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import typer
 
+from asyncguard._codec.outline import Record
+
 _COLOURS = {
-    **dict.fromkeys(("ok", "fresh", "whole"), "green"),
-    **dict.fromkeys(("warning", "stale", "invalidated", "unreadable", "not whole"), "yellow"),
+    **dict.fromkeys(("ok", "fresh", "whole", "passes"), "green"),
+    **dict.fromkeys(("warning", "stale", "invalidated", "unreadable", "not whole", "rejected"), "yellow"),
     "failed": "red",
 }
 
@@ -27,7 +30,7 @@ def print_rows(rows: Sequence[Sequence[str]]) -> None:
     for row in cells:
         padding = [" " * (width - len(cell) + 2) for cell, width in zip(row[:-1], widths, strict=False)]
         coloured = [typer.style(cell, fg=_COLOURS[cell]) if cell in _COLOURS else cell for cell in row]
-        typer.echo("".join(cell + pad for cell, pad in zip(coloured, [*padding, ""], strict=True)))
+        typer.echo("".join(cell + pad for cell, pad in zip(coloured, [*padding, ""], strict=True)).rstrip())
 
 
 def print_json(document: Any) -> None:
@@ -41,6 +44,10 @@ def print_error(message: str) -> None:
 def brief(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json gives it all)"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -62,9 +69,11 @@ def _padded(cells: list[list[str]]) -> range:
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, Record):
+        return {"class": value.name, "fields": _as_json(value.fields)}
     if isinstance(value, dict):
         return {key if isinstance(key, str) else str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return [_as_json(item) for item in value]
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value

@@ -43,6 +43,8 @@ class Shape(NamedTuple):
     part_types: tuple[type, ...] = ()
     # Whether a value is safe to share between callers, provided that its parts are.
     frozen: bool = False
+    # What the parts of a record are called, for a person who looks at one.
+    part_names: tuple[str, ...] = ()
 
     def columns(self, values: list[Any]) -> list[list[Any]]:
         """Split many values into one list per part, so that `map(build, *columns)` restores them."""

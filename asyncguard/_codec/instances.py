@@ -35,7 +35,8 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 def instance_shape(cls: type, fields: Sequence[str], new: Callable[[Any], Any], *, frozen: bool) -> Shape:
     layout = _Layout(cls, fields, new)
-    return Shape(layout.split, layout.compile_build(), frozen=frozen)
+    names = (*layout.in_dict, *layout.slots)
+    return Shape(layout.split, layout.compile_build(), frozen=frozen, part_names=names)
 
 
 class _Layout:

@@ -137,6 +137,10 @@ def value_type(tag: int) -> type | None:
     return _loaded(_VALUE_TYPES[tag][0]) if tag in _VALUE_TYPES else None
 
 
+def value_type_name(tag: int) -> str | None:
+    return _VALUE_TYPES[tag][0].rpartition(".")[2] if tag in _VALUE_TYPES else None
+
+
 def tagged_value_shape(cls: type) -> tuple[int, Shape] | None:
     for tag, (path, make_shape) in _VALUE_TYPES.items():
         if _loaded(path) is cls:

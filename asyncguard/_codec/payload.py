@@ -4,6 +4,7 @@ ONE holds `[tag, *parts]`, a single value taken apart by its shape. MANY holds `
 whose items share a type, so that decoding calls back into Python once a list and not once an item.
 """
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import chain
 from types import NoneType
@@ -11,9 +12,9 @@ from typing import Any
 
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-from asyncguard._codec.contract import Codec, Undecodable, Unencodable, name_of
+from asyncguard._codec.contract import Codec, Shape, Undecodable, Unencodable, name_of
 from asyncguard._codec.learning import find_shape
-from asyncguard._codec.table import TABLE
+from asyncguard._codec.table import TABLE, Tag
 
 ONE = 1
 MANY = 2
@@ -96,24 +97,29 @@ _lower = _Lowering(NATIVE).lower
 _lower_checking_scalars = _Lowering(NATIVE - {int, str}).lower
 
 
-def _decode_extension(code: int, data: memoryview) -> Any:
-    tag, *parts = _unpack_list(data)
-    shape = TABLE.by_tag.get(tag) or find_shape(tag)
-    if code == ONE:
+def decoder(shapes: dict[Tag, Shape], find: Callable[[Tag], Shape]) -> Callable[[bytes], Any]:
+    """`find` gives the shape of a tag that is not in `shapes`."""
+
+    def decode_extension(code: int, data: memoryview) -> Any:
+        tag, *parts = unpack_list(data)
+        shape = shapes.get(tag) or find(tag)
+        if code == ONE:
+            for position, expected in enumerate(shape.part_types):
+                if type(parts[position]) is not expected:
+                    raise Undecodable("a part has the wrong type")
+            return shape.build(*parts)
+        if code != MANY or set(map(type, parts)) != {list} or len(set(map(len, parts))) != 1:
+            raise Undecodable("an extension is unknown or malformed")
         for position, expected in enumerate(shape.part_types):
-            if type(parts[position]) is not expected:
-                raise Undecodable("a part has the wrong type")
-        return shape.build(*parts)
-    if code != MANY or set(map(type, parts)) != {list} or len(set(map(len, parts))) != 1:
-        raise Undecodable("an extension is unknown or malformed")
-    for position, expected in enumerate(shape.part_types):
-        if set(map(type, parts[position])) != {expected}:
-            raise Undecodable("a column has the wrong type")
-    return list(map(shape.build, *parts))
+            if set(map(type, parts[position])) != {expected}:
+                raise Undecodable("a column has the wrong type")
+        return list(map(shape.build, *parts))
+
+    unpack_list = Decoder(list, ext_hook=decode_extension).decode
+    return Decoder(ext_hook=decode_extension).decode
 
 
-_unpack = Decoder(ext_hook=_decode_extension).decode
-_unpack_list = Decoder(list, ext_hook=_decode_extension).decode
+_unpack = decoder(TABLE.by_tag, find_shape)
 
 
 class BuiltIn:

@@ -124,7 +124,7 @@ def _enum_shape(cls: type[Enum]) -> Shape:
 def _struct_shape(cls: type[Struct], names: list[str]) -> Shape:
     is_positional = cls.__match_args__ == cls.__struct_fields__
     if is_positional and not hasattr(cls, "__post_init__") and not cls.__struct_config__.dict:
-        return Shape(astuple, cls, frozen=_is_frozen(cls))
+        return Shape(astuple, cls, frozen=_is_frozen(cls), part_names=tuple(names))
     # object.__new__ refuses a Struct, and each of msgspec's own ways to make one runs __post_init__.
     from ctypes import PYFUNCTYPE, c_ssize_t, py_object, pythonapi
 
@@ -154,4 +154,4 @@ def _named_tuple_shape(cls: Any, length: int) -> Shape:
             raise ValueError("wrong number of fields")
         return tuple.__new__(cls, parts)
 
-    return Shape(split, build, frozen=not cls.__dictoffset__)
+    return Shape(split, build, frozen=not cls.__dictoffset__, part_names=tuple(cls._fields))

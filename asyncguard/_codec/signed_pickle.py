@@ -16,6 +16,13 @@ _PROTOCOL = 5
 _PURPOSE = b"asyncguard.SignedPickle\0"
 
 
+def is_signed_pickle(payload: bytes) -> bool:
+    """By its looks alone."""
+    return payload.startswith(pickle.PROTO + bytes([_PROTOCOL]), _SIGNATURE_BYTES) and payload.endswith(
+        pickle.STOP
+    )
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, _PROTOCOL)

@@ -5,32 +5,58 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from asyncguard._codec import Undecodable
+from asyncguard._core import tag_words
 from asyncguard._core.entry import Entry
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.store import Contents
-from asyncguard._core.tags import readable_dependencies, readable_tags
+from asyncguard._core.tags import key_tag
+from asyncguard._core.variants import home_of
 
 State = Literal["fresh", "stale", "invalidated", "unreadable", "missing", "Redis is away"]
 
 
 @dataclass(frozen=True)
 class EntryInfo:
-    """What the cache holds for one key. Times are in seconds, and sizes in bytes."""
+    """What the cache holds for one key, as `f.inspect` gives it. Times are in seconds.
 
-    key: str  # with the partition, without the namespace
+    Attributes:
+        key: With the partition, and without the namespace.
+        state: `fresh`; `stale` once past its `ttl`; `invalidated` if one of its tags or something that it
+            was built from has changed; `unreadable` if it is of another version or class; `missing`; or
+            `Redis is away`.
+        lock_holder: The `host:pid` of the process that is loading it now, if any.
+        in_memory: Whether this process has a copy in its memory tier.
+        age: The time since it was stored. None if there is no entry, as are `life_left` and `size`.
+        life_left: The time until it expires. It is negative once it has expired.
+        warm: Whether `keep_warm` stored it. It is then served past `life_left` while it is kept warm.
+        version: The `version` that it was stored under, if any.
+        tags: The tags that drop it, with those of the entries that it was built from.
+        size: The bytes of its encoded value.
+        absent: Whether it is a stored None, which stands for a row that does not exist.
+        value: A copy of the value. None too if this process cannot decode it.
+        depends_on: What it was built from: keys such as `price:1` and, in words, watched tables and rows,
+            and filters. Where there were too many keys to list, their family: `any key like price:...`.
+        paths: The paths for which `invalidate_path` drops it: a page's own, and those of pages inside it.
+        changed: For an invalidated entry, what has changed since it was loaded, in words, such as
+            `the key price:1` or `the tag team:7`. What Redis has evicted counts as changed.
+    """
+
+    key: str
     state: State
-    lock_holder: str | None = None  # "host:pid" of the process that is loading it
+    lock_holder: str | None = None
     in_memory: bool = False
     age: float | None = None
-    life_left: float | None = None  # negative once it has expired
+    life_left: float | None = None
     warm: bool = False
     version: str | None = None
     tags: tuple[str, ...] = ()
     size: int | None = None
-    absent: bool = False  # a cached None
-    value: Any = None  # None too if this process cannot decode it
-    depends_on: tuple[str, ...] = ()  # the keys that it was built from
+    absent: bool = False
+    value: Any = None
+    depends_on: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
 
 
 async def inspect(reader: Reader, policy: Policy, key: str, *, any_version: bool = False) -> EntryInfo:
@@ -71,8 +97,10 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         life_left=entry.fresh_until - now,
         warm=entry.warm,
         version=entry.version or None,
-        tags=readable_tags(entry.tags),
-        depends_on=readable_dependencies(entry.tags),
+        tags=tag_words.user_tags(entry.tags),
+        depends_on=tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key))),
+        paths=tag_words.paths(entry.tags),
+        changed=tag_words.changes(stored.changed),
         size=len(entry.payload or b""),
         absent=entry.payload is None,
         value=value,

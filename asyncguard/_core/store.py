@@ -196,6 +196,7 @@ class Contents(NamedTuple):
     is_valid: bool  # none of its tags was invalidated
     is_junk: bool
     lock_holder: str | None
+    changed: Tags = ()  # the tags that make it invalid
 
 
 class Health(NamedTuple):

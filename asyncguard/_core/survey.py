@@ -1,7 +1,9 @@
-"""What the command may ask about the servers behind the store."""
+"""What the command may ask about the servers behind the store, and the processes that use them."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
+
+from asyncguard._core.roll_call import RollCall
 
 
 class Server(Protocol):
@@ -19,6 +21,8 @@ class Server(Protocol):
     def used_bytes(self) -> int | None: ...
     @property
     def most_bytes(self) -> int | None: ...
+    @property
+    def needs_full_coverage(self) -> bool | None: ...
 
 
 class Survey(Protocol):
@@ -38,3 +42,9 @@ class Survey(Protocol):
     async def filter_names(self) -> list[str]: ...
 
     async def namespaces(self) -> list[str]: ...
+
+    def beginnings(self, part: str, size: int) -> AsyncIterator[tuple[str, bytes]]:
+        """The key and the first `size` bytes of each entry whose key contains `part`."""
+
+    async def ask(self, topic: str, names: Sequence[str], wait: float) -> RollCall:
+        """Ask every process that listens. Only if one is silent does it take `wait` seconds."""

@@ -101,33 +101,3 @@ def family_of(tag: str) -> str:
         return "~" + whole_table(tag)
     found = _FAMILY.match(tag[1:] if kind == "#" else tag[1:].replace("%3A", ":"))
     return f"~{kind}{found[0] if found else ''}"
-
-
-def readable_tags(tags: Iterable[str]) -> tuple[str, ...]:
-    """Users' tags as they were written, each after its partition."""
-    return tuple(unquote(tag[1:]) for tag in tags if is_users(tag))
-
-
-def readable_dependencies(tags: Iterable[str]) -> tuple[str, ...]:
-    """The keys that an entry is built on or, where there were too many, their families."""
-    forms = {
-        "~#": "any key like {}...",
-        "~=": "any tag like {}...",
-        "~/": "any path",
-        "~?": "the filter {}",
-        ANYTHING: "any key or tag",
-    }
-
-    def readable(tag: str) -> str | None:
-        if tag[:1] == "#":
-            return tag[1:]
-        if is_data(data := tag.removeprefix("~")):
-            table, _, rows = data.partition(":")
-            if data == "$" or data.endswith(":"):  # these come with every table, and with every row
-                return None
-            return (
-                f"rows of {table_of(table)} by {unquote(rows.partition('=')[0])}" if rows else table_of(table)
-            )
-        return forms[tag[:2]].format(tag[2:]) if tag[:2] in forms else None
-
-    return tuple(dict.fromkeys(filter(None, map(readable, tags))))

@@ -46,7 +46,7 @@ class Link:
         self.loop = loop
         self.alarms = Alarms()  # of those who wait for locks
         self.is_away = links.is_retired
-        self.listener = Listener(self.tier, loop)
+        self.listener = Listener(self.tier, loop, self._submit_if_up)
         self._was_up = False
         self._connections: Connections | None = None  # while up
         self.blocking_reads: BlockingReads | Cluster | None = None  # likewise
@@ -80,6 +80,10 @@ class Link:
             if connections is not None and connections.failure is None:
                 connections.submit(pipeline)
         return pipeline
+
+    def _submit_if_up(self, pipeline: Pipeline) -> None:
+        if self._connections is not None:
+            self._connections.submit(pipeline)
 
     def lookups(self) -> Lookups | LoneLookup:
         """Callers that came together last time probably will again, and are worth a turn's wait."""

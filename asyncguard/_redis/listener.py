@@ -2,14 +2,21 @@
 
 import asyncio
 import itertools
+import logging
+from collections.abc import Callable
 
+from msgspec import msgpack
 from redis.exceptions import RedisError, ResponseError
 
 from asyncguard._redis.client.cluster import Cluster, Part
 from asyncguard._redis.client.connections import Connections
+from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Wire
+from asyncguard._redis.messages import Question, question_in
 from asyncguard._redis.primaries import Primaries
 from asyncguard._redis.tier import RedisTier
+
+logger = logging.getLogger("asyncguard")
 
 HEARTBEAT = 1.0
 BEATS_PER_ROUND = 4
@@ -17,7 +24,10 @@ _TRIES_TO_LISTEN = 3
 
 
 class Listener:
-    def __init__(self, tier: RedisTier, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, tier: RedisTier, loop: asyncio.AbstractEventLoop, submit: Callable[[Pipeline], None]
+    ) -> None:
+        self._submit = submit
         self.is_subscribed = False
         self._tier = tier
         self._loop = loop
@@ -97,6 +107,20 @@ class Listener:
             self.wake_all()
 
     def _on_message(self, message: bytes) -> None:
+        if (question := question_in(message)) is not None:
+            self._answer(question)
+            return
         for key in self._tier.channel.hear(message):
             if key in self._sleepers:
                 self.wake(key)
+
+    def _answer(self, question: Question) -> None:
+        try:
+            answer = msgpack.encode(self._tier.respondent.answer(question.topic, question.names))
+        except Exception:  # which would end the connection
+            logger.warning("The asyncguard command's question could not be answered", exc_info=True)
+            return
+        # A pipeline of its own, so that a refusal touches no caller's commands.
+        pipeline, names = Pipeline(self._loop), self._tier.names
+        pipeline.send(names.families, b"PUBLISH", names.answers(question.id), answer)
+        self._submit(pipeline)

@@ -1,6 +1,7 @@
 """What processes tell each other. It only makes them faster: no promise rests on a message."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -24,8 +25,25 @@ class _Message(msgspec.Struct, array_like=True):
     settle: float = 0  # the keys' and tags' tokens say so too, but a full server may evict them
 
 
+class Question(msgspec.Struct):
+    """From the command to every process. It is a map, which release 0.1 ignores as it does any junk."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    topic: str
+    names: Sequence[str] = ()
+
+
+_MAPS = range(0x80, 0x90)  # their first byte
+_unpack_question = msgspec.msgpack.Decoder(Question).decode
 _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(_Message).decode
+
+
+def question_in(data: bytes) -> Question | None:
+    try:
+        return _unpack_question(data) if data and data[0] in _MAPS else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 class Channel:

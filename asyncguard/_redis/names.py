@@ -27,6 +27,10 @@ class Names:
         self._broad: dict[tuple[tuple[str, ...], int], list[str]] = {}
         self._nearby: list[list[int]] = []  # for each slot, the shards on its node
 
+    def answers(self, question_id: str) -> str:
+        """The channel on which the command hears the answers to one question."""
+        return f"{self.prefix}answers:{question_id}"
+
     def entry_lock_fence(self, key: str) -> tuple[str, str, str]:
         prefix = self.prefix
         entry = prefix + key

@@ -14,7 +14,7 @@ from asyncguard._redis.delivery import deliver
 from asyncguard._redis.held_tags import LOAD_ALLOWANCE
 from asyncguard._redis.link import Links
 from asyncguard._redis.lock import RedisLock
-from asyncguard._redis.lookups import UNREAD, examine_values
+from asyncguard._redis.lookups import UNREAD, examine_values, joined_tokens
 from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import is_kept_warm
 from asyncguard._tokens import split_tokens
@@ -122,7 +122,21 @@ class RedisStore:
         except NOT_AN_ENTRY:
             entry = None
         is_junk = stored is not None and entry is None
-        return Contents(entry, type(reply) is Entry, is_junk, holder if at else None)
+        is_valid = type(reply) is Entry
+        changed = () if entry is None or is_valid else await self._changed_tags(name, entry)
+        return Contents(entry, is_valid, is_junk, holder if at else None, changed)
+
+    async def _changed_tags(self, name: str, entry: Entry) -> Tags:
+        pipeline, names = self.links.current().pipeline(), self.tier.names
+        keys = names.tags(entry.tags, names.shard_of(name, entry.shard))
+        pipeline.reads.update(dict.fromkeys(keys, UNREAD))
+        await pipeline.wait()
+        values = map(pipeline.reads.__getitem__, keys)
+        return tuple(
+            tag
+            for tag, token, value in zip(entry.tags, split_tokens(entry.tokens), values, strict=False)
+            if value is not UNREAD and joined_tokens([value]) != token
+        )
 
     def health(self) -> Health:
         tier = self.tier

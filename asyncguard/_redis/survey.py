@@ -1,20 +1,24 @@
-"""Questions about the servers themselves, on connections of their own. Never on a request's path."""
+"""Questions about the servers and their listeners, on connections of their own. Never on a request's path."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+import secrets
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
+from msgspec import DecodeError, msgpack
 from redis.exceptions import RedisError, ResponseError
 
+from asyncguard._core.roll_call import Answer, RollCall
 from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Wire
+from asyncguard._redis.messages import Question
 from asyncguard._redis.shards import look_for_shards
 from asyncguard._redis.tier import RedisTier, without_password
 from asyncguard._tokens import new_token
@@ -22,6 +26,7 @@ from asyncguard._tokens import new_token
 _PINGS = 21
 _SAME_SHARD = "Use the standard hashing policy, which puts the keys a and b{a} on one shard"
 _TEST_KEYS, _TEST_KEYS_MS = 32, 10_000
+_POLL, _STRAGGLERS = 0.01, 0.1
 
 
 class Server(NamedTuple):
@@ -33,6 +38,7 @@ class Server(NamedTuple):
     eviction_policy: str | None
     used_bytes: int | None
     most_bytes: int | None  # 0 is no limit
+    needs_full_coverage: bool | None  # on a cluster
 
 
 class Survey:
@@ -99,23 +105,69 @@ class Survey:
     async def filter_names(self) -> list[str]:
         """Of those that have a bitmap, or are being built."""
         before = self._tier.names.filter("")[0].removesuffix("}")
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", before) + "*"
+        pattern = _literal(before) + "*"
         return sorted({key[len(before) :].partition("}")[0] for key in await self._scan(pattern)})
 
     async def namespaces(self) -> list[str]:
         """Of those that hold entries, which all carry the tag of everything."""
         return sorted({key.rpartition(":tag:{")[0] for key in await self._scan(r"*:tag:{[0-9]*}\*")})
 
+    async def beginnings(self, part: str, size: int) -> AsyncIterator[tuple[str, bytes]]:
+        prefix = self._tier.names.prefix
+        async for names in self._scan_in_steps(f"{_literal(prefix)}*{_literal(part)}*"):
+            pipeline = Pipeline(self._connections.loop)
+            reads = {
+                name: pipeline.send(name, b"GETRANGE", name, 0, size - 1) for name in names if "{" not in name
+            }
+            try:
+                await self._connections.execute(pipeline)
+            except ResponseError as error:
+                if "WRONGTYPE" not in str(error):  # a key that is not ours
+                    raise
+            for name, read in reads.items():
+                yield name.removeprefix(prefix), read.reply or b""
+
+    async def ask(self, topic: str, names: Sequence[str], wait: float) -> RollCall:
+        connections, question = self._connections, Question(secrets.token_hex(8), topic, names)
+        heard: list[bytes] = []
+        listener = await connections.dial(self._wires[0].node)
+        listener.on_message = heard.append
+        await connections.ask(listener, "SUBSCRIBE", self._tier.names.answers(question.id))
+        expected = await self._listeners()
+        await connections.ask(self._wires[0], "PUBLISH", self.channel, msgpack.encode(question))
+        deadline = perf_counter() + wait
+        while perf_counter() < deadline:
+            is_complete = len(heard) == expected
+            # A proxy may count only one shard's listeners. If more answer, its count is of no use.
+            await connections.pause(_STRAGGLERS if is_complete else _POLL)
+            if is_complete and len(heard) == expected:
+                break
+        answers = [answer for answer in map(_answer_in, heard) if answer is not None]
+        return RollCall(
+            answers, None if expected is None or len(answers) > expected else expected - len(answers)
+        )
+
+    async def _listeners(self) -> int | None:
+        """Each node of a cluster counts only its own."""
+        try:
+            counts = [
+                await self._connections.ask(wire, "PUBSUB", "NUMSUB", self.channel) for wire in self._wires
+            ]
+            return sum(int(count) for _, count in counts)
+        except (ResponseError, TypeError, ValueError):
+            return None
+
     async def _scan(self, pattern: str) -> set[str]:
-        found = set()
+        return {name async for names in self._scan_in_steps(pattern) for name in names}
+
+    async def _scan_in_steps(self, pattern: str) -> AsyncIterator[list[str]]:
         for wire in self._wires:
             cursor = None
             while cursor != b"0":
                 cursor, keys = await self._connections.ask(
                     wire, "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000
                 )
-                found |= {key.decode(errors="replace") for key in keys}
-        return found
+                yield [key.decode(errors="replace") for key in keys]
 
     async def _describe(self, wire: Wire) -> Server:
         try:
@@ -134,7 +186,17 @@ class Survey:
             memory.get("maxmemory_policy"),
             used,
             most,
+            await self._needs_full_coverage(wire),
         )
+
+    async def _needs_full_coverage(self, wire: Wire) -> bool | None:
+        if self._tier.address.kind != "cluster":
+            return None
+        try:
+            reply = await self._connections.ask(wire, "CONFIG", "GET", "cluster-require-full-coverage")
+        except ResponseError:  # Hosted services have no CONFIG, and the documented rights leave it out.
+            return None
+        return bool(reply[-1] == b"yes") if reply else None
 
     async def _latency(self, wire: Wire) -> float | None:
         times = []
@@ -146,6 +208,18 @@ class Survey:
                 return None
             times.append(perf_counter() - started)
         return median(times)
+
+
+def _literal(text: str) -> str:
+    """For a pattern of SCAN."""
+    return re.sub(r"[][*?\\]", r"\\\g<0>", text)
+
+
+def _answer_in(data: bytes) -> Answer | None:
+    try:
+        return msgpack.decode(data, type=Answer)
+    except (DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 @asynccontextmanager

@@ -14,6 +14,7 @@ from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgain
 from asyncguard._core.clock import Clock
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.memory import Memory
+from asyncguard._core.roll_call import Respondent
 from asyncguard._core.store import Change
 from asyncguard._core.tags import ANYTHING, filter_tag, is_family, is_users
 from asyncguard._options import CacheOptions
@@ -46,8 +47,14 @@ class RedisTier:
     tag_holder: TagHolder
 
     def __init__(
-        self, address: Address | Callable[[], Address], options: CacheOptions, memory: Memory, clock: Clock
+        self,
+        address: Address | Callable[[], Address],
+        options: CacheOptions,
+        memory: Memory,
+        clock: Clock,
+        respondent: Respondent,
     ) -> None:
+        self.respondent = respondent
         self.is_located = False
         self.timeout = options.redis_timeout
         self.settle = options.settle

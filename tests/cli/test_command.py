@@ -54,7 +54,7 @@ def test_the_installed_command_shows_another_processs_entry(on_redis, redis):
     )
     rows = dict(map(str.strip, line.split("  ", 1)) for line in result.stdout.splitlines())
     assert (result.returncode, result.stderr) == (0, "")
-    assert (rows["state"], rows["tags"], rows["value"]) == ("fresh", "rows", "(not plain data)")
+    assert (rows["state"], rows["tags"], rows["value"]) == ("fresh", "rows", "Row(id=1)")
 
 
 def test_inspect_shows_the_lock_holder_and_then_the_value(command, on_redis):

@@ -1,0 +1,94 @@
+"""One entry, read without any of the application's code."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from asyncguard._cache import Cache
+from asyncguard._cli.doctor import trouble
+from asyncguard._cli.fleet import bodies
+from asyncguard._cli.options import Failure
+from asyncguard._cli.output import brief, duration, print_json, print_rows, size
+from asyncguard._codec import Undecodable
+from asyncguard._codec.outline import Layout, outline
+from asyncguard._core import inspection
+from asyncguard._core.inspection import EntryInfo
+from asyncguard._core.policy import Policy
+from asyncguard._core.roll_call import CLASSES
+from asyncguard._options import LoadOptions
+
+_NO_NAMES = "no running process has named the class of a <record>, so its stored values are shown in order"
+
+
+class _Untouched:
+    """The codec that leaves a payload as it is."""
+
+    def encode(self, value: Any, key: str) -> bytes:
+        return bytes(value)
+
+    def decode(self, payload: bytes, key: str) -> bytes:
+        return bytes(payload)
+
+
+class Shown(NamedTuple):
+    info: EntryInfo
+    remark: str | None = None  # on what its value lacks
+
+
+async def read(cache: Cache, key: str) -> EntryInfo:
+    """Its `value` is the payload."""
+    policy = replace(Policy.of("", LoadOptions(ttl=0)), codec=_Untouched())
+    info = await inspection.inspect(cache._engine.reader, policy, key, any_version=True)
+    if info.state == "Redis is away":
+        raise Failure(await trouble(cache))
+    return info
+
+
+async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
+    if info.value is None:
+        return Shown(info)
+    try:
+        value, unknown = outline(info.value, {})
+    except Undecodable as error:
+        return Shown(replace(info, value=None), f"the value is not shown, as {error}")
+    if unknown:
+        with suppress(ConnectionError, Undecodable):  # The bare values will do.
+            async with cache._backend.survey() as server:
+                call = await server.ask(CLASSES, sorted(unknown), wait)
+            answers = bodies(call, dict[str, Layout])
+            value, unknown = outline(info.value, {k: v for _, body in answers for k, v in body.items()})
+    return Shown(replace(info, value=value), _NO_NAMES if unknown else None)
+
+
+def show(shown: Shown, json: bool) -> None:
+    info, remark = shown
+    if json:
+        print_json(document(info) | {"remark": remark})
+        return
+    value = "None (there is no such row)" if info.absent else "" if info.value is None else brief(info.value)
+    print_rows(rows(info, [("value", value), ("remark", remark or "")]))
+
+
+def document(info: EntryInfo) -> dict[str, Any]:
+    return {name: value for name, value in vars(info).items() if name != "in_memory"}
+
+
+def rows(info: EntryInfo, contents: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    found = [("key", info.key), ("state", info.state), *listed("changed", info.changed)]
+    if info.age is not None and info.life_left is not None and info.size is not None:
+        left = duration(info.life_left) if info.life_left > 0 else f"expired {duration(-info.life_left)} ago"
+        found += [
+            ("age", duration(max(0, info.age))),
+            ("life left", f"{left}, unless it is still kept warm" if info.warm else left),
+            ("version", info.version or ""),
+            ("paths", ", ".join(info.paths)),
+            ("tags", ", ".join(info.tags)),
+            *listed("built from", info.depends_on),
+            ("size", size(info.size)),
+            *contents,
+        ]
+    return [(name, text) for name, text in [*found, ("lock holder", info.lock_holder or "nobody")] if text]
+
+
+def listed(name: str, lines: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [("" if index else name, line) for index, line in enumerate(lines)]

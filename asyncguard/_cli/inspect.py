@@ -1,0 +1,49 @@
+"""`asyncguard inspect`."""
+
+from typing import Annotated
+
+import typer
+
+from asyncguard._cache import Cache
+from asyncguard._cli import entries, pages
+from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, Wait, with_cache
+from asyncguard._keys import text_key
+
+
+def inspect(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="KEY|URL", help="A key as f.key(...) gives it, such as user:42; or a page's URL or path."
+        ),
+    ],
+    redis: Url = "",
+    namespace: Namespace = NAMESPACE,
+    partition: Partition = None,
+    page: Annotated[bool, typer.Option("--page", help="It is a page, even if a key has this name.")] = False,
+    most: Annotated[int, typer.Option(min=1, max=1000, help="The most copies of a page to show.")] = 10,
+    wait: Wait = 2,
+    json: Json = False,
+) -> None:
+    """Show an entry, or every stored copy of a page.
+
+    To find a page, this scans Redis's keys and reads the beginning of every stored page.
+    """
+
+    async def work(cache: Cache) -> None:
+        key, address = cache._engine.prefix() + text_key(name), pages.address_in(name)
+        if not page:
+            info = await entries.read(cache, key)
+            if info.state != "missing" or info.lock_holder is not None:
+                if (copy := pages.as_copy(info)) is not None:
+                    return pages.show_copy(copy, json)
+                return entries.show(await entries.with_value(cache, info, wait), json)
+        if address is not None:
+            return pages.show(await pages.find(cache, address, most, wait), json)
+        if page:
+            raise Failure(f'{name} is not a URL or a path, such as "/products/42"')
+        has_prefix = name.startswith(f"{namespace}:")
+        advice = "Leave the namespace out of the key" if has_prefix else "Check --namespace and --partition"
+        raise Failure(f"there is no entry {key} in the namespace {namespace}. {advice}")
+
+    with_cache(work, redis, namespace, partition)

@@ -1,0 +1,65 @@
+"""`asyncguard invalidate`."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import typer
+
+from asyncguard._cache import Cache
+from asyncguard._cli.doctor import trouble
+from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, with_cache
+from asyncguard._cli.output import print_json, print_rows
+from asyncguard._core.store import Change
+from asyncguard._core.tags import EVERYTHING
+
+
+class Kind(enum.StrEnum):
+    key = "key"
+    tag = "tag"
+    path = "path"
+
+
+def invalidate(
+    kind: Annotated[Kind, typer.Argument(metavar="key|tag|path")],
+    name: Annotated[str, typer.Argument(help="Such as user:42, team:7 or /products/42.")],
+    redis: Url = "",
+    namespace: Namespace = NAMESPACE,
+    partition: Partition = None,
+    literal: Annotated[bool, typer.Option("--literal", help="A * or a brace is part of the name.")] = False,
+    json: Json = False,
+) -> None:
+    """Drop a key, a tag or a path, in Redis and in every process."""
+
+    async def work(cache: Cache) -> None:
+        methods: dict[Kind, Callable[..., Awaitable[bool]]] = {
+            Kind.key: cache.invalidate,
+            Kind.tag: cache.invalidate_tags,
+            Kind.path: cache.invalidate_path,
+        }
+        try:
+            is_delivered = await methods[kind](name, literal=literal)
+        except ValueError as error:
+            raise Failure(str(error).replace("literal=True", "--literal")) from None
+        if not is_delivered:
+            raise Failure(f"the {kind} {name} was not invalidated. {await trouble(cache)}")
+        await _check_namespace(cache, namespace)
+
+    with_cache(work, redis, namespace, partition)
+    if json:
+        print_json({"invalidated": kind.value, "name": name, "namespace": namespace, "partition": partition})
+    else:
+        print_rows([[f"Invalidated the {kind} {name} in the namespace {namespace}."]])
+
+
+async def _check_namespace(cache: Cache, namespace: str) -> None:
+    """An empty namespace beside others that are in use was probably mistyped."""
+    if await cache._engine.tiers.store.knows([Change("tag", EVERYTHING)]):
+        return
+    async with cache._backend.survey() as server:
+        others = await server.namespaces()
+    if others and namespace not in others:
+        raise Failure(
+            f"nothing is stored in the namespace {namespace}, so nothing was dropped. "
+            f"Check --namespace: this Redis has {', '.join(others[:10])}"
+        )
