@@ -1,12 +1,13 @@
 """One entry, read without any of the application's code."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
-from asyncguard._cli.fleet import bodies
+from asyncguard._cli.fleet import look_up
 from asyncguard._cli.options import Failure
 from asyncguard._cli.output import brief, duration, print_json, print_rows, size
 from asyncguard._codec import Undecodable
@@ -52,11 +53,9 @@ async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
     except Undecodable as error:
         return Shown(replace(info, value=None), f"the value is not shown, as {error}")
     if unknown:
-        with suppress(ConnectionError, Undecodable):  # The bare values will do.
-            async with cache._backend.survey() as server:
-                call = await server.ask(CLASSES, sorted(unknown), wait)
-            answers = bodies(call, dict[str, Layout])
-            value, unknown = outline(info.value, {k: v for _, body in answers for k, v in body.items()})
+        layouts = await look_up(cache, CLASSES, unknown, dict[str, Layout], wait)
+        with suppress(Undecodable):  # The bare values will do.
+            value, unknown = outline(info.value, layouts)
     return Shown(replace(info, value=value), _NO_NAMES if unknown else None)
 
 
@@ -90,5 +89,5 @@ def rows(info: EntryInfo, contents: list[tuple[str, str]]) -> list[tuple[str, st
     return [(name, text) for name, text in [*found, ("lock holder", info.lock_holder or "nobody")] if text]
 
 
-def listed(name: str, lines: tuple[str, ...]) -> list[tuple[str, str]]:
+def listed(name: str, lines: Sequence[str]) -> list[tuple[str, str]]:
     return [("" if index else name, line) for index, line in enumerate(lines)]

@@ -1,12 +1,13 @@
 """What the running processes have answered, and the arithmetic on their statistics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import DecodeError, msgpack
 
+from asyncguard._cache import Cache
 from asyncguard._core.roll_call import Answer, RollCall
 from asyncguard._core.stats import LoaderStats, Stats
 
@@ -31,7 +32,7 @@ class Fleet(NamedTuple):
     @classmethod
     def of(cls, call: RollCall) -> "Fleet":
         caches: dict[tuple[str, str], dict[int, Stats]] = {}
-        answers = bodies(call, Stats)
+        answers = _bodies(call, Stats)
         for answer, stats in answers:
             caches.setdefault((answer.name, answer.process), {})[answer.cache] = stats
         processes = {
@@ -53,7 +54,19 @@ class Fleet(NamedTuple):
         return total([process.stats for process in self.processes.values()])
 
 
-def bodies(call: RollCall, kind: type[T]) -> list[tuple[Answer, T]]:
+async def look_up(
+    cache: Cache, topic: str, names: Collection[str], kind: type[dict[str, T]], wait: float
+) -> dict[str, T]:
+    """What any process knows of these names. Nothing, if the channel is refused."""
+    try:
+        async with cache._backend.survey() as server:
+            call = await server.ask(topic, sorted(names), wait)
+    except ConnectionError:
+        return {}
+    return {name: item for _, body in _bodies(call, kind) for name, item in body.items()}
+
+
+def _bodies(call: RollCall, kind: type[T]) -> list[tuple[Answer, T]]:
     """Those that are of this kind. Another release's may not be."""
     found = []
     for answer in call.answers:

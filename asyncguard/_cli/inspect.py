@@ -36,7 +36,7 @@ def inspect(
             info = await entries.read(cache, key)
             if info.state != "missing" or info.lock_holder is not None:
                 if (copy := pages.as_copy(info)) is not None:
-                    return pages.show_copy(copy, json)
+                    return pages.show_copy((await pages.with_requests(cache, [copy], wait))[0], json)
                 return entries.show(await entries.with_value(cache, info, wait), json)
         if address is not None:
             return pages.show(await pages.find(cache, address, most, wait), json)

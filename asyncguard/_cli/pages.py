@@ -1,6 +1,8 @@
 """The stored copies of a page. Their keys are digests, so they are found by the tag of their path."""
 
 import re
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -8,16 +10,20 @@ from msgspec import msgpack
 
 from asyncguard._cache import Cache
 from asyncguard._cli import entries
+from asyncguard._cli.fleet import look_up
 from asyncguard._cli.options import Failure
 from asyncguard._cli.output import counted, print_json, print_rows
 from asyncguard._codec import Undecodable
 from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.partition import ANY_PARTITION
 from asyncguard._core.tags import path_tag
+from asyncguard._http.recent import PAGES, Asked
 from asyncguard._http.rules.stored import Page, PageCodec, Unshared
 from asyncguard._keys.ids import path_forms
 
 _IN_EVERY_KEY = "http:"
+_PAGE_KEY = re.compile(r"http:[0-9a-f]{32}")
+_MOST_ASKED = 5000
 _BEGINNING = 2048  # of an entry. A page's own paths are among its first tags
 _HOST_FIRST = re.compile(r"(localhost|[\w-]+(\.[\w-]+)+|\[[\w:]+\])(:\d+)?/")
 
@@ -32,10 +38,19 @@ class Address(NamedTuple):
         """Those that `invalidate_path` would drop."""
         return {form for path in (self.path, unquote(self.path)) for form in path_forms(path)}
 
+    def distance_to(self, asked: Asked | None) -> tuple[bool, bool, int, int]:
+        """Least for the likeliest copy. Its rule may ignore some of this query."""
+        if asked is None:
+            return True, True, 0, 0
+        ours, theirs = ({*query.split("&")} - {""} for query in (self.query, asked.query))
+        return False, self.host not in ("", asked.host), len(theirs - ours), len(ours - theirs)
+
 
 class Copy(NamedTuple):
     info: EntryInfo
     page: Page
+    asked: Asked | None = None  # if a running process remembers
+    selected_by: Asked | None = None
 
 
 class Copies(NamedTuple):
@@ -56,7 +71,7 @@ def address_in(text: str) -> Address | None:
 
 
 def as_copy(info: EntryInfo) -> Copy | None:
-    if _IN_EVERY_KEY not in info.key or not info.paths or info.value is None:
+    if not _page_key(info.key) or not info.paths or info.value is None:
         return None
     try:
         return Copy(info, PageCodec().decode(info.value, info.key))
@@ -65,7 +80,11 @@ def as_copy(info: EntryInfo) -> Copy | None:
 
 
 async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies:
-    keys, copies, paths = await _keys(cache, address.paths), list[Copy](), address.paths
+    paths, copies = address.paths, list[Copy]()
+    keys = await _keys(cache, paths)
+    if len(keys) > most:
+        known = await _requests(cache, map(_page_key, keys[:_MOST_ASKED]), wait)
+        keys.sort(key=lambda key: address.distance_to(known.get(_page_key(key))))
     while keys and len(copies) < most:
         copy = as_copy(await entries.read(cache, keys.pop(0)))
         if copy is not None and _is_own(copy.info.paths[0], paths):
@@ -73,10 +92,30 @@ async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies
     if not copies:
         raise Failure(
             f"no copy of {address.path} is stored in the namespace {cache._engine.options.namespace}."
-            " It has expired, or was never stored: `asyncguard stats` and the response's Cache-Status header"
+            " It was dropped, or never stored: `asyncguard stats` and the response's Cache-Status header"
             " say why requests go past the cache"
         )
-    return Copies(address.path, sorted(copies, key=lambda copy: copy.info.age or 0), len(keys))
+    copies = await with_requests(cache, copies, wait)
+    copies.sort(key=lambda copy: (address.distance_to(copy.asked), copy.info.age))
+    return Copies(address.path, copies, len(keys))
+
+
+async def with_requests(cache: Cache, copies: list[Copy], wait: float) -> list[Copy]:
+    digests = [(_page_key(copy.info.key), getattr(copy.page, "selector", "")) for copy in copies]
+    known = await _requests(cache, chain(*digests), wait)
+    return [
+        copy._replace(asked=known.get(key), selected_by=known.get(selector))
+        for copy, (key, selector) in zip(copies, digests, strict=True)
+    ]
+
+
+async def _requests(cache: Cache, digests: Iterable[str], wait: float) -> dict[str, Asked]:
+    return await look_up(cache, PAGES, set(digests), dict[str, Asked], wait)
+
+
+def _page_key(key: str) -> str:
+    """Without the partition before it, and what sets a variant apart after it."""
+    return found[0] if (found := _PAGE_KEY.search(key)) else ""
 
 
 def show(copies: Copies, json: bool) -> None:
@@ -131,21 +170,38 @@ def _contents(page: Page) -> dict[str, Any]:
     }
 
 
+def _request(copy: Copy) -> dict[str, Any]:
+    asked = copy.asked
+    return {
+        "url": asked and f"{asked.scheme}://{asked.host}{asked.path}{asked.query and '?'}{asked.query}",
+        "rule": asked and asked.rule,
+        "request_headers": sorted({*chain(*(each.headers for each in (asked, copy.selected_by) if each))}),
+        "personal": asked and asked.is_personal,
+    }
+
+
 def _document(copy: Copy) -> dict[str, Any]:
     entry = entries.document(copy.info)
     del entry["value"], entry["absent"]
-    return entry | _contents(copy.page)
+    return _request(copy) | entry | _contents(copy.page)
 
 
 def _rows(copy: Copy) -> list[tuple[str, str]]:
-    page = _contents(copy.page)
-    if reason := page.get("not_shared"):
-        note = f"{reason}. This is a note, not a response: each request goes to the app"
-        return entries.rows(copy.info, [("not shared", note)])
-    contents = [
-        ("status", str(page["status"])),
-        ("remark", "" if page["reusable"] else "it was never fresh, so each request asks the app"),
-        ("varies on", ", ".join(page["varies_on"])),
-        *entries.listed("headers", tuple(f"{name}: {value}" for name, value in page["headers"])),
+    request, page = _request(copy), _contents(copy.page)
+    heading = [
+        ("url", request["url"] or "not known: no running process remembers its host and query"),
+        *entries.listed("asked with", request["request_headers"]),
+        ("kept for", "one user or tenant" if request["personal"] else ""),
+        ("kept aside", "another app or version has this page's first key" if " " in copy.info.key else ""),
+        ("rule", request["rule"]),
     ]
-    return entries.rows(copy.info, contents)
+    if reason := page.get("not_shared"):
+        contents = [("not shared", f"{reason}. This is a note, not a response: each request goes to the app")]
+    else:
+        contents = [
+            ("status", str(page["status"])),
+            ("remark", "" if page["reusable"] else "it was never fresh, so each request asks the app"),
+            ("varies on", ", ".join(page["varies_on"])),
+            *entries.listed("headers", [f"{name}: {value}" for name, value in page["headers"]]),
+        ]
+    return [row for row in heading if row[1]] + entries.rows(copy.info, contents)

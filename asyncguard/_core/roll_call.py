@@ -17,7 +17,8 @@ STATS, CLASSES = "stats", "classes"
 # Two containers can have the same host name and process id. The children of a fork differ in the latter.
 _INTERPRETER = new_token()
 
-_TOPICS: dict[str, Callable[[Engine, Sequence[str]], object]] = {
+# The middleware adds one.
+TOPICS: dict[str, Callable[[Engine, Sequence[str]], object]] = {
     STATS: lambda engine, _: engine.stats(),
     CLASSES: lambda _, fingerprints: layouts(fingerprints),
 }
@@ -43,6 +44,6 @@ class Respondent:
 
     def answer(self, topic: str, names: Sequence[str]) -> Answer:
         """Its body is nil for a topic of a later release."""
-        engine, tell, pid = self._engine(), _TOPICS.get(topic), os.getpid()
+        engine, tell, pid = self._engine(), TOPICS.get(topic), os.getpid()
         body = msgpack.encode(None if engine is None or tell is None else tell(engine, names))
         return Answer(f"{_INTERPRETER}:{pid}", f"{socket.gethostname()}:{pid}", id(engine), Raw(body))

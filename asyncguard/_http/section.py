@@ -16,6 +16,7 @@ from asyncguard._http.delivery import Delivery
 from asyncguard._http.hints import Hints
 from asyncguard._http.identity import user_id
 from asyncguard._http.nesting import FILLING, Filling
+from asyncguard._http.recent import SECTIONS
 from asyncguard._http.routes import route_path
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules.fields import Headers
@@ -84,6 +85,7 @@ class Section:
         # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
         names = sorted(rule._vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
         self._sharing = digest([rule._format, self.is_anonymous, rule._anyone, *names])
+        SECTIONS.add(self)
 
     @cached_property
     def terms(self) -> Terms:
@@ -91,7 +93,7 @@ class Section:
         return self.policy.terms.of_variant(self.site.owner())
 
     def key(self, scope: Scope, keyed: Headers) -> str:
-        """shortcut.py builds the same `asked`. Keep the two in step."""
+        """shortcut.py builds the same `asked`, and recent.py reads it. Keep them in step."""
         who = user_id(scope) if "user" in scope and not self.anyone else ""
         if (state := scope.get("state")) and not TENANT_NAMES.isdisjoint(state):
             who += "".join(

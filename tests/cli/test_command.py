@@ -1,7 +1,5 @@
 import asyncio
 import dataclasses
-import json
-import logging
 import os
 import subprocess
 import sys
@@ -13,10 +11,10 @@ from redis.crc import key_slot
 from starlette.responses import PlainTextResponse
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from asyncguard._cli import main
 from tests.support import AclRedisServer, RedisServer
 from tests.support.imitation import Enterprise, Imitation
 from tests.support.ports import reserved_port
+from tests.support.waiting import eventually_sync
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\n[red]\x7f"
 
@@ -24,24 +22,6 @@ HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\n[red]\x7f"
 @dataclasses.dataclass
 class Row:
     id: int
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, redis):
-    """Runs it in this process, and gives its output, or the one line of its failure."""
-    monkeypatch.setenv("REDIS_URL", redis.url)
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["asyncguard", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        out, err = capsys.readouterr()
-        assert (exit.value.code, len(err.splitlines())) == (status, bool(status)), err
-        assert (out + err).replace("\n", "").isprintable()
-        return err if status else json.loads(out) if "--json" in arguments else out
-
-    yield run
-    logging.getLogger("asyncguard").disabled = False
 
 
 def test_the_installed_command_shows_another_processs_entry(on_redis, redis):
@@ -154,9 +134,25 @@ def test_the_documented_rights_are_enough(command):
     with AclRedisServer(rules=rules) as server:
         for arguments in (["doctor"], ["filters"], ["invalidate", "tag", "t"]):
             assert "unknown" not in command(*arguments, "--redis", server.url)
+        cache = Cache(server.url, redis_timeout=10)
+        cache.sync.get_or_load("row", lambda: Row(1), ttl=60)
+        assert command("stats", "--json", "--redis", server.url)["silent_listeners"] == 0
+        assert "Row(id=1)" in command("inspect", "row", "--redis", server.url)
+        assert "no copy" in command("inspect", "/page", "--redis", server.url, status=1)
 
 
-@pytest.mark.parametrize("arguments", [["doctor"], ["filters"], ["inspect", "k"], ["invalidate", "tag", "t"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["doctor"],
+        ["filters"],
+        ["filters", "add", "f", "1"],
+        ["stats"],
+        ["inspect", "k"],
+        ["inspect", "/p"],
+        ["invalidate", "tag", "t"],
+    ],
+)
 def test_an_unreachable_server_is_one_line(command, arguments):
     with reserved_port() as port:
         assert f"127.0.0.1:{port}" in command(*arguments, "--redis", f"redis://127.0.0.1:{port}", status=1)
@@ -217,3 +213,45 @@ def test_doctor_finds_a_proxy_that_spreads_a_scripts_keys(command, redis):
 
     with Spreading(redis) as proxy:
         assert "cannot be read back" in command("doctor", "--redis", proxy.url, status=1)
+
+
+def test_doctor_warns_of_a_cluster_that_stops_for_one_shard(command, cluster):
+    def coverage():
+        checks = command("doctor", "--json", "--redis", cluster.url)
+        return [check["status"] for check in checks if check["check"] == "coverage"]
+
+    setting = "cluster-require-full-coverage"
+    try:
+        assert coverage() == ["warning"]
+        for node in cluster.nodes:
+            node.client.config_set(setting, "no")
+        assert coverage() == ["ok"]
+        for node in cluster.nodes:
+            node.client.execute_command("ACL", "SETUSER", "default", "-config")
+        assert coverage() == []
+    finally:
+        for node in cluster.nodes:
+            node.client.execute_command("ACL", "SETUSER", "default", "+@all")
+            node.client.config_set(setting, "yes")
+
+
+def test_an_id_is_tested_and_added_for_every_process(command, on_redis):
+    cache = on_redis()
+    users = cache.bloom("users", capacity=1000)
+    users.sync.rebuild([1, 2])
+    get = cache.cached(key="user:{id}", ttl=60, bloom=users)(lambda id: f"row {id}")
+    assert (get(1), get(42)) == ("row 1", None)
+    assert command("filters", "test", "users", "1", "42", "--json")["passes"] == {"1": True, "42": False}
+    assert "rejected" in command("filters", "test", "users", "42")
+    assert "Added 2 ids" in command("filters", "add", "users", "42", HOSTILE)
+    eventually_sync(lambda: get(42) == "row 42")
+    assert command("filters", "test", "users", "42", HOSTILE).count("passes") == 2
+    assert (users.sync.info().capacity, users.sync.contains(43)) == (1000, False)
+
+
+def test_a_filter_that_is_mistyped_or_not_whole_is_said_to_be(command, redis):
+    redis.client.set("asyncguard:filter:{users}", "junk")
+    assert "not whole" in command("filters", "test", "users", "1")
+    assert "It has users" in command("filters", "add", "usres", "1", status=1)
+    assert not redis.client.keys("*usres*")
+    assert "an id" in command("filters", "add", "users", status=2)

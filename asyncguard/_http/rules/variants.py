@@ -45,7 +45,7 @@ def selector(names: tuple[bytes, ...], request: Headers) -> str:
     for name, value in request:
         if name in names:
             parts.append((name, value))
-    return _SELECTORS[tuple(parts)]
+    return SELECTORS[tuple(parts)]
 
 
 def _selector(parts: tuple[Any, ...]) -> str:
@@ -60,4 +60,4 @@ def _normalized(name: bytes, value: bytes | None) -> bytes | None:
     return b",".join(map(bytes.strip, (value.lower() if name in _CASE_BLIND else value).split(b",")))
 
 
-_SELECTORS = Memo(_selector)
+SELECTORS = Memo(_selector)
