@@ -9,7 +9,8 @@ from asyncguard._core.nesting import FRAME
 from asyncguard._http.identity import unkeyed_credential
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.overload import forward
-from asyncguard._http.rules.cache_status import HIT, cache_status
+from asyncguard._http.refusals import because, because_of_the_response
+from asyncguard._http.rules.cache_status import HIT
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section
@@ -18,7 +19,7 @@ from asyncguard._http.verified import verified
 from asyncguard._http.visit import Visit
 from asyncguard._verify.check import is_chosen
 
-EXCLUDED = cache_status("fwd=bypass", "rule")
+EXCLUDED = because("rule")
 
 
 def read_with_care(
@@ -33,7 +34,7 @@ def read_with_care(
     if section.is_excluded:
         return forward(app, section, scope, receive, send, EXCLUDED)
     if target.security is not None and target.security.must_check(scope):
-        return forward(app, section, scope, receive, send, cache_status("fwd=bypass", "security"))
+        return forward(app, section, scope, receive, send, because("security"))
     return read(app, target, scope, receive, send)
 
 
@@ -43,22 +44,22 @@ def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Sen
     if (leaf := target.leaf) is not None:
         target.show_route(scope, leaf)
     if not engine.is_in_use():
-        status = cache_status("fwd=bypass", "disabled")
+        refusal = because("disabled", engine.reason_for_bypass())
     elif isinstance(screened := section.screen.sort(scope["headers"]), bytes):
-        status = section.site.refusals[screened]
+        refusal = section.site.refusals[screened]
     elif (query := scope.get("query_string")) and (name := section.queries[query].credential):
-        status = section.site.refusals[b"query:" + name]
+        refusal = section.site.refusals[b"query:" + name]
     elif not section.anyone and (credential := unkeyed_credential(scope, screened[0])):
-        status = cache_status("fwd=bypass", credential)
+        refusal = because(credential)
     elif not engine.partitions_or_verifies:
         return _share(app, target, scope, receive, send, screened)
     elif _may_name_a_tenant(section, scope):
-        status = cache_status("fwd=bypass", "partition")
+        refusal = because("partition")
     else:
         answer = partial(_share, app, target, scope, receive, send, screened)
         is_verified = is_chosen(engine, target.policy)
         return verified(app, section, scope, screened[0], answer) if is_verified else answer()
-    return forward(app, section, scope, receive, send, status)
+    return forward(app, section, scope, receive, send, refusal)
 
 
 def _may_name_a_tenant(section: Section, scope: Scope) -> bool:
@@ -91,7 +92,7 @@ def _share(
         policy.counters.memory_hits.add()
         return section.delivery.send(scope, send, page, HIT, engine.clock.now() - page.born, conditions)
     if type(page) is Unshared:
-        return forward(app, section, scope, receive, send, cache_status("fwd=uri-miss", page.reason))
+        return forward(app, section, scope, receive, send, because_of_the_response(page.reason))
     if target.is_page or engine.partition is not None:
         app = partial(target.call_checked, app)
     return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()

@@ -20,9 +20,9 @@ from asyncguard._http.overload import forward
 from asyncguard._http.owner import owner_of
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.purge import purging
+from asyncguard._http.refusals import OTHER_METHOD, because
 from asyncguard._http.routes import Leaf, has_router, leaves_of, route_path
 from asyncguard._http.rule import SAFE_METHODS, Rule, reachable
-from asyncguard._http.rules.cache_status import cache_status
 from asyncguard._http.rules.codings import with_plain_etags
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.section import Section
@@ -33,9 +33,6 @@ from asyncguard._http.targets import Target, Targets
 from asyncguard._options import LoadOptions, switch
 
 logger = logging.getLogger("asyncguard")
-
-_METHOD = cache_status("fwd=method")
-_HEAD = cache_status("fwd=bypass", "head")
 
 
 class Declaring(HasEngine, Protocol):
@@ -173,14 +170,14 @@ class CacheMiddleware:
         if target is None:
             return app(scope, receive, send)
         if method == "HEAD" and not target.takes_head:  # The app has its own answer, which may cost as much.
-            return forward(app, target.section, scope, receive, send, _HEAD)
+            return forward(app, target.section, scope, receive, send, because("head"))
         if method in ("GET", "HEAD"):
             return read_with_care(app, target, scope, receive, send)
         if target.is_page:  # The route that takes this method has not asked for the page's limits.
             return app(scope, receive, send)
         section = target.section
         app = section.inside(scope, app) if FILLING in scope else app
-        return forward(app, section, scope, receive, send, EXCLUDED if section.is_excluded else _METHOD)
+        return forward(app, section, scope, receive, send, EXCLUDED if section.is_excluded else OTHER_METHOD)
 
 
 def check_app(app: object, cache: Declaring) -> None:

@@ -11,6 +11,7 @@ from asyncguard._core.patience import Overloaded
 from asyncguard._http.client import labelled
 from asyncguard._http.delivery import BODY, START
 from asyncguard._http.listener import ClientLeft, Listener
+from asyncguard._http.refusals import Refusal
 from asyncguard._http.rules.fields import Header
 from asyncguard._http.section import Section
 from asyncguard._http.turn import Turn
@@ -66,13 +67,16 @@ async def send_to_nobody(send: Send) -> None:
 
 
 async def forward(
-    app: ASGIApp, section: Section, scope: Scope, receive: Receive, send: Send, cache_status: Header
+    app: ASGIApp, section: Section, scope: Scope, receive: Receive, send: Send, why: Refusal | Header
 ) -> None:
-    """Call the app for a response that passes the cache by."""
+    """Call the app for a response that passes the cache by.
+
+    A request that has looked in the cache is counted already, and brings just its `Cache-Status`.
+    """
     method, listener = scope["method"], None
     is_limited = section.caps_loads and not section.is_excluded and method in ("GET", "HEAD")
     turn = Turn(section) if is_limited and section.engine.is_in_use() else None
-    passage = _Passage(section, send, cache_status, method == "HEAD", turn)
+    passage = _Passage(section, send, why, method == "HEAD", turn)
     try:
         if turn is None:
             return await app(scope, receive, passage.send)
@@ -87,6 +91,8 @@ async def forward(
         if not is_overload(error) or not await passage.shed():
             raise
     finally:
+        if passage.uncounted is not None:
+            passage.count_bypass()
         if listener is not None:
             listener.close()
 
@@ -94,14 +100,24 @@ async def forward(
 class _Passage:
     """One response on its way past the cache."""
 
-    __slots__ = ("_cache_status", "_has_started", "_is_head", "_is_shed", "_section", "_send", "_turn")
+    __slots__ = (
+        "_cache_status",
+        "_has_started",
+        "_is_head",
+        "_is_shed",
+        "_section",
+        "_send",
+        "_turn",
+        "uncounted",
+    )
 
     def __init__(
-        self, section: Section, send: Send, cache_status: Header, is_head: bool, turn: Turn | None
+        self, section: Section, send: Send, why: Refusal | Header, is_head: bool, turn: Turn | None
     ) -> None:
         self._section = section
         self._send = send
-        self._cache_status = cache_status
+        self.uncounted: Refusal | None = why if isinstance(why, Refusal) else None
+        self._cache_status = why.status if isinstance(why, Refusal) else why
         self._is_head = is_head
         self._turn = turn
         self._has_started = self._is_shed = False
@@ -111,6 +127,7 @@ class _Passage:
         try:
             await turn.take(listener)
         except Overloaded:
+            self._count_as_a_read()
             await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
         except ClientLeft:
             await send_to_nobody(self._send)
@@ -129,6 +146,7 @@ class _Passage:
         if message["status"] >= 500 and reports_overload(message):
             return self._replace_response()
         self._has_started = True
+        self.count_bypass()
         return self._send(labelled(message, self._cache_status))
 
     async def shed(self) -> bool:
@@ -137,8 +155,20 @@ class _Passage:
             await self._replace_response()
         return self._is_shed
 
+    def count_bypass(self) -> None:
+        """Only once it cannot be shed any more, as each request has one outcome."""
+        if (refusal := self.uncounted) is not None:
+            self.uncounted, (_, reason, name), counters = None, refusal, self._section.policy.counters
+            counters.count_bypass(reason if name is None else counters.client_names.label(reason, name))
+
+    def _count_as_a_read(self) -> None:
+        if self.uncounted is not None:
+            self.uncounted = None
+            self._section.policy.counters.reads.add()
+
     async def _replace_response(self) -> None:
         self._has_started = self._is_shed = True
+        self._count_as_a_read()
         self._section.policy.counters.count_shed()
         await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
 

@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asyncguard._core.engine import Engine
 from asyncguard._http.identity import is_authenticated, unkeyed_credential
 from asyncguard._http.overload import forward
-from asyncguard._http.rules.cache_status import HIT, cache_status
+from asyncguard._http.refusals import because_of_the_response
+from asyncguard._http.rules.cache_status import HIT
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section
@@ -79,4 +80,4 @@ def _passing_by(
 ) -> Awaitable[None] | None:
     if type(note) is not Unshared or key in section.hints.occupants:
         return None
-    return forward(app, section, scope, receive, send, cache_status("fwd=uri-miss", note.reason))
+    return forward(app, section, scope, receive, send, because_of_the_response(note.reason))

@@ -18,6 +18,7 @@ from asyncguard._http.listener import ClientLeft, Listener
 from asyncguard._http.load import AppFailed, AppOverloaded, PageLoad
 from asyncguard._http.nesting import FILLING, Filling
 from asyncguard._http.overload import forward, send_error, send_overloaded, send_to_nobody
+from asyncguard._http.refusals import Refusal, because
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers
 from asyncguard._http.rules.stored import Stored, Unshared
@@ -68,12 +69,12 @@ class Visit:
 
     async def serve(self) -> None:
         if (place := self._section.place(self._scope)) is None:
-            return await self._forward(cache_status("fwd=bypass", "path"))
-        if (
-            self._outer is not None and self._outer.page_key == self._page_key
-        ):  # It would wait for the outer lock.
-            return await self._forward(cache_status("fwd=bypass", "nested"))
+            return await self._forward(because("path"))
+        if self._outer is not None and self._outer.page_key == self._page_key:
+            # It would wait for the outer lock.
+            return await self._forward(because("nested"))
         self._place = place
+        self._section.policy.counters.reads.add()
         try:
             await self._look()
         finally:
@@ -251,5 +252,5 @@ class Visit:
         if (dependencies := enclosing_dependencies()) is not None:
             dependencies.add_answer(self._section.engine.tiers, self._request, found)
 
-    async def _forward(self, status: Header) -> None:
-        await forward(self._app, self._section, self._scope, self._receive, self._send, status)
+    async def _forward(self, why: Refusal | Header) -> None:
+        await forward(self._app, self._section, self._scope, self._receive, self._send, why)

@@ -106,4 +106,7 @@ async def test_pages_are_right_and_limits_hold(request, seed, is_away):
         await asyncio.gather(*map(client, range(12)))
         assert shop.peak == MAX_LOADS
         assert {"hit", "fwd=uri-miss"} <= outcomes
-        await eventually(lambda: shop.middleware._sections["/1"].policy.limit.running == 0)
+        await eventually(lambda: cache.stats().loaders["/{id}"].running == 0)
+        pages = cache.stats().loaders["/{id}"]
+        assert (pages.calls, pages.queued, pages.waiters) == (12 * 20, 0, 0)
+        assert 0 < pages.missed < pages.calls
