@@ -103,6 +103,23 @@ async def test_a_leader_that_is_slow_to_connect_is_waited_for(cache, database, r
     await engine.dispose()
 
 
+async def test_so_is_a_slow_leader_that_has_its_connection_from_a_full_pool(cache, engine):
+    holding = asyncio.Barrier(3)
+
+    @cache.cached(key="role", ttl=60, ignore="session")
+    async def role(session):
+        await asyncio.sleep(0.25)
+        return await reading(session)
+
+    async def request(session):
+        await session.execute(select(1))
+        await holding.wait()
+        return await role(session)
+
+    assert await asyncio.gather(*(afresh(engine, request) for _ in range(3))) == ["guest"] * 3
+    assert loads(cache) == 1
+
+
 async def reading(source):
     return await source.scalar(select(User.role))
 

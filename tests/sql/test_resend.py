@@ -95,6 +95,17 @@ async def test_one_that_comes_before_the_first_write_on_a_connection(engine, rol
     assert await afresh(engine, role_of, 1) == "admin"
 
 
+async def test_a_connection_whose_transaction_began_in_another_context(engine, role_of):
+    async def promote(connection):
+        await connection.execute(PROMOTE)
+        await role_of.invalidate(1)
+
+    async with engine.begin() as connection:
+        await apart(promote(connection))
+        assert await afresh(engine, role_of, 1) == "guest"
+    assert await afresh(engine, role_of, 1) == "admin"
+
+
 async def test_after_a_write_that_sqlalchemy_did_not_make(engine, role_of):
     async with engine.begin() as connection:
         await (await connection.get_raw_connection()).driver_connection.execute(PROMOTE_SQL)
@@ -183,6 +194,7 @@ async def test_a_commit_that_is_cancelled_may_have_succeeded(cache, redis, engin
             monkeypatch.setattr(engine.dialect, "do_commit", commit_and_hang)
             with anyio.CancelScope() as scope:
                 await session.commit()
+        await engine.dispose()  # SQLAlchemy 2.0.30 leaves the closed connection in its pool
         assert await afresh(engine, role_of, 1) == "admin"
         assert await afresh(engine, elsewhere, 1) == await afresh(engine, third, 1) == "admin"
 

@@ -1,5 +1,7 @@
 """A load that saw an older snapshot, or an object that its session already held, is not stored."""
 
+from itertools import product
+
 import pytest
 from sqlalchemy import event, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -32,8 +34,14 @@ async def check_not_stored(database, engine, getter, session):
     assert await afresh(engine, getter, 1) == "admin"
 
 
-@POSTGRES
-@pytest.mark.parametrize("how", ["engine", "option", "text", "connection", "listener"])
+@pytest.mark.parametrize(
+    ("database", "how"),
+    [
+        *product(["asyncpg", "psycopg"], ["engine", "option", "text", "listener"]),
+        ("psycopg", "connection"),  # SQLAlchemy 2.0.30 names the level in each of asyncpg's BEGINs
+    ],
+    indirect=["database"],
+)
 async def test_an_older_snapshot(database, role_of, how):
     options = {"isolation_level": "REPEATABLE READ"} if how == "engine" else {}
     engine = create_async_engine(database.url, **options)

@@ -106,11 +106,11 @@ async def test_a_select_may_write(engine, role_of, sql):
 
 
 @on("psycopg")
-async def test_a_function_that_cannot_write_is_asked_about_once(database, engine):
+async def test_a_function_that_cannot_write_is_asked_about_once(cache, database, engine):
     async with engine.connect() as connection:
         pid, lasts = await connection.scalar(select(func.pg_backend_pid())), []
         for _ in range(2):
-            await connection.execute(text("SELECT pg_column_size(role) FROM users"))
+            await connection.execute(text("SELECT md5(role) FROM users"))
             lasts += database.execute(f"SELECT query FROM pg_stat_activity WHERE pid = {pid}")[0]
     assert ["txid" in last for last in lasts] == [True, False]
 
@@ -193,6 +193,7 @@ async def test_a_session_in_a_context_variable(cache, engine, write):
     await check_writer(engine, getter, write)
 
 
+@on("asyncpg")
 async def test_a_hidden_writer_stores_nothing(cache, engine):
     async with engine.connect() as connection:
 
@@ -204,6 +205,23 @@ async def test_a_hidden_writer_stores_nothing(cache, engine):
         assert await apart(role()) == "admin"
         await connection.rollback()
         assert await role() == "guest"
+
+
+async def test_a_write_that_was_begun_in_a_load_outlasts_it(cache, engine):
+    async with engine.connect() as connection:
+
+        @cache.cached(ttl=60)
+        async def role():
+            return await connection.scalar(select(User.role))
+
+        @cache.cached(ttl=60)
+        async def promote():
+            await connection.execute(PROMOTE)
+
+        await role()
+        await connection.commit()
+        await promote()
+        assert await role() == "admin"
 
 
 async def test_a_connection(cache, engine):
@@ -268,7 +286,7 @@ async def roll_back_by_text(session):
 
 
 async def roll_back_the_savepoint(session):
-    await session.get_nested_transaction().rollback()
+    await session.info["savepoint"].rollback()
     await session.commit()
 
 
@@ -287,7 +305,7 @@ async def test_a_loader_that_writes_is_stored_only_if_it_commits(cache, engine, 
     async def promote():
         async with AsyncSession(engine) as session:
             if end is roll_back_the_savepoint:
-                await session.begin_nested()
+                session.info["savepoint"] = await session.begin_nested()
             await session.execute(PROMOTE)
             role = await session.scalar(select(User.role))
             await end(session)
@@ -447,4 +465,32 @@ def test_a_transaction_that_is_older_than_the_hooks_may_have_written(script):
         assert count(connection) == 1
         connection.rollback()
         assert count(connection) == 0
+    """)
+
+
+def test_so_may_a_session_hold_older_objects(script):
+    script("""
+        from sqlalchemy import create_engine, text
+        from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+        import asyncguard
+
+        class Base(DeclarativeBase): ...
+
+        class Row(Base):
+            __tablename__ = "rows"
+            id: Mapped[int] = mapped_column(primary_key=True)
+
+        Base.metadata.create_all(engine := create_engine("sqlite://"))
+        session = Session(engine, expire_on_commit=False)
+        session.add(held := Row(id=1))
+        session.flush()
+        session.execute(text("DELETE FROM rows"))
+        session.commit()
+
+        @asyncguard.Cache().cached(ttl=60, ignore="session")
+        def exists(session):
+            return session.get(Row, 1) is not None
+
+        assert exists(session)
+        assert not exists(Session(engine))
     """)
