@@ -1,37 +1,77 @@
 """Prometheus metrics: `REGISTRY.register(CacheCollector(cache))`."""
 
+import inspect
 from collections.abc import Iterator
 
 from asyncguard._cache import Cache
-from asyncguard._metrics import METRICS, Caches, load_buckets, loaders
+from asyncguard._metrics.table import Caches
 
 try:
-    from prometheus_client import Metric
+    from prometheus_client import CollectorRegistry, Metric
+    from prometheus_client.multiprocess import MultiProcessCollector
     from prometheus_client.registry import Collector
 except ImportError as error:
     raise ImportError("asyncguard.prometheus needs an extra: pip install 'asyncguard[prometheus]'") from error
+
+from asyncguard._metrics.families import families
+from asyncguard._metrics.publisher import shared_publisher
 
 __all__ = ["CacheCollector"]
 
 
 class CacheCollector(Collector):
-    """Reads the caches' counters at each scrape, so it adds nothing to a call."""
+    """Gives the counts of `cache.stats()` to Prometheus, as `asyncguard_hits_total` and so on.
+
+    Make it once, where each worker imports it: `REGISTRY.register(CacheCollector(cache))`. It adds nothing
+    to a cached call, and does not use Redis.
+
+    With several workers on one port, start the server with `PROMETHEUS_MULTIPROC_DIR` naming a directory
+    for this application alone. Each worker then writes its counts there once a second, and any scrape gives
+    the totals of all. That also holds if `MultiProcessCollector` or prometheus-fastapi-instrumentator
+    serves the scrape, and nothing is counted twice.
+
+    Counters keep what a dead worker had written. Gauges leave it out after about six seconds. They are
+    sums, except that `asyncguard_redis_away` is 1 if Redis is away for any worker.
+
+    Args:
+        *caches: One or more caches. The label `cache` is each one's namespace, with `#2` added if the
+            second repeats an earlier one, and so on.
+
+    Raises:
+        ValueError: `PROMETHEUS_MULTIPROC_DIR` is set, and that directory cannot be made or written to.
+    """
 
     def __init__(self, *caches: Cache) -> None:
         self._caches = Caches(caches)
+        self._publisher = shared_publisher()
+        if self._publisher is not None:
+            self._publisher.add(self._caches)
+            # Claim no names, or the registry would refuse a MultiProcessCollector that finds them too.
+            self.describe = list[Metric]
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._caches.snapshot()
-        for name, kind, description, read in METRICS:
-            family = Metric(f"asyncguard_{name}", description, kind)
-            for labels, value in read(snapshot):
-                family.add_sample(family.name + ("_total" if kind == "counter" else ""), labels, value)
+        """The registry calls this at each scrape."""
+        if self._publisher is None:
+            yield from families(self._caches.snapshot())
+            return
+        self._publisher.publish()
+        if _scrape_reads_the_files():
+            return
+        names = set(self._caches.names().values())
+        for family in self._publisher.totals():
+            family.samples = [sample for sample in family.samples if sample.labels["cache"] in names]
             yield family
 
-        times = Metric("asyncguard_load_seconds", "How long loads took.", "histogram")
-        for labels, loader in loaders(snapshot):
-            for bound, count in load_buckets(loader).items():
-                times.add_sample(f"{times.name}_bucket", {**labels, "le": bound}, count)
-            times.add_sample(f"{times.name}_count", labels, loader.loads_ended)
-            times.add_sample(f"{times.name}_sum", labels, loader.load_seconds)
-        yield times
+
+def _scrape_reads_the_files() -> bool:
+    """Whether the registry that is collecting has a `MultiProcessCollector`, which gives our totals too.
+
+    A collector is never told its registry, and may be in several. So only the stack can say.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is CollectorRegistry.collect.__code__:
+            collectors = list(frame.f_locals["self"]._collector_to_names)
+            return any(isinstance(collector, MultiProcessCollector) for collector in collectors)
+        frame = frame.f_back
+    return False

@@ -89,7 +89,7 @@ async def test_opentelemetry_reads_the_same_counters(used):
     instrument(used, meter_provider=provider)
     data = reader.get_metrics_data()
     points = {
-        (metric.name, *point.attributes.values()): point.value
+        (metric.name, *(value for name, value in point.attributes.items() if name != "worker")): point.value
         for metric in data.resource_metrics[0].scope_metrics[0].metrics
         for point in metric.data.data_points
     }

@@ -50,7 +50,7 @@ class Bundle:
         self._requests: dict[str, Request] = {}
         self._flights: dict[str, Flight] = {}  # those that it still leads
         self._tokens: dict[str, bytes] = {}  # of the keys that the store has granted
-        self._begun = Begun(0, 0, 0)
+        self._begun = Begun(0, 0, 0, "cold")
         self._alarm: Alarm | None = None  # while the loader runs
         self._batch: tuple[Collection[str], Slot, Load] | None = None
 
@@ -126,9 +126,10 @@ class Bundle:
     def _begin(self) -> None:
         tiers, policy = self._reader.tiers, self._policy
         pause, now = renewal_pause(policy, policy.options.takeover), monotonic()
-        self._begun = Begun(tick(), now, now + pause)
+        causes = list(map(tiers.memory.why_missing, self._tokens))
+        self._begun = Begun(tick(), now, now + pause, causes[0] if causes else "cold")
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)
-        policy.counters.count_loads(map(tiers.memory.why_missing, self._tokens))
+        policy.counters.count_loads(causes)
         tiers.odd_names.note(self._tokens)
         tiers.odd_names.note(self._tags().difference(policy.tags))
 

@@ -23,6 +23,7 @@ from asyncguard._core.stats import Stats
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, path_tag, user_tag
 from asyncguard._core.tiers import Tiers
+from asyncguard._core.tracing import Tracing
 from asyncguard._core.variants import Terms
 from asyncguard._core.waves import Waves
 from asyncguard._keys import escape, spellings
@@ -37,6 +38,8 @@ class Engine:
         self._owner = owner  # which configures it, and so must live as long as any function that uses it
         self.jobs = Jobs()
         self.on_open: list[Callable[[], Awaitable[None]]] = []  # checks that may stop the application
+        self.on_closed: list[Callable[[], None]] = []
+        self.tracing = Tracing()
         self._policies: weakref.WeakSet[Policy] = weakref.WeakSet()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
@@ -59,6 +62,7 @@ class Engine:
             self._invalidations,
             Waves(options.settle),
             Alarms(),
+            self.tracing,
         )
         self.reader = Reader(self.tiers, self.jobs, self._limit)
         resize(self._limit, options.max_loads)
@@ -186,6 +190,8 @@ class Engine:
             await self.jobs.stop()
             await self.tiers.store.close()
             self.memory.clear()
+            for callback in self.on_closed:
+                callback()
 
     def forget_parent(self) -> object:
         """In the child of a fork. Gives what was inherited, which must never be finalised."""

@@ -34,11 +34,12 @@ from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependenci
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, REFRESH, Found, Request
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER, FLIGHT, Unstored
+from asyncguard._core.stats import FILTER, FLIGHT, Cause, Unstored
 from asyncguard._core.store import Fence, Verdict
 from asyncguard._core.tags import Tags, key_tag, plain_tags
 from asyncguard._core.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.tiers import Tiers
+from asyncguard._core.tracing import Outcome, Span, Subject
 from asyncguard._threads import call_soon
 from asyncguard._tokens import new_token, tick
 
@@ -72,6 +73,7 @@ class Begun(NamedTuple):
     tick: int
     started: float  # monotonic, like the next
     renew_at: float
+    cause: Cause  # of the bundle's first key
 
 
 class Load:
@@ -81,6 +83,7 @@ class Load:
         "_alarm",
         "_batch_keys",
         "_began",
+        "_cause",
         "_dependencies",
         "_duration",
         "_entered",
@@ -89,6 +92,7 @@ class Load:
         "_is_detached",
         "_leader",
         "_outer",
+        "_span",
         "_started",
         "former",
         "is_answered",
@@ -121,14 +125,15 @@ class Load:
         self._dependencies: Dependencies | None = None  # its own, once the loader runs
         self._frame: Frame | None = None
         self._batch_keys: Collection[str] = ()
+        self._span: Span | None = None
         if begun is None:
             self._began, self._started, self._duration = tick(), monotonic(), 0.0
             self._keep_alive_within(request.policy.options.takeover)
-            request.policy.counters.count_load(
-                tiers.cause_of_load(request, former, is_away=fence.verdict is AWAY)
-            )
+            self._cause = tiers.cause_of_load(request, former, is_away=fence.verdict is AWAY)
+            request.policy.counters.count_load(self._cause)
         else:
             self._began, self._started, self._duration = begun.tick, begun.started, 0.0
+            self._cause = begun.cause
             self._keep_alive_within(max(0, begun.renew_at - monotonic()))
         leader.on_loading(self.check_history)
 
@@ -146,13 +151,17 @@ class Load:
                 self._is_detached,
             )
         )
+        if (start_span := self.tiers.tracing.start) is not None:
+            self._span = start_span(self._subject())
         self._entered = FRAME.set(self._frame)
 
-    def __exit__(self, *exc_info: object) -> None:
-        try:  # noqa: SIM105 (the miss path)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
             leave(self._entered)
         except ValueError:
-            pass  # the coroutine is being closed by the garbage collector, in some other context
+            return  # the coroutine is being closed by the garbage collector, in some other context
+        if self._span is not None:
+            self._span.leave(error)
 
     def detach(self) -> None:
         """Its loader will run in a task that may outlive its caller."""
@@ -185,7 +194,7 @@ class Load:
 
     async def seal(self) -> None:
         """Settle what the loader has read. A batch calls it first, as its commits share the result."""
-        self._move_to(CONCLUDING, USED)
+        self._move_to(CONCLUDING, USED, "loaded")
         if self._dependencies is not None and self._dependencies.needs_sealing:
             await self._dependencies.seal()
 
@@ -197,13 +206,15 @@ class Load:
         `is_absent` says that a value other than None stands for a missing row.
         """
         request, policy = self.request, self.request.policy
-        self._move_to(CONCLUDING, USED)
+        is_absent = is_absent or value is None
+        is_a_note = self._dependencies is None  # in place of a page: see `skip_dependencies`
+        self._move_to(CONCLUDING, USED, "absent" if is_absent else "unshared" if is_a_note else "loaded")
         try:
             if self._is_private:
                 policy.voids.on_private(policy.name)
                 await self.refuse(Unstored.TRANSACTION, None)
                 return False
-            if value is None or is_absent:
+            if is_absent:
                 policy.counters.count_absent()
             elif self.former.source is FILTER and policy.audit and request.member:
                 await policy.audit.on_false_rejection(request.member)
@@ -222,7 +233,7 @@ class Load:
     async def refuse(self, reason: Unstored, error: Exception | None) -> None:
         """The value is good for its own caller alone: it can be neither stored nor shared."""
         policy = self.request.policy
-        self._move_to(CONCLUDING, USED)
+        self._move_to(CONCLUDING, USED, "loaded")
         try:
             key, times = self.request.home, policy.counters.times_unstored(reason)
             if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
@@ -241,7 +252,7 @@ class Load:
     async def fail(self, error: Exception, *, log: bool = True) -> Found | None:
         """Give the waiters the error or, under `stale_if_error`, the former value. Returns the latter."""
         tiers, request = self.tiers, self.request
-        self._move_to(CONCLUDING, WASTED if is_timeout(error) else OTHER)
+        self._move_to(CONCLUDING, WASTED if is_timeout(error) else OTHER, "error", error)
         request.policy.counters.count_error()
         try:
             if self._is_private:  # and so may its error be
@@ -261,20 +272,26 @@ class Load:
 
     def release_waiters(self) -> None:
         """The result cannot be shared: every waiter loads for itself, at once."""
-        self._move_to(ENDED, OTHER)
+        self._move_to(ENDED, OTHER, "unshared")
         self._leader.finish(Next.LOAD_ALONE)
 
     def abandon(self) -> None:
         """Leave the load to a waiter. Does nothing once it has ended, so it belongs in a `finally`."""
         if self.state is not ENDED:
-            self._move_to(ENDED, WASTED)
+            self._move_to(ENDED, WASTED, "cancelled")
             self._leader.resign()
 
     @property
     def _is_private(self) -> bool:
         return self._dependencies is not None and self._dependencies.is_private
 
-    def _move_to(self, state: State, ending: Ending) -> None:
+    def _subject(self) -> Subject:
+        batch_size = len(self._batch_keys) or None
+        return Subject(self.tiers.options.namespace, self.request.policy.name, self._cause, batch_size)
+
+    def _move_to(
+        self, state: State, ending: Ending, outcome: Outcome, error: Exception | None = None
+    ) -> None:
         if self.state is RUNNING:
             policy = self.request.policy
             self._alarm.cancel(self)
@@ -287,6 +304,8 @@ class Load:
                 policy.slow_keys.on_loaded(self.request.key, self._duration)
             if self._frame is not None:
                 self._frame.close()
+            if self._span is not None:
+                self._span.end(outcome, error)
         if state is ENDED and self._dependencies is not None:
             self.answer_caller(None)
         self.state = state

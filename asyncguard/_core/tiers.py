@@ -23,6 +23,7 @@ from asyncguard._core.stats import MEMORY, RIVAL, STORE, Cause
 from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
 from asyncguard._core.tags import filter_tag
 from asyncguard._core.together import together
+from asyncguard._core.tracing import Tracing
 from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._core.variants import Terms
 from asyncguard._core.waves import Waves
@@ -41,6 +42,7 @@ class Tiers(Struct, frozen=True, eq=False):
     invalidations: Counter[str]  # that it has made, by kind
     waves: Waves
     alarms: Alarms
+    tracing: Tracing
     delays: Delays = field(default_factory=Delays)
     odd_names: OddNames = field(default_factory=OddNames)
 

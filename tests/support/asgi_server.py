@@ -17,6 +17,10 @@ _SERVERS = {
     "uvicorn": ("--host {host} --port {port} --no-access-log", "Application startup complete"),
     "hypercorn": ("--bind {host}:{port}", "Running on"),
     "granian": ("--host {host} --port {port} --interface asgi", "Started worker-"),
+    "gunicorn": (
+        "--bind {host}:{port} --preload --no-control-socket --worker-class uvicorn.workers.UvicornWorker",
+        "Application startup complete",
+    ),
 }
 
 

@@ -1,0 +1,1 @@
+"""What stands behind `asyncguard.prometheus` and `asyncguard.opentelemetry`. Start at `table.py`."""

@@ -1,0 +1,155 @@
+"""One process's files in the directory of prometheus_client's multiprocess mode.
+
+`MultiProcessCollector` adds up all the files there. It takes a file's kind from the start of its name,
+and the rest of the name is ours to choose. So we keep files apart from the application's, which we could
+neither write a histogram's totals to, nor delete once their process seems dead.
+
+The files of counters and histograms stay for good, so that no total falls. Those of gauges are touched at
+each write, and any process deletes the ones that have not been for a while: a worker that is killed
+cannot, and uvicorn has no hook for it. A worker that was only stalled makes its files again.
+"""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from prometheus_client import Metric
+from prometheus_client.mmap_dict import MmapedDict, mmap_key
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from asyncguard._tokens import new_token
+
+DEAD_AFTER = 5.0
+
+_MARK = "asyncguard-"
+_NOT_SUMMED = {"asyncguard_redis_away": "gauge_livemax"}
+
+Values = dict[str, float]  # by the key that a sample has in a file
+
+
+class Files:
+    """Not thread-safe."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        # Not the process id alone: it is used again, and containers may share the directory.
+        self._name = f"{_MARK}{os.getpid()}-{new_token()}.db"
+        self._files: dict[str, _File] = {}
+        self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
+
+    def write(self, families: Iterable[Metric]) -> None:
+        by_kind: defaultdict[str, Values] = defaultdict(dict)
+        for family in families:
+            kind = _NOT_SUMMED.get(family.name, "gauge_livesum") if family.type == "gauge" else family.type
+            values = by_kind[kind]
+            for key, value in _samples(family):
+                former = values.get(key, 0)  # of another cache with the same namespace
+                values[key] = max(former, value) if kind == "gauge_livemax" else former + value
+        for kind, values in by_kind.items():
+            if kind not in self._files:
+                self._files[kind] = _File(self._directory / f"{kind}_{self._name}")
+            self._files[kind].write(values if kind.startswith("gauge") else self._totals[kind].add(values))
+
+    def read_all(self) -> Iterable[Metric]:
+        """The totals of all processes, without the application's own metrics."""
+        paths = [str(path) for path in self._directory.glob(f"*_{_MARK}*.db")]
+        merged: Iterable[Metric] = MultiProcessCollector.merge(paths)  # type: ignore[no-untyped-call]
+        return merged
+
+    def drop_dead_gauges(self) -> None:
+        for path in self._directory.glob(f"gauge_*_{_MARK}*.db"):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # gone already, or another user's
+                if time.time() - path.stat().st_mtime > DEAD_AFTER:
+                    path.unlink()
+
+    def drop_own_gauges(self) -> None:
+        self.close()
+        for path in self._directory.glob(f"gauge_*_{self._name}"):
+            path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+class _Totals:
+    """Counts that never fall, although `cache.stats()` forgets a function that is garbage collected."""
+
+    def __init__(self) -> None:
+        self._last: Values = {}
+        self._totals: Values = {}
+
+    def add(self, counts: Values) -> Values:
+        # A series that never counted may go, like one under the namespace from before `configure`.
+        totals = {key: total for key, total in self._totals.items() if total}
+        for key, count in counts.items():
+            totals[key] = totals.get(key, 0) + max(0, count - self._last.get(key, 0))
+        self._last, self._totals = counts, totals
+        return totals
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._map: MmapedDict | None = None
+        self._written: Values = {}
+
+    def write(self, values: Values) -> None:
+        # A key cannot be taken out of a file.
+        if self._map is None or not self._written.keys() <= values.keys() or not self._touch():
+            self._replace(values)
+        else:
+            _write(self._map, {key: new for key, new in values.items() if new != self._written.get(key)})
+        self._written = values
+
+    def close(self) -> None:
+        if self._map is not None:
+            self._map.close()  # type: ignore[no-untyped-call]
+            self._map = None
+
+    def _touch(self) -> bool:
+        try:
+            os.utime(self._path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _replace(self, values: Values) -> None:
+        """In one step, as a scrape that met a file half made would fail, or see its counters at zero."""
+        self.close()
+        draft = self._path.with_suffix(".draft")
+        draft.unlink(missing_ok=True)
+        with contextlib.closing(_open(draft)) as file:
+            _write(file, values)
+        draft.replace(self._path)
+        self._map = _open(self._path)
+
+
+def _open(path: Path) -> MmapedDict:
+    return MmapedDict(str(path))  # type: ignore[no-untyped-call]
+
+
+def _write(file: MmapedDict, values: Values) -> None:
+    for key, value in values.items():
+        file.write_value(key, value, 0.0)  # type: ignore[no-untyped-call]
+
+
+def _samples(family: Metric) -> Iterator[tuple[str, float]]:
+    """In a file a bucket does not include those below it, and a histogram has no count."""
+    below = 0.0
+    for name, labels, value, *_ in family.samples:
+        key = _key(family.name, name, tuple(labels.items()), family.documentation)
+        if family.type != "histogram" or name.endswith("_sum"):
+            yield key, value
+        elif name.endswith("_bucket"):
+            yield key, value - below
+            below = 0 if labels["le"] == "+Inf" else value
+
+
+@lru_cache(maxsize=2**16)
+def _key(family: str, name: str, labels: tuple[tuple[str, str], ...], description: str) -> str:
+    return mmap_key(family, name, [label for label, _ in labels], [text for _, text in labels], description)
