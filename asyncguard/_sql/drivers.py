@@ -7,6 +7,7 @@ may have written. PostgreSQL can be asked, and must be, as psycopg begins one fo
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from asyncguard._codec.libraries import library_names
@@ -14,7 +15,9 @@ from asyncguard._core.nesting import always, doubt_loads
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import TRANSACTIONS, Sender
 
-FIRST_TO_TELL = 10  # the version of PostgreSQL that has `txid_current_if_assigned`
+# Old servers and look-alikes, such as CockroachDB, lack it. To call it there would abort the transaction.
+CAN_TELL = "SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'txid_current_if_assigned' LIMIT 1"
+_VERSIONS_THAT_CAN_TELL: set[object] = set()
 
 _IDLE, _IN_TRANSACTION = 0, 2  # libpq's PQTRANS_IDLE and PQTRANS_INTRANS
 # Each gives one row for yes, whatever the connection makes of rows.
@@ -22,13 +25,8 @@ _HAS_ONLY_READ = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NULL"
 _SEES_WHAT_OTHERS_DO = f"{_HAS_ONLY_READ} AND current_setting('transaction_isolation') = 'read committed'"
 
 
-def _can_answer(connection: Any) -> bool:
-    info = connection.info
-    return bool(info.transaction_status == _IN_TRANSACTION and info.server_version >= FIRST_TO_TELL * 10_000)
-
-
 def _ask_psycopg(connection: Any, question: str) -> bool:
-    if not _can_answer(connection):
+    if connection.info.transaction_status != _IN_TRANSACTION:
         return False
     with connection.cursor() as cursor:
         cursor.execute(question)
@@ -36,7 +34,7 @@ def _ask_psycopg(connection: Any, question: str) -> bool:
 
 
 async def _ask_async_psycopg(connection: Any, question: str) -> bool:
-    if not _can_answer(connection):
+    if connection.info.transaction_status != _IN_TRANSACTION:
         return False
     async with connection.cursor() as cursor:
         await cursor.execute(question)
@@ -44,21 +42,23 @@ async def _ask_async_psycopg(connection: Any, question: str) -> bool:
 
 
 async def _ask_asyncpg(connection: Any, question: str) -> bool:
-    can_answer = connection.get_server_version().major >= FIRST_TO_TELL
-    return bool(can_answer and await connection.execute(question) == "SELECT 1")
+    return bool(await connection.execute(question) == "SELECT 1")
 
 
 class _Driver(NamedTuple):
     in_transaction: Callable[[Any], object]
     ask: Callable[[Any, str], Any] = lambda connection, question: False
+    version: Callable[[Any], object] = lambda connection: connection.info.server_version
 
 
 def _libpq_is_busy(connection: Any) -> bool:
     return not connection.closed and connection.info.transaction_status != _IDLE
 
 
-_SQLITE = _Driver(lambda connection: connection.in_transaction)
-_ASYNCPG = _Driver(lambda connection: connection.is_in_transaction(), _ask_asyncpg)
+_SQLITE = _Driver(lambda connection: connection.in_transaction, version=type)
+_ASYNCPG = _Driver(
+    lambda connection: connection.is_in_transaction(), _ask_asyncpg, methodcaller("get_server_version")
+)
 _DRIVERS = {
     "aiosqlite.Connection": _SQLITE,
     "asyncpg.Connection": _ASYNCPG,
@@ -91,12 +91,25 @@ def in_transaction(connection: Any) -> bool | None:
         return False
 
 
-def _ask_blocking(connection: Any, question: str) -> bool:
-    driver = _driver(type(connection))
+def raw_rows(raw: Any, sql: str, *parameters: Any) -> list[Any]:
+    """From a DB-API connection, and so below SQLAlchemy, whose events and logs are for the application."""
+    cursor = raw.cursor()
     try:
-        return bool(
-            driver and not inspect.iscoroutinefunction(driver.ask) and driver.ask(connection, question)
-        )
+        cursor.execute(sql, *parameters)
+        return list(cursor.fetchall())
+    finally:
+        cursor.close()
+
+
+def _ask_blocking(connection: Any, question: str) -> bool:
+    if (driver := _driver(type(connection))) is None or inspect.iscoroutinefunction(driver.ask):
+        return False
+    try:
+        version = driver.version(connection)
+        if version not in _VERSIONS_THAT_CAN_TELL and not driver.ask(connection, CAN_TELL):
+            return False
+        _VERSIONS_THAT_CAN_TELL.add(version)
+        return bool(driver.ask(connection, question))
     except Exception:  # The loader will meet the same trouble, and raise it.
         return False
 
@@ -105,6 +118,10 @@ async def _ask(connection: Any, question: str) -> bool:
     if (driver := _driver(type(connection))) is None or not inspect.iscoroutinefunction(driver.ask):
         return _ask_blocking(connection, question)
     try:
+        version = driver.version(connection)
+        if version not in _VERSIONS_THAT_CAN_TELL and not await driver.ask(connection, CAN_TELL):
+            return False
+        _VERSIONS_THAT_CAN_TELL.add(version)
         return bool(await driver.ask(connection, question))
     except Exception:
         return False

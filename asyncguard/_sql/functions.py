@@ -9,7 +9,7 @@ from time import monotonic
 
 from sqlalchemy import Connection, Dialect
 
-from asyncguard._sql.drivers import FIRST_TO_TELL
+from asyncguard._sql.drivers import CAN_TELL, raw_rows
 from asyncguard._sql.statements import QUOTED
 
 _TRUST_FOR = 60.0  # a migration may replace a function
@@ -20,24 +20,25 @@ _QUESTION = (
 )
 _LONGEST_NAME = 63  # PostgreSQL cuts a longer one short
 
-# For each engine's dialect, until when each name is known not to write.
-_HARMLESS: "weakref.WeakKeyDictionary[Dialect, dict[str, float]]" = weakref.WeakKeyDictionary()
+# For each engine's dialect, until when each name is known not to write. None if it cannot tell.
+_HARMLESS: "weakref.WeakKeyDictionary[Dialect, dict[str, float] | None]" = weakref.WeakKeyDictionary()
 
 
 def have_written(connection: Connection, names: frozenset[str]) -> bool:
     """`names` are words, which need no escaping, or `QUOTED`."""
     dialect = connection.dialect
-    if dialect.name != "postgresql" or (dialect.server_version_info or ()) < (FIRST_TO_TELL,):
+    if dialect not in _HARMLESS:
+        _HARMLESS[dialect] = (
+            {} if dialect.name == "postgresql" and raw_rows(connection.connection, CAN_TELL) else None
+        )
+    if (harmless := _HARMLESS[dialect]) is None:
         return False
-    harmless, now = _HARMLESS.setdefault(dialect, {}), monotonic()
+    now = monotonic()
     if not (unknown := [name for name in names if harmless.get(name, 0) <= now]):
         return False
-    cursor = connection.connection.cursor()
-    try:
-        cursor.execute(_QUESTION.format(", ".join(f"'{name}'" for name in unknown)))
-        has_an_id, can_write = cursor.fetchall()[0]
-    finally:
-        cursor.close()
+    ((has_an_id, can_write),) = raw_rows(
+        connection.connection, _QUESTION.format(", ".join(f"'{name}'" for name in unknown))
+    )
     if not can_write:
         if len(harmless) > _MOST_NAMES:
             harmless.clear()

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
 
 from asyncguard._sql.database import Heard
-from asyncguard._sql.drivers import in_transaction
+from asyncguard._sql.drivers import in_transaction, raw_rows
 from asyncguard._sql.schema import LONGEST_VALUE, MOST_PINS, Kind, Schema, Table
 from asyncguard._sql.statements import classify, code_of
 from asyncguard._sql.written import EVERYTHING, Report
@@ -60,8 +60,8 @@ class Sqlite:
         raw = connection.connection
         elsewhere = {
             name.lower()
-            for (database,) in _rows(raw, _OTHER_DATABASES)
-            for (name,) in _rows(raw, f"SELECT name FROM {_quoted(database)}.sqlite_master")
+            for (database,) in raw_rows(raw, _OTHER_DATABASES)
+            for (name,) in raw_rows(raw, f"SELECT name FROM {_quoted(database)}.sqlite_master")
         }
         found = {name.lower(): each for name, each in _relations(raw) if name.lower() not in elsewhere}
         tables = {name: table for name, table in found.items() if isinstance(table, Table)}
@@ -110,40 +110,30 @@ class Sqlite:
             raw.create_function("asyncguard_report", -1, lambda *values: heard.append(_report(*values)))
         if not self._is_armed(raw):
             _disarm(raw)
-            ((version, _),) = _rows(raw, _STATE)
+            ((version, _),) = raw_rows(raw, _STATE)
             for name, table in _relations(raw):
                 for trigger in _triggers(name, table, version) if isinstance(table, Table) else ():
-                    _rows(raw, trigger)
+                    raw_rows(raw, trigger)
 
     def _is_armed(self, raw: Any) -> bool:
-        ((version, is_armed),) = _rows(raw, _STATE)
+        ((version, is_armed),) = raw_rows(raw, _STATE)
         if version != self._version:
             self._has_migrated |= self._version is not None
             self._version = version
             self._replaces = any(
-                _REPLACES.search(sql or "") for (sql,) in _rows(raw, "SELECT sql FROM sqlite_master")
+                _REPLACES.search(sql or "") for (sql,) in raw_rows(raw, "SELECT sql FROM sqlite_master")
             )
             self._on_new_schema()
         return bool(is_armed)
 
 
-def _rows(raw: Any, sql: str, parameters: Any = ()) -> list[Any]:
-    """Below SQLAlchemy, whose events and logs are for the application's statements."""
-    cursor = raw.cursor()
-    try:
-        cursor.execute(sql, parameters)
-        return list(cursor.fetchall())
-    finally:
-        cursor.close()
-
-
 def _relations(raw: Any) -> Iterator[tuple[str, Table | str]]:
     """Each table, and the query of each view."""
-    for kind, name, sql in _rows(raw, _RELATIONS):
+    for kind, name, sql in raw_rows(raw, _RELATIONS):
         if kind == "view":
             yield name, _VIEW_QUERY.split(sql, maxsplit=1)[-1]
             continue
-        columns = _rows(raw, _KEYED_COLUMNS, {"table": name})
+        columns = raw_rows(raw, _KEYED_COLUMNS, {"table": name})
         pins = [(column.lower(), pin) for column, declared in columns if (pin := _kind(declared, sql))]
         yield name, Table(name.lower(), dict(pins[:MOST_PINS]))
 
@@ -176,8 +166,8 @@ def _report(table: str, *values: Any) -> Report:
 
 
 def _disarm(raw: Any) -> None:
-    for (name,) in _rows(raw, _TRIGGERS):
-        _rows(raw, f"DROP TRIGGER temp.{_quoted(name)}")
+    for (name,) in raw_rows(raw, _TRIGGERS):
+        raw_rows(raw, f"DROP TRIGGER temp.{_quoted(name)}")
 
 
 def _quoted(name: str, quote: str = '"') -> str:

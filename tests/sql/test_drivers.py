@@ -8,6 +8,7 @@ import asyncpg
 import psycopg
 import psycopg2
 import pytest
+from sqlalchemy import NullPool, create_engine, text
 
 from tests.sql import roles
 from tests.sql.roles import (
@@ -166,3 +167,21 @@ async def test_a_connection_is_asked_only_by_a_call_that_is_given_it(cache, raw)
     await raw.run(PROMOTE_SQL)
     await raw.getter(cache)()
     assert await asyncio.gather(other(), raw.run(READ)) == ["other", "admin"]
+
+
+async def test_a_look_alike_of_postgres_keeps_its_transaction(cache, postgres, monkeypatch):
+    monkeypatch.setattr("asyncguard._sql.drivers._VERSIONS_THAT_CAN_TELL", set())
+    name = postgres.new_database()
+    postgres.execute(name, "ALTER FUNCTION txid_current_if_assigned RENAME TO gone")
+
+    @cache.cached(key="pi", ttl=60, ignore="connection")
+    async def pi(connection):
+        return await connection.fetchval("SELECT 3")
+
+    connection = await asyncpg.connect(postgres.url(name))
+    async with connection.transaction():
+        assert await pi(connection) == 3
+    await connection.close()
+    engine = create_engine(postgres.url(name, "psycopg"), poolclass=NullPool)
+    with engine.begin() as connection:
+        assert [connection.scalar(text("SELECT sqrt(9)")) for _ in range(2)] == [3, 3]
