@@ -40,7 +40,7 @@ class Engine:
         self.on_open: list[Callable[[], Awaitable[None]]] = []  # checks that may stop the application
         self.on_closed: list[Callable[[], None]] = []
         self.tracing = Tracing()
-        self._policies: weakref.WeakSet[Policy] = weakref.WeakSet()
+        self._policies: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
         self._invalidations: Counter[str] = Counter()
@@ -69,8 +69,12 @@ class Engine:
 
     def register(self, policy: Policy) -> Policy:
         """Include it in the statistics, for as long as it is in use."""
-        self._policies.add(policy)
+        self._policies[id(policy)] = policy
         return policy
+
+    def _living_policies(self) -> list[Policy]:
+        """`valuerefs` copies in one step. A loop would raise if another thread declared a function."""
+        return [policy for ref in self._policies.valuerefs() if (policy := ref()) is not None]
 
     def is_in_use(self) -> bool:
         """Whether a call that is made here reads and fills the cache."""
@@ -155,7 +159,7 @@ class Engine:
 
     def stats(self) -> Stats:
         by_name: dict[str, list[Policy]] = {}
-        for policy in list(self._policies):
+        for policy in self._living_policies():
             by_name.setdefault(policy.name, []).append(policy)
         health = self.tiers.store.health()
         return Stats(
@@ -173,7 +177,7 @@ class Engine:
 
     def reset_policies(self) -> None:
         self._invalidations.clear()
-        for policy in list(self._policies):
+        for policy in self._living_policies():
             policy.reset()
 
     async def open(self) -> None:
@@ -200,7 +204,7 @@ class Engine:
         self.jobs.forget_tasks()
         self.reset_policies()
         self._limit = Limit()
-        for policy in list(self._policies):
+        for policy in self._living_policies():
             policy.limit.forget_loads()
         return inherited
 
