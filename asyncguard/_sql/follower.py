@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from sqlalchemy import Connection, Engine, create_engine, event
@@ -18,6 +19,7 @@ logger = logging.getLogger("asyncguard")
 T = TypeVar("T")
 
 _POLL = 0.2
+_PATIENCE_WHEN_CANCELLED = 1.0
 _PATIENCE = 20.0  # with a connection that has gone silent, as after a failover
 _MOST_TURNS_AT_START = 40
 
@@ -102,7 +104,19 @@ class Follower:
                 return work(connection)
 
         async with asyncio.timeout(_PATIENCE):
-            return await (greenlet_spawn(connected) if engine.dialect.is_async else in_thread(connected))
+            return await (_in_greenlet(connected) if engine.dialect.is_async else in_thread(connected))
+
+
+async def _in_greenlet(work: Callable[[], T]) -> T:
+    """If cancelled, let it end. asyncpg before 0.32 reports an error to the loop for a cancelled connect."""
+    running = asyncio.ensure_future(greenlet_spawn(work))
+    try:
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            await asyncio.wait_for(running, _PATIENCE_WHEN_CANCELLED)
+        raise
+    return running.result()
 
 
 def _cause(error: Exception) -> str:

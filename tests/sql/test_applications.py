@@ -1,8 +1,10 @@
 """What applications do around a watch: Alembic, test fixtures, and the habits of their frameworks."""
 
+import asyncio
 import subprocess
 import sys
 
+import asyncpg
 import pytest
 from sqlalchemy import NullPool, create_engine, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -227,3 +229,18 @@ def test_a_row_that_is_rebuilt_from_a_cached_record_can_be_saved(engine):
         assert site.get_name(session, 1) == "Bob"
         session.commit()
     assert site.name() == "Bob"
+
+
+async def test_closing_the_cache_does_not_cancel_the_follower_while_it_connects(engine, postgres, database):
+    """asyncpg before 0.32 then reports an error to the loop, with which anyio's plugin fails a test."""
+    is_connecting, connected = asyncio.Event(), []
+
+    async def connect():
+        is_connecting.set()
+        connected.append(await asyncpg.connect(postgres.url(database)))
+        return connected[-1]
+
+    async with Cache() as cache:
+        watch(cache, create_async_engine("postgresql+asyncpg://", async_creator=connect))
+        await is_connecting.wait()
+    assert [each.is_closed() for each in connected] == [True]
