@@ -267,7 +267,7 @@ async def test_a_write_that_changes_a_result_hits_one_of_its_tags(on_database):
 
 
 USERS = Table("users", {"id": "integer", "name": "text"})
-VIEWS = {"circle": "SELECT * FROM circle", "on_bare": "SELECT * FROM bare"}
+VIEWS = {"long": "SELECT " + "1, " * 20_000 + "1", "circle": "SELECT * FROM circle", "on_bare": "SELECT * FROM bare"}
 BY_ANY_WRITE = {SCHEMA, ANY_WRITE}
 BY_TABLE = {SCHEMA, "$users"}
 
@@ -307,6 +307,7 @@ def with_ids(count):
         ("SELECT * FROM users a, users b WHERE a.id = 7 AND b.name = a.id", [], by_rows("id", 7) | BY_TABLE),
         ("SELECT made_later(id) FROM users WHERE id = 1", [], by_rows("id", 1) | BY_ANY_WRITE),
         ("SELECT * FROM made_later", [], BY_ANY_WRITE),
+        ("SELECT * FROM long", [], BY_ANY_WRITE),
         ("SELECT * FROM circle", [], BY_ANY_WRITE),
         ("SELECT 1; SELECT * FROM users", [], BY_ANY_WRITE),
         ("SET a = 1; SELECT * FROM users", [], BY_ANY_WRITE),

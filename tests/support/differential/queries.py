@@ -190,6 +190,9 @@ WITH a AS (SELECT * FROM users), users AS (SELECT 1) SELECT * FROM a
 WITH users AS (SELECT 1) SELECT * FROM public.users
 SELECT * FROM (SELECT id, score FROM posts WHERE id = :id) p (score, id) JOIN users u ON u.id = p.id
 SELECT (SELECT count(*) FROM posts p, labels l JOIN users u ON u.id = p.id AND l.id = 1 WHERE p.id = 1 AND l.id = 1) FROM teams p WHERE p.id = 2
+SELECT (SELECT count(*) FROM users u, unnest(ARRAY[3]) WHERE u.id = unnest.unnest) FROM (SELECT id AS unnest FROM posts WHERE id = :id) unnest
+SELECT (SELECT count(*) FROM users, (SELECT 1) a JOIN (SELECT 1) b ON id = :id) FROM posts WHERE id = :id
+SELECT (SELECT count(*) FROM (SELECT 1 FROM users u WHERE u.id = p.id) a, posts p WHERE p.id = 1) FROM teams p WHERE p.id = 2
 [posts]
 SELECT * FROM users u, LATERAL (SELECT * FROM posts WHERE score > u.score) p WHERE u.id = :id
 SELECT ARRAY(SELECT id FROM posts ORDER BY id)
@@ -220,9 +223,13 @@ SELECT * FROM users WHERE name = 'U1' COLLATE NOCASE
 SELECT * FROM users WHERE name = CAST('u1' AS varchar(1))
 SELECT * FROM users WHERE id = '2.0'
 SELECT * FROM users WHERE id IS 2
+SELECT (SELECT count(*) FROM users u, (SELECT 2 AS id) p, (SELECT 3 AS x) p WHERE u.id = p.id) FROM posts p WHERE p.id = :id
+SELECT (WITH a AS (SELECT * FROM users u WHERE u.id = p.id) SELECT (SELECT score FROM a) FROM (SELECT 3 AS id) p UNION SELECT 9) FROM posts p WHERE p.id = :id
 SELECT * FROM users WHERE rowid = :id
 SELECT * FROM (SELECT *, id AS score FROM posts WHERE id = :id) p JOIN users u ON u.id = p.score
 SELECT * FROM (SELECT score AS a, id AS a FROM posts WHERE id = :id) p JOIN users u ON u.id = p.a
+[posts users]
+SELECT name FROM users t, posts t WHERE t.user_id = :id
 [post_labels]
 SELECT (1, :id) IN post_labels
 SELECT (1, :id) NOT IN main.post_labels
