@@ -21,4 +21,5 @@ def test_no_read_is_stale(driver, store, request, tmp_path):
     assert len(outcome.hits) == len(WAYS)
     assert min(outcome.hits.values()) > 30
     assert outcome.counts["changed results"] > 20
-    assert outcome.counts["concurrent"] > 50
+    assert outcome.counts["concurrent"] > 20
+    assert outcome.counts["outside writes"] or driver == "aiosqlite"

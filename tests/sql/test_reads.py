@@ -267,7 +267,11 @@ async def test_a_write_that_changes_a_result_hits_one_of_its_tags(on_database):
 
 
 USERS = Table("users", {"id": "integer", "name": "text"})
-VIEWS = {"long": "SELECT " + "1, " * 20_000 + "1", "circle": "SELECT * FROM circle", "on_bare": "SELECT * FROM bare"}
+VIEWS = {
+    "long": "SELECT " + "1, " * 20_000 + "1",
+    "circle": "SELECT * FROM circle",
+    "on_bare": "SELECT * FROM bare",
+}
 BY_ANY_WRITE = {SCHEMA, ANY_WRITE}
 BY_TABLE = {SCHEMA, "$users"}
 

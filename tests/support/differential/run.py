@@ -31,7 +31,7 @@ from .site import WAYS, Site, engine_for
 
 _KEYS = 12  # in a round
 _TASKS = 3
-_WRITERS = {(0,): 8, (1,): 8, (0, 1): 2, "outside": 1}
+_WRITERS = [(0,), (1,), "outside", (0, 1), *[(0,), (1,)] * 5]  # round by round
 
 
 class Outcome(NamedTuple):
@@ -75,7 +75,7 @@ class _Process:
             (plan.choice(WAYS), plan.randrange(len(site.queries)), plan.choice(forum.IDS))
             for _ in range(_KEYS)
         ]
-        (writers,) = plan.choices([*_WRITERS], _WRITERS.values())
+        writers = _WRITERS[self._round % len(_WRITERS)]
         if writers == "outside" and site.engine.dialect.name == "sqlite":  # where they are not seen
             writers = (0, 1)
         before = await self._uncached(keys)
