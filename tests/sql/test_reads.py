@@ -278,7 +278,14 @@ BY_TABLE = {SCHEMA, "$users"}
 
 def reader(dialect="postgres", paramstyle="numeric_dollar"):
     plain = {"date"} if dialect == "postgres" else None
-    schema = Schema(dialect, {"users": USERS}, VIEWS, unwatched={"bare"}, plain_functions=plain)
+    schema = Schema(
+        dialect,
+        {"users": USERS},
+        VIEWS,
+        unwatched={"bare"},
+        reading_functions={"soundex"},
+        plain_functions=plain,
+    )
     return Reader(schema, paramstyle)
 
 
@@ -315,6 +322,9 @@ def with_ids(count):
             by_rows("id", 7) | BY_TABLE,
         ),
         ("SELECT made_later(id) FROM users WHERE id = 1", [], by_rows("id", 1) | BY_ANY_WRITE),
+        ("SELECT soundex('a')", [], BY_ANY_WRITE),  # the user's own, though the parser knows the name
+        ("SELECT to_char(1, 'x', (SELECT 1 FROM users))", [], BY_ANY_WRITE),
+        ("SELECT * FROM users$1", [], BY_ANY_WRITE),
         ("SELECT * FROM made_later", [], BY_ANY_WRITE),
         ("SELECT * FROM long", [], BY_ANY_WRITE),
         ("SELECT * FROM circle", [], BY_ANY_WRITE),
