@@ -20,7 +20,10 @@ class Action(enum.StrEnum):
 
 
 def filters(
-    action: Annotated[Action | None, typer.Argument(metavar="[test|add]", show_default=False)] = None,
+    action: Annotated[
+        Action | None,
+        typer.Argument(metavar="test|add", help="With neither, it lists the filters.", show_default=False),
+    ] = None,
     name: Annotated[str | None, typer.Argument(help="The filter, such as users.", show_default=False)] = None,
     ids: Annotated[list[str] | None, typer.Argument(help="One id or more.", show_default=False)] = None,
     redis: Url = "",

@@ -1,5 +1,6 @@
 """`asyncguard inspect`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -8,6 +9,8 @@ from asyncguard._cache import Cache
 from asyncguard._cli import entries, pages
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, Wait, with_cache
 from asyncguard._keys import text_key
+
+_ASIDE = re.compile(r"\S+ [0-9a-f]{24}")  # the key of a variant, as this command and Redis show it
 
 
 def inspect(
@@ -31,14 +34,14 @@ def inspect(
     """
 
     async def work(cache: Cache) -> None:
-        key, address = cache._engine.prefix() + text_key(name), pages.address_in(name)
+        key = cache._engine.prefix() + (name if _ASIDE.fullmatch(name) else text_key(name))
         if not page:
             info = await entries.read(cache, key)
             if info.state != "missing" or info.lock_holder is not None:
                 if (copy := pages.as_copy(info)) is not None:
                     return pages.show_copy((await pages.with_requests(cache, [copy], wait))[0], json)
                 return entries.show(await entries.with_value(cache, info, wait), json)
-        if address is not None:
+        if (address := pages.address_in(name)) is not None:
             return pages.show(await pages.find(cache, address, most, wait), json)
         if page:
             raise Failure(f'{name} is not a URL or a path, such as "/products/42"')

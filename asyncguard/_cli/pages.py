@@ -124,7 +124,7 @@ def show(copies: Copies, json: bool) -> None:
             {"path": copies.path, "copies": list(map(_document, copies.shown)), "left_out": copies.left_out}
         )
         return
-    more = f" {copies.left_out:,} more are left out: raise --most." if copies.left_out else ""
+    more = f" Raise --most to see {copies.left_out:,} more." if copies.left_out else ""
     print_rows([[f"{counted(len(copies.shown), 'copy', 'copies')} of {copies.path}.{more}"]])
     for copy in copies.shown:
         print_rows([[""], *_rows(copy)])

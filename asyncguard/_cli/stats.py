@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from asyncguard._cache import Cache
-from asyncguard._cli.fleet import Fleet, total
+from asyncguard._cli.fleet import Fleet
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, Wait, with_cache
 from asyncguard._cli.output import counted, print_json, print_rows, size
 from asyncguard._core.roll_call import STATS
@@ -89,8 +89,6 @@ class _Table:
         used.sort(key=lambda row: (-row[1].loads, -row[1].calls, row[0]))
         if used:
             rows = [[name, *self._cells(each), self._reasons(each.load_causes, 6)] for name, each in used]
-            if len(used) > 1:
-                rows.append(["(all)", *self._cells(total([each for _, each in used])), ""])
             print_rows([["FUNCTION OR RULE", *_COLUMNS, "LOADS BY CAUSE"], *rows, [""]])
         else:
             print_rows([["No calls."], [""]])

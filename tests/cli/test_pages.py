@@ -110,6 +110,8 @@ def test_copies_of_other_apps_and_tenants_are_found_with_no_process_to_ask(comma
         ("acme", "2", None),
         ("http", "1", None),
     ]
+    for copy in copies:
+        assert command("inspect", copy["key"], "--json")["version"] == copy["version"]
     assert command("inspect", "/p", "--partition", "acme").startswith("2 copies")
 
 
