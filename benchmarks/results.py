@@ -3,7 +3,9 @@
 import enum
 import statistics
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct
 
 OURS = "asyncguard"
 
@@ -22,10 +24,10 @@ def require(condition, otherwise):
 
 
 class Role(enum.Enum):
-    OURS = enum.auto()
-    PEER = enum.auto()
-    PEER_AT_DEFAULTS = enum.auto()
-    REFERENCE = enum.auto()
+    OURS = "ours"
+    PEER = "peer"
+    PEER_AT_DEFAULTS = "peer at its defaults"
+    LIMIT = "limit"  # the least that any cache on the same libraries could do
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,13 @@ class Effort:
     peers: bool
 
 
-@dataclass(frozen=True)
-class Target:
-    """A ratio to the fastest peer, or to the named reference."""
-
-    ratio: float
-    reference: str | None = None
-
-
-@dataclass
-class Rate:
+class Rate(Struct, omit_defaults=True):
     """One entrant's rounds, or the reason that it has none."""
 
     label: str
     role: Role
-    rounds: list[float] = field(default_factory=list)
+    setup: str
+    rounds: list[float] = []
     failure: str | None = None
 
     @property
@@ -62,20 +56,23 @@ class Rate:
         try:
             yield
         except CheckFailed as error:
-            if self.role in (Role.OURS, Role.REFERENCE):
+            if self.role in (Role.OURS, Role.LIMIT):
                 raise
             self.failure = str(error)
             self.rounds.clear()
 
 
-@dataclass(frozen=True)
-class Race:
-    """One row's rates, taken side by side."""
+class Result(Struct, frozen=True, tag=True, tag_field="kind"):
+    """What one row of the scorecard found."""
 
     name: str
     title: str
+
+
+class Race(Result, frozen=True):
+    """Rates that were taken side by side."""
+
     unit: str
-    targets: tuple[Target, ...]
     rates: list[Rate]
 
     def fastest(self, *roles):
@@ -90,10 +87,12 @@ class Race:
     def best_peer(self):
         return self.fastest(Role.PEER, Role.PEER_AT_DEFAULTS)
 
-    def rival(self, target):
-        if target.reference is None:
-            return self.best_peer
-        return next((rate for rate in self.rates if rate.label == target.reference and rate.rounds), None)
+    @property
+    def limit(self):
+        return self.fastest(Role.LIMIT)
+
+    def labelled(self, label):
+        return next((rate for rate in self.rates if rate.label == label and rate.rounds), None)
 
     def ratio_to(self, rival):
         return self.ours.median / rival.median if self.ours and rival else None
@@ -109,13 +108,12 @@ class Stampede:
     commands: int
 
 
-@dataclass(frozen=True)
-class StampedeResult:
-    name: str
-    title: str
-    longest_wait: float
-    most_commands: int
+class StampedeResult(Result, frozen=True):
     libraries: dict[str, Stampede]
+
+
+class OverloadResult(Result, frozen=True):
+    served: dict[str, dict[str, float]]  # the share of calls, by span of time and then by library
 
 
 @dataclass(frozen=True)
@@ -126,10 +124,7 @@ class Outcome:
     safe: bool | None
 
 
-@dataclass(frozen=True)
-class DrillResult:
-    name: str
-    title: str
+class DrillResult(Result, frozen=True):
     outcomes: dict[str, Outcome]
 
 
@@ -139,4 +134,4 @@ def interleave(entrants, rounds):
         for rate, measure in entrants:
             if rate.failure is None:
                 with rate.noting_failure():
-                    rate.rounds.append(measure())
+                    rate.rounds.append(round(measure(), 1))

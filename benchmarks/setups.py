@@ -4,7 +4,7 @@ import enum
 import importlib
 from dataclasses import dataclass, field
 
-from .results import OURS, Role, require
+from .results import OURS, Rate, Role, require
 
 
 class Tier(enum.Enum):
@@ -22,6 +22,7 @@ class Setup:
     description: str
     options: dict = field(default_factory=dict)
     at_defaults: bool = False
+    is_limit: bool = False
 
     @property
     def label(self):
@@ -31,7 +32,12 @@ class Setup:
     def role(self):
         if self.library == OURS:
             return Role.OURS
+        if self.is_limit:
+            return Role.LIMIT
         return Role.PEER_AT_DEFAULTS if self.at_defaults else Role.PEER
+
+    def new_rate(self, label=None):
+        return Rate(label or self.label, self.role, f"{self.tier.value}: {self.description}")
 
     def module_in(self, package):
         """Imported only in the process that runs it, so that no peer shares a process with another."""

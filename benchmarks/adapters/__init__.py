@@ -1,6 +1,7 @@
 """One module for each function cache, and the set-ups in which they run."""
 
 import logging
+from functools import partial
 
 from benchmarks.results import OURS
 from benchmarks.setups import Setup, Tier
@@ -26,12 +27,22 @@ SETUPS = (
     Setup("aiocache", "pickle", Tier.PROCESS, "the same with pickle", _TUNED),
     Setup("cashews", "tuned", Tier.PROCESS, "`mem://`, `protected=False`; shares its object", _TUNED),
     Setup("cachekit", "local", Tier.PROCESS, "`@cache.local`; shares its object"),
+    Setup("async-lru", "defaults", Tier.PROCESS, "`@alru_cache(ttl=)`; shares its object", at_defaults=True),
+    Setup("async-lru", "tuned", Tier.PROCESS, "the same with `maxsize=None`", _TUNED),
+    Setup("cachebox", "defaults", Tier.PROCESS, "`@cached(TTLCache)`; a shallow copy", at_defaults=True),
+    Setup("cachebox", "tuned", Tier.PROCESS, "no lock or `postprocess`; shares its object", _TUNED),
+    Setup("cachebox", "deep copy", Tier.PROCESS, "no lock; `postprocess_deepcopy`", {**_TUNED, "deep": True}),
     Setup(OURS, "", Tier.GUARDED, "`Cache(url)`"),
     Setup("cashews", "", Tier.GUARDED, "`lock=True` and a 0.5 s timeout"),
     Setup("aiocache", "", Tier.GUARDED, "`@cached_stampede` with pickle and a 0.5 s timeout"),
     Setup("cachekit", "", Tier.GUARDED, "`@cache.production` with the `auto` serializer and 0.5 s timeouts"),
     Setup("dogpile-breaker", "", Tier.GUARDED, "its breaker, pickle, a 2 s lock and 0.5 s timeouts"),
 )
+
+_limit = partial(Setup, "limit", is_limit=True)
+BARE_DICT = _limit("dict", Tier.PROCESS, "a lookup in a dict, with no expiry or copy")
+BARE_COMMANDS = _limit("commands", Tier.REDIS, "pipelined commands on one connection, and MessagePack")
+BARE_LEASE = _limit("lease", Tier.REDIS, "the same, with a `SET NX` that nobody checks", {"lease": True})
 
 
 async def open_adapter(setup, url):

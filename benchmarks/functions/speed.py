@@ -3,16 +3,17 @@
 import asyncio
 import cProfile
 import pstats
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import uvloop
 
 from benchmarks.adapters import SETUPS, open_adapter
 from benchmarks.remote import Remote
-from benchmarks.results import NotOffered, Race, Rate, Role, Target, interleave
-from benchmarks.setups import Tier, check_tier, keys_read, select
+from benchmarks.results import NotOffered, Race, Role, interleave
+from benchmarks.setups import Setup, Tier, check_tier, keys_read, select
 from tests.support import Proxy, RedisCluster, RedisServer
 
 from .workloads import BatchHits, Hits, Workload
@@ -24,25 +25,22 @@ class SpeedRow:
     title: str
     workload: Workload
     tier: Tier
-    targets: tuple[Target, ...] = ()
+    limit: Setup | None = None
     unit: str = "calls/s"
     peer_tiers: tuple[Tier, ...] = ()
     with_defaults: bool = False
-    references: dict[str, Workload] = field(default_factory=dict)
     cluster: bool = False
     delay: float = 0
     default_loop: bool = False
 
     def run(self, effort):
-        rates, entrants = [], []
+        setups = list(self._setups(effort))
         with ExitStack() as cleanup:
-            for rate, setup, workload in self._entries(effort):
-                with suppress(NotOffered):
-                    with rate.noting_failure():
-                        entrants.append((rate, self._enter(setup, workload, effort.seconds, cleanup)))
-                    rates.append(rate)
+            cleanups = [cleanup.enter_context(ExitStack()) for _ in setups]
+            with ThreadPoolExecutor(2) as pool:  # Starting takes as long as the rounds, and is not timed.
+                entrants = list(filter(None, pool.map(partial(self._enter, effort), setups, cleanups)))
             interleave(entrants, effort.rounds)
-        return Race(self.name, self.title, self.unit, self.targets, rates)
+        return Race(self.name, self.title, self.unit, [rate for rate, _ in entrants])
 
     def profile(self):
         """Run asyncguard alone, in this process, and print where its time goes."""
@@ -62,22 +60,27 @@ class SpeedRow:
     def _run_loop(self):
         return asyncio.run if self.default_loop else uvloop.run
 
-    def _entries(self, effort):
-        [ours] = select(SETUPS, self.tier, peers=False)
-        yield Rate(ours.label, Role.OURS), ours, self.workload
-        for label, workload in self.references.items():
-            yield Rate(label, Role.REFERENCE), ours, workload
-        tiers = self.peer_tiers or (self.tier,)
-        for setup in select(SETUPS, *tiers, peers=effort.peers):
+    def _setups(self, effort):
+        yield from select(SETUPS, self.tier, peers=False)
+        if self.limit:
+            yield self.limit
+        for setup in select(SETUPS, *self.peer_tiers or [self.tier], peers=effort.peers):
             if setup.role is Role.PEER or (setup.at_defaults and self.with_defaults):
-                label = f"{setup.label}, {setup.tier.name.lower()}" if len(tiers) > 1 else setup.label
-                yield Rate(label, setup.role), setup, self.workload
+                yield setup
 
-    def _enter(self, setup, workload, seconds, cleanup):
+    def _enter(self, effort, setup, cleanup):
+        """Give the set-up's rate and what measures a round of it, or None if it lacks the feature."""
+        is_ambiguous = len(self.peer_tiers) > 1 and setup.role is not Role.OURS
+        rate = setup.new_rate(f"{setup.label}, {setup.tier.name.lower()}" if is_ambiguous else None)
         redis, url = self._start_redis(cleanup)
-        timer = cleanup.enter_context(Remote(_Timer(workload), deadline=120, run_loop=self._run_loop))
-        timer.ask("start", setup, url, seconds)
-        return partial(_measure, timer, redis, setup.tier if isinstance(workload, Hits | BatchHits) else None)
+        timer = cleanup.enter_context(Remote(_Timer(self.workload), deadline=120, run_loop=self._run_loop))
+        try:
+            with rate.noting_failure():
+                timer.ask("start", setup, url, effort.seconds)
+        except NotOffered:
+            return None
+        only_hits = isinstance(self.workload, Hits | BatchHits)
+        return rate, partial(_measure, timer, redis, setup.tier if only_hits else None)
 
     def _start_redis(self, cleanup):
         redis = cleanup.enter_context(RedisCluster() if self.cluster else RedisServer())

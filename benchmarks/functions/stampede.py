@@ -28,9 +28,7 @@ class StampedeRow:
         for setup in select(SETUPS, Tier.GUARDED, peers=effort.peers):
             with RedisServer() as redis:
                 libraries[setup.library] = stampede(setup, redis, effort.rounds)
-        return StampedeResult(
-            self.name, self.title, longest_wait=0.02, most_commands=100, libraries=libraries
-        )
+        return StampedeResult(self.name, self.title, libraries)
 
 
 def stampede(setup, redis, rounds):

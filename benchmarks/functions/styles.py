@@ -1,6 +1,8 @@
 """Ways to write a cached function. Each gives `call(user_id)`."""
 
+from benchmarks import values
 from benchmarks.adapters.base import USER_KEY, Key
+from benchmarks.results import require
 
 
 class Database:
@@ -52,6 +54,30 @@ def record(adapter, database):
         return database.load(user_id)
 
     return adapter.cached_record(get_user, record_type)
+
+
+def nested(adapter, database):
+    """The loader calls another cached function for ten values, which all users have in common."""
+
+    async def get_setting(number: int):
+        return values.small_dict(number)
+
+    setting = adapter.cached(get_setting)
+
+    async def get_user(user_id: int):
+        for number in range(10):
+            require((await setting(number))["id"] == number, "gave a wrong answer")
+        return database.load(user_id)
+
+    return adapter.cached(get_user)
+
+
+def several(adapter, database):
+    async def get_user(user_id: int, locale: str, active: bool):
+        return database.load(user_id)
+
+    cached = adapter.cached(get_user)
+    return lambda user_id: cached(user_id, "fr", True)
 
 
 def keywords(adapter, database):

@@ -69,7 +69,7 @@ class Hits(Workload):
                 lanes = [[user_id] for user_id in range(self._keys)[first : first + self.callers]]
                 self.check_answers(lanes, await self.sweep(self.call, lanes))
         require(self.database.loads == self._keys, "did not cache the value")
-        if self._own_copy and await self.call(0) is await self.call(0):
+        if self._own_copy and (await self.call(0))[0] is (await self.call(0))[0]:  # a row of the value
             raise NotOffered
 
     async def lanes(self, length):
@@ -97,8 +97,12 @@ class BlockingHits(Hits):
 
 
 class Misses(Workload):
+    def __init__(self, style=styles.positional, **options):
+        super().__init__(**options)
+        self._style = style
+
     async def start(self, adapter):
-        self.call = styles.positional(adapter, self.database)
+        self.call = self._style(adapter, self.database)
 
     async def check(self, lanes, last_answers, loads):
         require(loads == sum(map(len, lanes)), "did not load each key once")

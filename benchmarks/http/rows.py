@@ -1,6 +1,5 @@
 """The speed rows of the response caches."""
 
-from benchmarks.results import Target
 from benchmarks.setups import Tier
 
 from . import pages
@@ -29,24 +28,15 @@ _BROWSER = {
 
 
 def _passed_on(name, title, path, **options):
-    targets = (Target(0.9, NO_MIDDLEWARE.label),)
-    return PageRow(name, title, path, targets, peer_tier=None, reference=NO_MIDDLEWARE, hits=False, **options)
+    return PageRow(name, title, path, peer_tier=None, limit=NO_MIDDLEWARE, hits=False, **options)
 
 
 PAGE_ROWS = (
-    PageRow(
-        "page-1k",
-        "Hits on a 1 kB page",
-        pages.SMALL,
-        (Target(3.5), Target(0.8, CONSTANT_BYTES.label)),
-        reference=CONSTANT_BYTES,
-    ),
-    PageRow("page-90k", "Hits on a 90 kB page", pages.LARGE, (Target(6),), reference=CONSTANT_BYTES),
-    PageRow("page-redis", "A 1 kB page with `memory_bytes=0`", pages.SMALL, (Target(2.5),), Tier.REDIS),
-    PageRow(
-        "page-browser", "A 1 kB page with a browser's headers", pages.SMALL, (Target(2),), headers=_BROWSER
-    ),
-    PageRow("page-process", "No Redis: a 1 kB page", pages.SMALL, (), Tier.PROCESS, Tier.PROCESS),
+    PageRow("page-1k", "Hits on a 1 kB page", pages.SMALL, limit=CONSTANT_BYTES),
+    PageRow("page-90k", "Hits on a 90 kB page", pages.LARGE, limit=CONSTANT_BYTES),
+    PageRow("page-redis", "A 1 kB page with `memory_bytes=0`", pages.SMALL, Tier.REDIS),
+    PageRow("page-browser", "A 1 kB page with a browser's headers", pages.SMALL, headers=_BROWSER),
+    PageRow("page-process", "A 1 kB page with no Redis", pages.SMALL, Tier.PROCESS, Tier.PROCESS),
     _passed_on("pass-no-rule", "A path with no rule", pages.NO_RULE),
     _passed_on(
         "pass-credentials", "A request with credentials", pages.SMALL, headers={"Authorization": "Bearer ann"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from benchmarks.results import Race, Rate, Role, Target, interleave, require
+from benchmarks.results import Race, Role, interleave, require
 from benchmarks.setups import Setup, Tier, check_tier, keys_read, select
 from tests.support import RedisServer
 
@@ -24,34 +24,32 @@ class PageRow:
     name: str
     title: str
     path: str
-    targets: tuple[Target, ...]
     tier: Tier = Tier.MEMORY
     peer_tier: Tier | None = Tier.REDIS
-    reference: Setup | None = None
+    limit: Setup | None = None
     headers: dict[str, str] = field(default_factory=dict)
     hits: bool = True
 
     def run(self, effort):
         entrants = []
         with ExitStack() as cleanup:
-            for setup, role in self._entries(effort):
+            for setup in self._setups(effort):
                 redis = cleanup.enter_context(RedisServer())
                 app = cleanup.enter_context(server(setup, redis))
-                rate = Rate(setup.label, role)
+                rate = setup.new_rate()
                 with rate.noting_failure():
                     for path in self._paths:
                         self._fetch(app, path)
                 entrants.append((rate, partial(self._measure, app, redis, setup.tier)))
             interleave(entrants, effort.rounds)
-        return Race(self.name, self.title, "requests/s", self.targets, [rate for rate, _ in entrants])
+        return Race(self.name, self.title, "requests/s", [rate for rate, _ in entrants])
 
-    def _entries(self, effort):
-        yield select(SETUPS, self.tier, peers=False)[0], Role.OURS
-        if self.reference:
-            yield self.reference, Role.REFERENCE
-        for setup in select(SETUPS, self.peer_tier, peers=effort.peers):
-            if setup.role is Role.PEER:
-                yield setup, Role.PEER
+    def _setups(self, effort):
+        yield from select(SETUPS, self.tier, peers=False)
+        if self.limit:
+            yield self.limit
+        peers = select(SETUPS, self.peer_tier, peers=effort.peers)
+        yield from (setup for setup in peers if setup.role is Role.PEER)
 
     @property
     def _paths(self):

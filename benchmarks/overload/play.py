@@ -14,13 +14,11 @@ from .rows import ROWS
 
 
 def play(name, library, options):
-    logging.disable()  # the peers log a traceback for each call that finds Redis dead
     row = ROWS[name]
     model = replace(
         row.model, seed=options.seed, options={} if options.default_options else row.model.options
     )
-    with row.redis() as redis:
-        timeline = asyncio.run(Run(model, redis, LIBRARIES[library], {"MB": _peak_megabytes}).play())
+    timeline = _timeline(row, model, library)
     lags = [1000 * second.peaks["lag"] for second in timeline.values()]
     failures = ", ".join(f"{n:,} {kind}" for kind, n in timeline.outcomes().items() if kind != "served")
     lines = [
@@ -30,6 +28,17 @@ def play(name, library, options):
         *(_each_second(timeline) if options.timeline else ()),
     ]
     return f"\n{'':14}".join(lines)
+
+
+def shares_served(name, library):
+    row = ROWS[name]
+    return row.figures.shares(_timeline(row, row.model, library))
+
+
+def _timeline(row, model, library):
+    logging.disable()  # the peers log a traceback for each call that finds Redis dead
+    with row.redis() as redis:
+        return asyncio.run(Run(model, redis, LIBRARIES[library], {"MB": _peak_megabytes}).play())
 
 
 def _peak_megabytes():

@@ -17,10 +17,17 @@ class Row(NamedTuple):
     redis: Callable = RedisServer
 
 
-def _served(*spans):
-    return lambda timeline: (
-        "served " + ", ".join(f"{timeline.served(start, end):.1%} {label}" for label, start, end in spans)
-    )
+class Served:
+    """The share of calls that were served in each span: a label, a start and an end."""
+
+    def __init__(self, *spans):
+        self._spans = spans
+
+    def shares(self, timeline):
+        return {label: timeline.served(start, end) for label, start, end in self._spans}
+
+    def __call__(self, timeline):
+        return "served " + ", ".join(f"{share:.1%} {label}" for label, share in self.shares(timeline).items())
 
 
 def _on_a_cluster(title, fault):
@@ -76,7 +83,7 @@ ROWS = {
     "outage": Row(
         "Redis is dead for 10 s and returns empty",
         Model(overload.redis_dies(10), 28),
-        _served(("meanwhile", 0, 10), ("15 s later", 25, 28)),
+        Served(("meanwhile", 0, 10), ("15 s later", 25, 28)),
     ),
     "primary": _on_a_cluster(
         "One primary of three is dead for 10 s and returns empty", overload.primary_dies(10)
@@ -87,9 +94,9 @@ ROWS = {
     "flush": Row(
         "Redis is flushed while the database is 20 times as slow for 8 s",
         Model(overload.database_slows(20, 8, flush=True), 26),
-        _served(("meanwhile", 0, 8), ("from 2 s after", 10, 26), ("15 s after", 23, 26)),
+        Served(("meanwhile", 0, 8), ("from 2 s after", 10, 26)),
     ),
-    "clear": Row("The cache is cleared", Model(overload.cache_is_cleared, 18), _served(("over 18 s", 0, 18))),
+    "clear": Row("The cache is cleared", Model(overload.cache_is_cleared, 18), Served(("over 18 s", 0, 18))),
     "unlimited_log": _unlimited("log-uniform", overload.log_uniform),
     "unlimited_uniform": _unlimited("uniform", overload.uniform),
     "neighbour": Row(

@@ -1,45 +1,40 @@
-"""Fills `template.md` with one run's results."""
+"""Fills `template.md` from the data file."""
 
-from datetime import date
 from pathlib import Path
 from string import Template
 
-from benchmarks import adapters
+from msgspec.structs import asdict, replace
+
 from benchmarks.functions.application import DEADLINE
-from benchmarks.http import adapters as http_adapters
-from benchmarks.http.speed import CONNECTIONS, SECONDS, URLS
+from benchmarks.http.speed import CONNECTIONS, SECONDS
 from benchmarks.results import Race
 
-from . import chart, machine, tables
+from . import chart, tables, wins
+
+_CHARTS = {"benchmarks-main.svg": ("with_redis", "pages"), "benchmarks-other.svg": ("other_calls",)}
 
 
-def write(sections, effort, folder):
-    """`sections` maps each of the template's table names to its results."""
-    results = [result for section in sections.values() for result in section]
-    libraries = dict.fromkeys(setup.library for setup in (*adapters.SETUPS, *http_adapters.SETUPS))
+def write(scorecard, sections, folder):
+    """`sections` maps each of the template's table names to its rows, whose titles replace the saved ones."""
+    saved = scorecard.results
+    results = {
+        name: [replace(saved[row.name], title=row.title) for row in rows if row.name in saved]
+        for name, rows in sections.items()
+    }
+    first, last = scorecard.first_day, scorecard.last_day
     text = Template(Path(__file__).with_name("template.md").read_text()).substitute(
-        {name: tables.summary(section) for name, section in sections.items()},
-        shortfalls="\n".join(tables.shortfalls(results)) or "In this run, nowhere.",
-        every_rate=tables.every_rate([result for result in results if isinstance(result, Race)]),
-        function_setups=_setups(adapters.SETUPS),
-        page_setups=_setups(http_adapters.SETUPS),
+        {name: tables.summary(section) if section else "Not measured." for name, section in results.items()},
+        **asdict(scorecard.conditions),
+        wins="\n".join(wins.lines([each for section in results.values() for each in section])) or "Nowhere.",
         stampede_title=sections["stampede"][0].title,
-        date=date.today(),
-        hardware=machine.hardware(),
-        software=machine.software(),
-        libraries=machine.versions(libraries),
-        rounds=effort.rounds,
-        seconds=effort.seconds,
+        when=f"on {first}" if first == last else f"between {first} and {last}",
         wrk_seconds=SECONDS,
         connections=CONNECTIONS,
-        urls=URLS,
         deadline=DEADLINE,
     )
     (folder / "benchmarks.md").write_text(text)
-    chart.draw([*sections["main_paths"], *sections["pages"]], folder / "benchmarks-main.svg")
-    chart.draw(sections["other_paths"], folder / "benchmarks-other.svg")
-
-
-def _setups(setups):
-    rows = [[setup.tier.value, setup.label, setup.description] for setup in setups]
-    return tables.table(["For", "Set-up", "How"], rows)
+    for file_name, names in _CHARTS.items():
+        races = [
+            race for name in names for race in results[name] if isinstance(race, Race) and race.best_peer
+        ]
+        chart.draw(races, folder / file_name)

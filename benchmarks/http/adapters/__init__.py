@@ -23,5 +23,7 @@ SETUPS = (
     Setup("fastapi-redis-sdk", "", Tier.GUARDED, "as for speed"),
 )
 
-CONSTANT_BYTES = Setup("constant-bytes", "", Tier.PROCESS, "a middleware that sends ready-made messages")
-NO_MIDDLEWARE = Setup("no-middleware", "", Tier.PROCESS, "the app alone")
+CONSTANT_BYTES = Setup(
+    "constant-bytes", "", Tier.PROCESS, "a middleware that sends ready-made messages", is_limit=True
+)
+NO_MIDDLEWARE = Setup("no-middleware", "", Tier.PROCESS, "the app alone", is_limit=True)
