@@ -1,9 +1,10 @@
 """The memory tier: this process's copies of entries, bounded in bytes and shared by its threads."""
 
 import math
+import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from itertools import repeat
 from time import monotonic
@@ -22,11 +23,19 @@ from asyncguard._core.variants import Rivalry, Terms
 # What a copy costs beyond its payload, key and tags: two objects, their floats and two table slots.
 _OVERHEAD = 850
 _TAG_OVERHEAD = 80
+_SHORTCUT_OVERHEAD = 100  # a table slot
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
 _MOST_OUTDATED = 20_000
 _give_none = repeat(None).__next__
 _PROBATION, _PROTECTED, _ABSENT = range(3)
+
+# The source of a test that a copy which was found by its shortcut may be served: the case in which `hit`
+# would change nothing. It reads this module's clock, which a test may have replaced.
+IS_A_HIT = (
+    "$copy.hits and ($copy.epoch is $memory._epoch or $copy.checked >= $memory.history.latest)"
+    " and $copy.hit_until > $memory_module.monotonic()"
+)
 
 
 class Owner(Protocol):
@@ -40,6 +49,9 @@ class Owner(Protocol):
 
     @property
     def rivalry(self) -> Rivalry: ...
+
+    @property
+    def shortcuts(self) -> "Shortcuts": ...
 
     def decode(self, entry: Entry, key: str) -> Any: ...
 
@@ -61,6 +73,7 @@ class Copy(Struct, eq=False):
     hits: int = 0  # since its last review. Once it has a `make`, it only matters whether there were any
     rest_until: float = 0.0  # on the entry's clock: served until then with no reload
     make: Callable[[], Any] | None = None  # gives the value as the next caller should have it
+    shortcut: "tuple[Shortcuts, Hashable] | None" = None  # where else it can be found
 
     @property
     def trusted_until(self) -> float:
@@ -73,6 +86,10 @@ class Copy(Struct, eq=False):
         value = self.make() if self.owner is owner.rivalry and self.make else owner.decode(self.entry, key)
         self.hits += 1
         return value
+
+
+# One function's hot copies by their arguments, so that a hit need not build its key.
+Shortcuts = dict[Hashable, Copy]
 
 
 class _Queue(OrderedDict[str, Copy]):
@@ -156,6 +173,24 @@ class Memory:
         make = self.hit(key, owner)
         # Another thread may have replaced the copy in between.
         return (make, copy.entry) if make and self._copies.get(key) is copy else None
+
+    def add_shortcut(
+        self, shortcut: Hashable, key: str, owner: Owner, terms: Terms, make: Callable[[], Any]
+    ) -> None:
+        """Follows a hit that gave `make`. The shortcut goes with the copy, and counts in its weight."""
+        copy = self._copies.get(key)
+        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
+            copy = self._copies.get(key := terms.aside(key))
+        if copy is None or copy.make is not make or copy.shortcut is not None:
+            return
+        if copy.owner is not owner.rivalry or not terms.suits(copy.entry):
+            return
+        with self._lock:
+            # Since the hit, another thread may have dropped the copy, and nothing would drop its shortcut.
+            if self._copies.get(key) is copy and copy.shortcut is None:
+                copy.shortcut = owner.shortcuts, shortcut
+                owner.shortcuts[shortcut] = copy
+                self._add_weight(copy, _SHORTCUT_OVERHEAD + sys.getsizeof(copy.shortcut) + _size(shortcut))
 
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""
@@ -299,6 +334,9 @@ class Memory:
     def clear(self) -> None:
         with self._lock:
             self.history.distrust_the_past()
+            for copy in self._copies.values():
+                if copy.shortcut:
+                    _drop_shortcut(copy)
             self._copies = {}
             self._queues = _Queue(), _Queue(), _Queue()
 
@@ -346,10 +384,13 @@ class Memory:
         with self._lock:
             if self._copies.get(key) is copy and copy.make is None:
                 copy.make = make
-                copy.weight += extra
-                self._queues[copy.queue].weight += extra
-                self._evict(1)
+                self._add_weight(copy, extra)
         return make
+
+    def _add_weight(self, copy: Copy, extra: int) -> None:
+        copy.weight += extra
+        self._queues[copy.queue].weight += extra
+        self._evict(1)
 
     def _take_over(self, key: str, copy: Copy) -> None:
         """Remove the key's former copy. The new one is protected if that was in use, or left lately."""
@@ -371,6 +412,8 @@ class Memory:
             queue = self._queues[copy.queue]
             del queue[key]
             queue.weight -= copy.weight
+            if copy.shortcut:
+                _drop_shortcut(copy)
         return copy
 
     def _remove_outdated(self, key: str) -> None:
@@ -398,6 +441,8 @@ class Memory:
                 self._spare(key, copy)
                 continue
             del self._copies[key]
+            if copy.shortcut:
+                _drop_shortcut(copy)
             if queue is probation:
                 self._dismiss(key)
 
@@ -419,6 +464,17 @@ class Memory:
         queue = self._queues[copy.queue]
         queue[key] = copy
         queue.weight += copy.weight
+
+
+def _drop_shortcut(copy: Copy) -> None:
+    assert copy.shortcut is not None
+    (shortcuts, shortcut), copy.shortcut = copy.shortcut, None
+    if shortcuts.get(shortcut) is copy:  # A call may have a copy under its key, and another aside.
+        shortcuts.pop(shortcut, None)
+
+
+def _size(shortcut: object) -> int:
+    return sys.getsizeof(shortcut) + (sum(map(_size, shortcut)) if type(shortcut) is tuple else 0)
 
 
 def _weighed(rows: Iterable[tuple[str, Entry, Any]]) -> list[tuple[str, Entry, Any]]:

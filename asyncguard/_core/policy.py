@@ -8,6 +8,7 @@ from asyncguard._codec import BUILT_IN, Codec, decode_all
 from asyncguard._core.counters import Counters
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits import FunctionLimit
+from asyncguard._core.memory import Shortcuts
 from asyncguard._core.refusals import Refusals
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Change, Member
@@ -80,6 +81,7 @@ class Policy:
     audit: Audit | None
     terms: Terms  # of a call that has no variant
     rivalry: Rivalry
+    shortcuts: Shortcuts
     misses: Misses
     borrowing: Borrowing
     voids: Voids
@@ -111,6 +113,7 @@ class Policy:
             audit=audit,
             terms=Terms("" if options.version is None else ascii(str(options.version))[1:-1], None, trim),
             rivalry=Rivalry(),
+            shortcuts={},
             misses=Misses(),
             borrowing=Borrowing(),
             voids=Voids(),

@@ -16,22 +16,22 @@ class Method(functools.partial[Any]):
     @classmethod
     def _around(cls, wrapper: Any, bound_methods: frozenset[str], is_classmethod: bool) -> "Method":
         wrapper._bound_methods, wrapper._is_classmethod = bound_methods, is_classmethod
-        return cls._of(wrapper)
-
-    @classmethod
-    def _of(cls, wrapper: Any, *bound: object) -> "Method":
-        method = cls(wrapper, *bound)
-        # The class has its own, which would hide these, and FastAPI puts them in its schema.
-        method.__doc__, method.__module__ = wrapper.__doc__, wrapper.__module__
-        return method
+        # This class has its own, which would hide these, and FastAPI puts them in its schema. With a
+        # subclass for each method, binding need not set them.
+        looks = {"__doc__": wrapper.__doc__, "__module__": wrapper.__module__}
+        wrapper._method_type = type(cls.__name__, (cls,), looks)
+        return _method_of(wrapper)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         wrapper: Any = self.func
         if self.args:
             return self
         if wrapper._is_classmethod:
-            return self._of(wrapper, owner)
-        return wrapper if instance is None else self._of(wrapper, instance)
+            return type(self)(wrapper, owner)
+        return wrapper if instance is None else type(self)(wrapper, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _method_of, (self.func, *self.args)  # Its subclass has no name to be found by.
 
     def __getattr__(self, name: str) -> Any:
         wrapper: Any = self.func
@@ -51,3 +51,8 @@ class Method(functools.partial[Any]):
 
     def _identity(self) -> tuple[int, ...]:
         return (id(self.func), *map(id, self.args))
+
+
+def _method_of(wrapper: Any, *bound: object) -> Method:
+    method: Method = wrapper._method_type(wrapper, *bound)
+    return method

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from asyncguard._keys.codegen import VARIADIC, FunctionBuilder
+from asyncguard._keys.codegen import VARIADIC, FunctionBuilder, pack
 from asyncguard._keys.hints import CONVERTERS, id_type
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -29,19 +29,8 @@ class KeyArguments:
             for p in parameters
             if p.name in ignored and p.kind is not p.VAR_POSITIONAL
         ]
-        args = kwargs = ""
-        for parameter in parameters:
-            name = parameter.name
-            if parameter.kind is Parameter.VAR_POSITIONAL:
-                args += "" if name in ignored else f"*{name}, "
-            elif parameter.kind is Parameter.VAR_KEYWORD:
-                kwargs += f"**{name}, "
-            elif parameter.kind is Parameter.KEYWORD_ONLY:
-                kwargs += f"{name!r}: {name}, "
-            else:
-                args += f"{name}, "
         accepted = sorted([*self._in_key, *tolerated], key=lambda parameter: parameter.kind)
-        self._complete = FunctionBuilder(function, accepted).returning(f"({args}), {{{kwargs}}}")
+        self._complete = FunctionBuilder(function, accepted).returning(pack(parameters, ignored))
 
     def complete(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         try:

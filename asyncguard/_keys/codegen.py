@@ -4,7 +4,7 @@ Python then binds arguments, applies defaults and words the TypeError for a bad 
 twentieth of the cost of `Signature.bind`. Only identifiers and the `repr` of text enter the source.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -22,7 +22,7 @@ class FunctionBuilder:
         self.name = name
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.lines: list[str] = []
-        self._globals: dict[str, Any] = {}
+        self._globals: dict[str, Any] = {"__name__": __name__}  # Whoever walks a stack sees it as ours.
 
     def constant(self, value: object) -> str:
         """A name for `value` in the source. Builtins need one too: a parameter may be called `type`."""
@@ -45,9 +45,14 @@ class FunctionBuilder:
         handler = f"{self.constant(handlers)}[{self.constant(type)}({name})]"
         self.lines.append(f"{indent}if (_asyncguard_handler := {handler}): _asyncguard_handler({name})")
 
-    def returning(self, expression: str) -> Callable[..., Any]:
+    def arguments(self) -> str:
+        """The source of the `args, kwargs` that would repeat the call."""
+        return pack(self.parameters.values())
+
+    def returning(self, expression: str, *, is_async: bool = False) -> Callable[..., Any]:
         signature = Signature([self._printable(parameter) for parameter in self.parameters.values()])
-        source = "\n    ".join([f"def generated{signature}:", *self.lines, f"return {expression}"])
+        header = f"{'async ' * is_async}def generated{signature}:"
+        source = "\n    ".join([header, *self.lines, f"return {expression}"])
         exec(compile(source, f"<asyncguard: arguments of {self.name}>", "exec"), self._globals)
         function: Callable[..., Any] = self._globals.pop("generated")
         function.__qualname__ = self.name
@@ -57,6 +62,22 @@ class FunctionBuilder:
         if parameter.default is not Parameter.empty:
             parameter = parameter.replace(default=_Source(self.constant(parameter.default)))
         return parameter.replace(annotation=Parameter.empty)
+
+
+def pack(parameters: Iterable[Parameter], left_out: Collection[str] = ()) -> str:
+    """The source of a tuple and a dict that hold these variables. `left_out` may name a `*args`."""
+    args = kwargs = ""
+    for parameter in parameters:
+        name = parameter.name
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            args += "" if name in left_out else f"*{name}, "
+        elif parameter.kind is Parameter.VAR_KEYWORD:
+            kwargs += f"**{name}, "
+        elif parameter.kind is Parameter.KEYWORD_ONLY:
+            kwargs += f"{name!r}: {name}, "
+        else:
+            args += f"{name}, "
+    return f"({args}), {{{kwargs}}}"
 
 
 def interleave(literals: Sequence[str], names: Sequence[str]) -> str:

@@ -48,6 +48,16 @@ class KeyFormat(NamedTuple):
     maybe_injected: Sequence[str] = ()
 
 
+class CallSource(NamedTuple):
+    """An unfinished function, and the source of what its lines work out about a call."""
+
+    builder: FunctionBuilder
+    shortcut: str  # a variable: what stands for the key and the variant, or None
+    key_begins: int  # the first line that the shortcut does not need
+    key: str
+    variant: str | None
+
+
 class Compiler(FunctionBuilder):
     """Makes one function: call one of the public methods, once."""
 
@@ -55,11 +65,23 @@ class Compiler(FunctionBuilder):
         super().__init__(name, parameters)
         self._variables: dict[Field, str] = {}
 
-    def key(self, form: KeyFormat) -> Callable[..., str]:
-        for name in form.maybe_injected:
-            if _is_never_stable(self.parameters[name]):
-                self.lines.append(f"{self.constant(partial(_refuse_shifted, self.name, name))}({name})")
-        return self.returning(self._joined(form, [self._key_field(form, field) for field in form.fields]))
+    def key(self, form: KeyFormat) -> Callable[..., Any]:
+        """It gives a key or, if the calls have variants, a key and a variant."""
+        key, variant = self._key(form), self._variant()
+        return self.returning(key if variant is None else f"{key}, {variant}")
+
+    def call(self, form: KeyFormat) -> CallSource:
+        """As `key`, after a *shortcut*: the bare values that the key and the variant are made of.
+
+        Calls with equal shortcuts must have the same key. 1, True and 1.0 are equal, so each place takes
+        only types whose values never equal each other's. With any other type, the shortcut is None.
+        """
+        fields, texts = self._variant_inputs()
+        places = [self._shortcut_place(field) for field in dict.fromkeys([*form.fields, *fields])]
+        parts = [*(part for _, part in places), *texts]
+        whole = parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+        shortcut = self.assign(f"{whole} if {' and '.join(test for test, _ in places) or True} else None")
+        return CallSource(self, shortcut, len(self.lines), self._key(form), self._variant())
 
     def keys(self, form: KeyFormat, each: str) -> Callable[..., list[str]]:
         """As `key`, where the parameter `each` is given many values."""
@@ -89,6 +111,29 @@ class Compiler(FunctionBuilder):
         if template.is_one_field:
             return self.returning(self._id(template.fields[0]))
         return self.returning(self._unescaped(template))
+
+    def _key(self, form: KeyFormat) -> str:
+        for name in form.maybe_injected:
+            if _is_never_stable(self.parameters[name]):
+                self.lines.append(f"{self.constant(partial(_refuse_shifted, self.name, name))}({name})")
+        return self.assign(self._joined(form, [self._key_field(form, field) for field in form.fields]))
+
+    def _variant(self) -> str | None:
+        return None
+
+    def _variant_inputs(self) -> tuple[Sequence[Field], Sequence[str]]:
+        """What settles the variant, beside the key's fields: other fields, and variables that hold text."""
+        return (), ()
+
+    def _shortcut_place(self, field: Field) -> tuple[str, str]:
+        """A test of the field's type, and what then stands for its value."""
+        value, parameter = self._read(field), self.parameters[field.name]
+        kind = None if field.path else parameter.annotation
+        if kind is UUID:  # whose own hash is a Python call
+            return f"({self._is(value, UUID)} or {value} is None)", f"({value} and {value}.int)"
+        is_flag = kind is bool or (not field.path and type(parameter.default) is bool)
+        types = (bool,) if is_flag else (str, int) if kind is str else (int, str)
+        return f"({' or '.join(self._is(value, cls) for cls in types)} or {value} is None)", value
 
     def _joined(self, form: KeyFormat, texts: Sequence[str]) -> str:
         key = self.assign(interleave(form.literals, texts))
@@ -153,8 +198,20 @@ class Compiler(FunctionBuilder):
 
     def _read(self, field: Field) -> str:
         if field.path and field not in self._variables:
-            self._variables[field] = self.assign(f"{self.constant(field.read)}({field.name})")
+            self._variables[field] = self.assign(self._follow(field))
         return self._variables.get(field, field.name)
+
+    def _follow(self, field: Field) -> str:
+        """One attribute of an object is read inline, and anything else by the general rule."""
+        name, general = field.name, f"{self.constant(field.read)}({field.name})"
+        if len(field.path) > 1:
+            return general
+        missing = self.constant(object())
+        is_object = f"{name} is not None and not {self.constant(isinstance)}({name}, {self.constant(dict)})"
+        found = self.assign(
+            f"{self.constant(getattr)}({name}, {field.path[0]!r}, {missing}) if {is_object} else {missing}"
+        )
+        return f"{general} if {found} is {missing} else {found}"
 
     def _id_type(self, field: Field) -> type | None:
         parameter = self.parameters[field.name]

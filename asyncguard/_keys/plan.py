@@ -1,10 +1,12 @@
 """Everything about a function's keys that can be settled when it is decorated."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import Parameter, isfunction
 from typing import Any
 
 from asyncguard._keys.arguments import Arguments, KeyArguments, arguments_from_text
-from asyncguard._keys.compiler import Compiler, KeyFormat
+from asyncguard._keys.codegen import FunctionBuilder
+from asyncguard._keys.compiler import CallSource, Compiler, KeyFormat
 from asyncguard._keys.escaping import shorten
 from asyncguard._keys.hints import parameters_of
 from asyncguard._keys.names import display_name, function_name
@@ -12,6 +14,8 @@ from asyncguard._keys.result_tags import ResultTags, compile_result_tags
 from asyncguard._keys.targets import Targets
 from asyncguard._keys.template import Field, Template
 from asyncguard._keys.variants import Sources, VariantCompiler
+
+_ANY_ARGUMENTS = Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)
 
 
 class KeyPlan:
@@ -35,6 +39,10 @@ class KeyPlan:
     ) -> None:
         self._name = display_name(func)
         self._parameters = parameters_of(func)
+        self._has_true_signature = isfunction(func) and vars(func).keys().isdisjoint(
+            ["__wrapped__", "__signature__"]
+        )
+        self.defaults = [parameter.default for parameter in self._parameters]
         self._names = [parameter.name for parameter in self._parameters]
         self.ignored = ignored_names(self._name, ignore, self._names)
         self._in_key = [name for name in self._names if name not in self.ignored]
@@ -86,17 +94,23 @@ class KeyPlan:
         """Compile a `key` that takes many values for the parameter `name`, and gives a key for each."""
         return self._compiler().keys(self._format, name)
 
-    def key_of_call(self, handlers: Mapping[type, Callable[[Any], None] | None]) -> Callable[..., Any]:
-        """Compile `key_and_variant` or, if there is none, `key`. It first gives each argument that may
-        belong to a request to the handler of its type, which costs a hit far less than a wrapper would.
+    def call_source(self, handlers: Mapping[type, Callable[[Any], None] | None]) -> CallSource:
+        """The start of a function that takes a call. It first gives each argument that may belong to a
+        request to the handler of its type.
         """
-        if self.takes_only_values:
-            return self.key_and_variant or self.key
         compiler = self._compiler() if self.key_and_variant is None else self._variant_compiler()
         in_parts = [field.name for field in self._format.fields if field != Field(field.name)]
         for name in dict.fromkeys([*self.ignored, *in_parts]):
             compiler.show(name, handlers)
-        return compiler.key(self._format)
+        if self._has_true_signature:
+            return compiler.call(self._format)
+        # Whatever stands before the function must get the arguments just as they were given.
+        outer = FunctionBuilder(self._name, _ANY_ARGUMENTS)
+        shortcut, key_of = outer.assign("None"), outer.constant(compiler.key(self._format))
+        found = outer.assign(f"{key_of}(*args, **kwargs) if kwargs else {key_of}(*args)")
+        if self.key_and_variant is None:
+            return CallSource(outer, shortcut, 1, found, None)
+        return CallSource(outer, shortcut, 1, f"{found}[0]", f"{found}[1]")
 
     def _variant_compiler(self) -> VariantCompiler:
         return VariantCompiler(self._name, self._parameters, self._sources, self._format.typed)

@@ -7,8 +7,9 @@ that share a key. It is empty in the plain case, and the same in every process.
 
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum
+from functools import cached_property
 from inspect import Parameter
 from secrets import token_hex
 from types import MappingProxyType, NoneType
@@ -66,9 +67,16 @@ class VariantCompiler(Compiler):
         self._sources = sources
         self._is_typed = is_typed
 
-    def returning(self, expression: str) -> Callable[..., Any]:
+    def _variant_inputs(self) -> tuple[Sequence[Field], Sequence[str]]:
+        return self._sources.tags, self._subclass_text
+
+    @cached_property
+    def _subclass_text(self) -> list[str]:
+        return [self._subclass(self._sources.receiver)] if self._sources.receiver else []
+
+    def _variant(self) -> str:
         receiver, values, tags = self._sources
-        parts = [self._subclass(receiver)] if receiver else []
+        parts = [*self._subclass_text]
         parts += [self._value(self._read(field)) for field in values]
         parts += [self.assign(f"{self.constant(tag_text)}({self._read(field)})") for field in tags]
         if len(parts) > 1:
@@ -76,7 +84,7 @@ class VariantCompiler(Compiler):
             # A subclass alone is common, and its text is ready.
             usual, others = (parts[0], parts[1:]) if receiver else ("''", parts)
             parts = [f"{joined} if {' or '.join(others)} else {usual}"]
-        return super().returning(f"({expression}), ({parts[0]})")
+        return f"({parts[0]})"
 
     def _subclass(self, receiver: str) -> str:
         cls = f"{self.constant(type)}({receiver})"
