@@ -52,7 +52,7 @@ class Engine:
         # One test for both, as a memory hit can afford no second.
         self.partitions_or_verifies = self.partition is not None or options.verify > 0
         self.memory = memory
-        for policy in list(self._policies):
+        for policy in self._living_policies():
             policy.shortcuts.clear()  # They lead into the former memory.
         self.clock = clock
         self.tiers = Tiers(

@@ -60,7 +60,14 @@ class History:
             return False
         if self._forgotten > since or (key is not None and self._last(key_tag(key)).voids_before > since):
             return True
-        return any(self._last(unsplit(tag)).changed > since for tag in tags)
+        # Each write makes every hot copy ask, for up to 128 tags. Most of those have no record.
+        new, old = self._new, self._old
+        for tag in tags:
+            if tag[:1] == "@":
+                tag = unsplit(tag)
+            if (tag in new or tag in old) and self._last(tag).changed > since:
+                return True
+        return False
 
     def settles_at(self, tags: Iterable[str], started: float) -> float:
         """When what a load that `started` then has read may no longer be served."""

@@ -474,7 +474,9 @@ def _drop_shortcut(copy: Copy) -> None:
 
 
 def _size(shortcut: object) -> int:
-    return sys.getsizeof(shortcut) + (sum(map(_size, shortcut)) if type(shortcut) is tuple else 0)
+    if type(shortcut) is tuple:
+        return sys.getsizeof(shortcut) + sum(map(_size, shortcut))
+    return 0 if isinstance(shortcut, type) else sys.getsizeof(shortcut)
 
 
 def _weighed(rows: Iterable[tuple[str, Entry, Any]]) -> list[tuple[str, Entry, Any]]:

@@ -99,6 +99,11 @@ def has_written() -> bool:
     return False
 
 
+def only_reads(frame: Frame) -> bool:
+    """Whether nothing surrounds the call but transactions that have not written, so that a hit is as ever."""
+    return frame is _OUTERMOST and not has_written()
+
+
 def doubt_loads(is_private: Callable[[], bool], begun_after: int = 0) -> None:
     """If this is true when one of the loads around the caller ends, its value is for its own caller alone."""
     for load in enclosing_loads() if is_in_a_load() else ():

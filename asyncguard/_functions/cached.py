@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME
+from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._core.request import READ, REFRESH, Found
 from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
@@ -45,7 +45,7 @@ class CachedFunction(Entries):
     def _recall(self, key: str, terms: Terms, shortcut: Hashable) -> Callable[[], Any] | None:
         """Give a function that returns the value, if memory has it."""
         policy, memory = self.policy, self.engine.memory
-        if (frame := current_frame()) is not None:
+        if (frame := current_frame()) is not None and not only_reads(frame):
             make, shortcut = self.engine.recall(frame, key, policy, terms), None
         elif terms.variant is None:
             make = memory.hit(key, policy) or memory.hit_aside(key, policy, terms)

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from asyncguard._core import memory
-from asyncguard._core.nesting import FRAME
+from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._functions.loader import Loader
 from asyncguard._keys.compiler import CallSource
 from asyncguard._verify.check import is_chosen
@@ -23,9 +23,14 @@ if $engine.partitions_or_verifies:
     $prefix = $engine.prefix()
     if $shortcut is not None:
         $shortcut = $prefix, $shortcut
-if ($copy := $shortcuts.get($shortcut)) is not None and $frame() is None and {memory.IS_A_HIT}:
+if (
+    ($copy := $find($shortcut)) is not None
+    and (($frame := $current_frame()) is None or $only_reads($frame))
+    and {memory.IS_A_HIT}
+):
     $next($hits)
-    return $answer($copy.make())"""
+    $make = $copy.make
+    return $answer($make())"""
 
 _AFTER_THE_KEY = """\
 $whole_key, $terms = $prefix + $key, $terms_of_call
@@ -33,7 +38,7 @@ if ($make := $recall($whole_key, $terms, $shortcut)) is not None:
     return $answer($make())"""
 
 _RESULT = "$wait $read($whole_key, $terms, $arguments)"
-_VARIABLES = ("prefix", "copy", "whole_key", "terms", "make")
+_VARIABLES = ("prefix", "copy", "frame", "whole_key", "terms", "make")
 
 
 def compile_call(
@@ -51,10 +56,11 @@ def compile_call(
     constants = {
         "engine": loader.engine,
         "policy": policy,
-        "shortcuts": policy.shortcuts,
+        "find": policy.shortcuts.get,
         "hits": policy.counters.memory_hits.counter,
         "memory_module": memory,
-        "frame": FRAME.get,
+        "current_frame": FRAME.get,
+        "only_reads": only_reads,
         "next": next,
         "is_chosen": is_chosen,
         "recall": recall,

@@ -16,6 +16,7 @@ from asyncguard._keys.codegen import VARIADIC, FunctionBuilder, interleave
 from asyncguard._keys.escaping import MAX_KEY_LENGTH, shorten
 from asyncguard._keys.hints import CONVERTERS, id_type
 from asyncguard._keys.scalars import uuid_text
+from asyncguard._keys.shortcuts import shortcut_of
 from asyncguard._keys.template import Field, Template, field_text, tag_text
 from asyncguard._keys.typed import UnstableValueError, typed_text
 
@@ -71,16 +72,16 @@ class Compiler(FunctionBuilder):
         return self.returning(key if variant is None else f"{key}, {variant}")
 
     def call(self, form: KeyFormat) -> CallSource:
-        """As `key`, after a *shortcut*: the bare values that the key and the variant are made of.
-
-        Calls with equal shortcuts must have the same key. 1, True and 1.0 are equal, so each place takes
-        only types whose values never equal each other's. With any other type, the shortcut is None.
-        """
+        """As `key`, after the call's shortcut (see shortcuts.py)."""
         fields, texts = self._variant_inputs()
-        places = [self._shortcut_place(field) for field in dict.fromkeys([*form.fields, *fields])]
-        parts = [*(part for _, part in places), *texts]
+        places = {self._read(field): self._is_bare(field) for field in [*form.fields, *fields]}
+        general, parts, tests = self.constant(shortcut_of), [], []
+        for value, is_bare in places.items():
+            parts.append(part := self.assign(value))
+            tests.append(f"({is_bare} or ({part} := {general}({value})) is not ...)")
+        parts += texts
         whole = parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
-        shortcut = self.assign(f"{whole} if {' and '.join(test for test, _ in places) or True} else None")
+        shortcut = self.assign(f"{whole} if {' and '.join(tests) or True} else None")
         return CallSource(self, shortcut, len(self.lines), self._key(form), self._variant())
 
     def keys(self, form: KeyFormat, each: str) -> Callable[..., list[str]]:
@@ -125,15 +126,13 @@ class Compiler(FunctionBuilder):
         """What settles the variant, beside the key's fields: other fields, and variables that hold text."""
         return (), ()
 
-    def _shortcut_place(self, field: Field) -> tuple[str, str]:
-        """A test of the field's type, and what then stands for its value."""
+    def _is_bare(self, field: Field) -> str:
+        """A test for its likeliest types, which stand for themselves, as no two of their values are equal."""
         value, parameter = self._read(field), self.parameters[field.name]
-        kind = None if field.path else parameter.annotation
-        if kind is UUID:  # whose own hash is a Python call
-            return f"({self._is(value, UUID)} or {value} is None)", f"({value} and {value}.int)"
-        is_flag = kind is bool or (not field.path and type(parameter.default) is bool)
-        types = (bool,) if is_flag else (str, int) if kind is str else (int, str)
-        return f"({' or '.join(self._is(value, cls) for cls in types)} or {value} is None)", value
+        kinds = () if field.path else (parameter.annotation, type(parameter.default))
+        is_flag, is_text = (any(kind is cls for kind in kinds) for cls in (bool, str))
+        types = (bool,) if is_flag else (str, int) if is_text else (int, str)
+        return " or ".join([*(self._is(value, cls) for cls in types), f"{value} is None"])
 
     def _joined(self, form: KeyFormat, texts: Sequence[str]) -> str:
         key = self.assign(interleave(form.literals, texts))

@@ -54,7 +54,10 @@ class _Unit:
     def has_written(self) -> bool:
         if (session := self._session()) is None:
             return False
-        return not session._is_clean() or any(work.has_written for work in self._all_works(session))
+        for work in self._all_works(session):  # Each hit in a transaction asks, and `any` would cost it more.
+            if work.has_written:
+                return True
+        return not session._is_clean()
 
     @property
     def starves_a_load(self) -> bool:

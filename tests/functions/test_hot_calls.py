@@ -7,9 +7,13 @@ import inspect
 import pickle
 import weakref
 from contextvars import ContextVar
+from datetime import UTC, datetime, timedelta, timezone
+from enum import IntEnum
 from uuid import UUID
 
 import pytest
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from asyncguard import Cache
 
@@ -56,6 +60,42 @@ async def test_equal_arguments_of_other_types_keep_their_own_values(annotation, 
         for first in values:
             for second in (1, True, "a"):
                 assert await heat(cached, first, second) == repr((first, second))
+
+
+class Size(IntEnum):
+    SMALL = 1
+
+
+async def test_containers_and_other_values_that_are_equal_keep_their_own_values():
+    @Cache().cached(ttl=600)
+    async def describe(value):
+        return repr(value)
+
+    noon = datetime(2030, 1, 1, 12, tzinfo=UTC)
+    values = [
+        *([1], (1,), [True], [1.0], [Size.SMALL], [[1]], [[True]], [], (), {}, (int, 1), ["a", 1]),
+        *({"a": 1}, {"a": True}, {"a": 1, "b": 2}, {"b": 2, "a": 1}, {1: "a"}, {True: "a"}),
+        *(1, Size.SMALL, 0.0, -0.0, noon.date(), noon, noon.astimezone(timezone(timedelta(hours=1)))),
+    ]
+    for value in values * 2:
+        assert await heat(describe, value) == repr(value)
+    changing = [5]
+    await heat(describe, changing)
+    changing.append(6)
+    assert await describe(changing) == "[5, 6]"
+
+
+async def test_a_hot_call_goes_past_the_cache_once_its_transaction_has_written():
+    engine = create_async_engine("sqlite+aiosqlite://")
+    get = counting(Cache())
+    async with AsyncSession(engine) as session:
+        await session.execute(text("SELECT 1"))
+        assert await heat(get, 1) == [1]
+        await session.execute(text("CREATE TABLE users (id integer)"))
+        await session.execute(text("INSERT INTO users VALUES (1)"))
+        assert [await get(1), await get(1)] == [[2], [3]]
+    assert await get(1) == [1]
+    await engine.dispose()
 
 
 @pytest.mark.parametrize("is_async", [True, False])

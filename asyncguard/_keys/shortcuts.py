@@ -1,0 +1,30 @@
+"""A call's *shortcut*: the bare values that its key and variant are made of, which cost less than their text.
+
+Calls with equal shortcuts must have the same key and variant. But 1, True and 1.0 are equal, and so are 0.0
+and -0.0, or one moment in two zones. So only the types below have a shortcut, and each shows its type.
+"""
+
+from datetime import date
+from enum import Enum
+from types import EllipsisType, NoneType
+from typing import Any
+from uuid import UUID
+
+_PLAIN = frozenset({NoneType, bool, int, str, date})
+_MOST_ITEMS = 1000
+
+
+def shortcut_of(value: Any) -> tuple[Any, ...] | EllipsisType:
+    """For one value. Gives `...` if it has none."""
+    cls = type(value)
+    if cls is UUID:  # whose own hash is a Python call
+        return cls, value.int
+    if cls in _PLAIN:
+        return cls, value
+    if (cls is dict or cls is list or cls is tuple) and len(value) <= _MOST_ITEMS:
+        items = (*value, *value.values()) if cls is dict else tuple(value)
+        types = tuple(map(type, items))
+        return (cls, items, types) if _PLAIN.issuperset(types) else ...
+    if isinstance(value, Enum) and cls._member_map_.get(value._name_) is value:
+        return cls, value._name_
+    return ...
