@@ -43,6 +43,13 @@ install_package() {
     fi
 }
 
+install_test_servers() {
+    [ -n "${REDIS_SERVER:-}" ] || has redis-server || install_package redis-server redis
+    has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || install_package postgresql postgresql-server
+    has pgbouncer || [ -x /usr/sbin/pgbouncer ] || install_package pgbouncer
+    has openssl || install_package openssl
+}
+
 find_python() {
     for candidate in python3 python python3.15 python3.14 python3.13 python3.12 python3.11; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
