@@ -67,10 +67,14 @@ class Cache:
     Args:
         redis: A URL such as `"redis://localhost:6379/0"`, or a `redis.asyncio` client whose settings
             are copied. Or a function that gives one, such as `lambda: settings.redis_url`, which is called
-            on first use.
+            on first use: by a cached call, an invalidation, a filter's method or the lifespan, and never
+            by importing, decorating or the test fixtures. Its first good answer is kept, in the child of
+            a fork too. If it raises or gives a wrong URL, that use raises and the next one asks again.
+            `None` and `""` are errors.
         namespace: The prefix of its keys in Redis. Default: "asyncguard".
         memory_bytes: The size of this process's memory tier; 0 turns it off. Default: 64 MiB.
-        memory_ttl: The longest that a process serves its copy without Redis confirming it. Default: 5.
+        memory_ttl: The longest that a process serves its copy without Redis confirming it. A cache with
+            no Redis does not use it. Default: 5.
         settle: A value that is loaded this soon after an invalidation lasts only until then, which
             heals a late commit or a lagging replica. Default: 5.
         redis_timeout: The silence after which Redis counts as away. Default: 0.5.
@@ -113,7 +117,16 @@ class Cache:
         redis: Location | Callable[[], Location | None] | _Omitted = _Omitted.OMITTED,
         **options: Unpack[CacheKeywords],
     ) -> None:
-        """Change the options of `Cache` that are given, keep the others, and empty the memory tier."""
+        """Change the options of `Cache` that are given, keep the others, and empty the memory tier.
+
+        Use it where the address has to be awaited. Every process must then call it, scripts and workers too.
+
+        A cache with a `namespace` and no address may be waiting for this call. So it keeps its
+        invalidations and filter additions, sends them once it is configured, and otherwise logs them at exit.
+        Before its first cached call an invalidation gives False, as it can drop nothing, and that log line
+        is an error. Afterwards it gives True, as it drops this process's entry, and the line is a warning.
+        With no `namespace`, or under the test fixtures, it is simply a cache in one process.
+        """
         backend = self._backend
         checked = dataclasses.replace(backend.options, **known(CacheOptions, "Cache", options))
         backend.reconfigure(backend.address if redis is _Omitted.OMITTED else address_or_late(redis), checked)
@@ -132,7 +145,12 @@ class Cache:
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For `Starlette(lifespan=...)`: runs the background work, and closes cleanly."""
+        """For `Starlette(lifespan=...)`: runs the background work, and closes cleanly.
+
+        In a lifespan of your own, write `async with cache:` around the `yield`. Leaving it cancels the
+        background loads and waits for them, for up to 5 s if one is in a thread. So enter it after the
+        pools that loaders use, as in `async with pool, cache:`.
+        """
         if app is not None:
             from asyncguard._http.middleware import check_app
 
@@ -153,19 +171,24 @@ class Cache:
     ) -> Decorator:
         """Cache a function, async or plain. Callers that miss a key together cause one load.
 
+        A duration is seconds or a `timedelta`, up to 100 years. A wrong option fails where it is written.
+
         Args:
-            ttl: The longest that a value is served, in seconds or as a `timedelta`. It may be a function
-                of the value. 0 means do not store.
+            ttl: The longest that a value is served. A shorter number applies at once to what is stored.
+                It may be a function of the value, which never sees None. 0 means do not store.
             key: A template such as `"user:{user_id}"`. Default: the function's name and arguments.
             ignore: Parameters that do not affect the result, such as `"db"`. Default: none.
             tags: Templates for `invalidate_tags`, such as `"owner:{result.owner_id}"`. Default: none.
             member: A template for the id to look up in `bloom`. Default: the key's one field.
-            null_ttl: The longest that None is served. Default: 300, and at most `ttl`.
+            null_ttl: The longest that None is served. `0`, `""`, `[]` and `False` are ordinary values.
+                Default: 300, and at most a fixed `ttl`.
             jitter: Each lifetime is shortened by a random share up to this. Default: 0.1.
             bloom: A filter from `Cache.bloom`. An id that it rejects gives None. Default: None.
-            not_found: An exception that stands for None, such as `HTTPException(404)`. Default: None.
+            not_found: An exception that stands for None, such as `HTTPException(404)`. It is matched by
+                type and status, and each caller gets a copy of the one given here. Default: None.
             lock_ttl: How long a dead process can hold a lock. A live one renews it. Default: 5.
-            takeover: How long a load may run before one waiter starts another. Default: 30.
+            takeover: How long a load may run before one waiter starts another. The first is not
+                cancelled, but gives up its place under `max_loads`. Default: 30.
             max_loads: The most loads of this function at once in a process. The rest queue. Fewer run
                 while loads outlast their callers. Default: 100.
             max_wait: After this long in the queue, or waiting for another caller's load, a call raises
@@ -173,7 +196,8 @@ class Cache:
             stale_while_revalidate: Serve an expired value this much longer while one reload runs.
                 Default: 0.
             stale_if_error: Serve an expired value this much longer if its load raises, hangs or
-                has to queue. Default: 0.
+                has to queue. It hides no exception that has a 4xx status, or whose `response` has.
+                Default: 0.
             version: Each version has its own value under the same key. Default: None.
             track: A value goes when a cached call that its loader made is invalidated. With False it
                 lives by its own `ttl` and tags alone. Default: True.
@@ -240,7 +264,31 @@ class Cache:
         """Cache, id by id, a function from a list of ids to a dict. It is called for the missing ones.
 
         The one field of `key` that is not a parameter stands for each id, as in `"user:{user_id}"` for
-        `get_users(user_ids)`. The other options are those of `Cache.cached`, and apply to each id.
+        `get_users(user_ids)`, and the one parameter that `key` leaves out holds the ids.
+
+        The result:
+
+        - It has the ids in the order asked for, each as the caller gave it. An id that comes twice, or as
+          both `42` and `"42"` for `list[int]`, is loaded once. An empty list gives `{}` with no call.
+        - An id that the function leaves out, or gives None for, is cached as absent and left out.
+        - A row under another spelling of an id, such as `"ann"` for `"Ann"`, is returned under the id that
+          was asked for, unless several rows fit or that spelling was asked for too. It is not stored, so
+          normalise ids before the call to get hits.
+        - Any other row that was not asked for is ignored. It may be the answer to an id that has no row,
+          so that call stores no absence.
+        - An error reaches this caller, and those in the process who wait for one of its ids.
+        - An id that is invalidated during the load is returned but not stored. The others are stored.
+
+        The options are those of `Cache.cached`, apart from `not_found`, and apply to each id:
+
+        - `bloom` leaves a rejected id out. `tags` and a `ttl` function see one row at a time.
+        - `max_loads` counts calls of the function. Under `max_wait`, the whole call raises `Overloaded` if
+          any id is left with no value.
+        - Under `stale_while_revalidate`, one caller reloads the stale ids along with its missing ones.
+          `stale_if_error` hides an error only if every id of that call has an older value.
+
+        It has `key`, `invalidate`, `inspect` and `clear`. For `refresh`, `keep_warm` and `refresh_from`,
+        use a `cached` function with the same template.
         """
         keys = {"key": key, "ignore": ignore, "tags": tags, "member": member}
         checked = LoadOptions.given("cached_many", ttl, options)
@@ -258,13 +306,21 @@ class Cache:
     ) -> BloomFilter:
         """Make a Bloom filter of the ids that exist, to turn away lookups of all others.
 
+        An id is an integer (NumPy's too), a `str` or a `UUID`. A bool, a float, None or a row is a
+        `TypeError`. A filter is one Redis key of at most 2³² bits, which is 448 million ids at 1%. A rebuild
+        needs room for two in Redis, and a replica receives up to 128 MiB of it as one command.
+
         Args:
             name: Tells it from this cache's other filters, in every process.
-            capacity: The ids to make room for. It grows when there are more.
-            error_rate: The share of absent ids that it lets through. Default: 0.01.
-            source: A function that gives every id. Default: None; then fill it with `rebuild(ids)`.
+            capacity: The ids to make room for. With more, a build makes room for their number plus a quarter.
+            error_rate: The share of absent ids that it lets through, from 1e-9 to 0.5. A million ids take
+                1.2 MB at 0.01, and 2.4 MB at 0.0001. Default: 0.01.
+            source: A function that gives every id: an async generator, or a coroutine or plain function
+                that returns an iterable. A plain one runs in a worker thread, so it may block. Default:
+                None; then the filter is whole only from a `rebuild(ids)` until Redis loses it.
             rebuild_every: The time between rebuilds, which drop deleted rows. Default: 3600.
-            audit_every: This often, a process looks up one rejected id anyway. Default: 10.
+            audit_every: This often, a process looks up one rejected id anyway. If it finds a row, it
+                logs a warning, adds the id and rebuilds. Default: 10.
         """
         backend = self._backend
         if isinstance(name, str) and name in backend.filters:
@@ -290,6 +346,10 @@ class Cache:
         """Give the value under `key`, from `await loader()` if need be.
 
         `key`, `tags` and `member` are literal, not templates. The other options are those of `Cache.cached`.
+        All calls with the same `max_loads` share that limit.
+
+        A key is any text that is not empty. One that holds whitespace, a brace or a control character, is
+        too long, or ends in `%t`, is escaped and marked with a final `%t`.
         """
         value: T = await self._get_or_load.get(key, loader, ttl, tags, member, options)
         return value
@@ -297,7 +357,14 @@ class Cache:
     async def invalidate(self, key: str, *, literal: bool = False) -> bool:
         """Drop the entry of `get_or_load(key, ...)`, or of a function whose template reads like `key`.
 
-        What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
+        The key may have its namespace, so one can be pasted from Redis. What `f.key(...)` gives always finds
+        the entry. `"user:a b"` also drops what the template `user:{name}` makes of `"a b"`, provided that
+        colons set the fields apart and no value holds one.
+
+        There are no wildcards. A name with a `*`, a `{word}` or a `<word>` raises `ValueError`, unless that
+        very name is in Redis or this process has loaded a value under it. It is invalidated all the same,
+        as plain text, so Redis knows it for `settle` afterwards. Pass `literal=True` to skip the check
+        where a name holds text from outside.
         """
         changes = self._engine.key_changes(key)
         return await self._engine.invalidate_named("key", {key: changes}, literal)
@@ -316,7 +383,12 @@ class Cache:
         self._engine.add_tags(_checked_tags("add_tags", tags))
 
     def bypass(self) -> AbstractContextManager[None]:
-        """Inside `with cache.bypass():`, calls neither read nor fill this cache. Invalidations go out."""
+        """Inside `with cache.bypass():`, calls neither read nor fill this cache. Invalidations go out.
+
+        Inside a loader, a bypassed call is like a query of your own: the value does not depend on it. A
+        task that starts inside the block stays bypassed, but a job such as `keep_warm` does not. A FastAPI
+        dependency that yields inside the block must be an `async def`.
+        """
         return bypassing(self._engine)
 
     async def invalidate_path(self, path: str, *, literal: bool = False) -> bool:

@@ -41,6 +41,12 @@ class SignedPickle:
 
     Nothing is unpickled before its signature is verified, so only a holder of `secret` can make a
     process run code, and an entry copied to another key is a miss. Entries are not encrypted.
+
+    Pickle does not notice changed fields, so set `version=` when a class changes.
+
+    Args:
+        secret: At least 16 bytes, such as from `secrets.token_hex(32)`, and the same in every process.
+            Changing it makes every entry a miss.
     """
 
     def __init__(self, secret: str | bytes) -> None:

@@ -93,7 +93,14 @@ class CachedFunction(Entries):
     async def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         """Load again now, store the value and return it. Takes the function's own arguments.
 
-        Readers get the former value meanwhile, and loads that began earlier are not stored.
+        Commit first, as it stores whatever it reads. Readers get the former value meanwhile.
+
+        - Loads that began earlier are not stored. Nor is this one, if the key is invalidated during it.
+        - Refreshes that overlap are stored in the order in which they began. One that ends after a later
+          one was stored is dropped.
+        - If the loader raises, so does `refresh`, and the former value stays.
+        - If the new value cannot be stored, as when Redis is away, the former one is invalidated.
+        - It loads its own variant, and drops the others.
         """
         return self.loader.answer(await self.refresh_with(self.func, args, kwargs))
 

@@ -53,6 +53,11 @@ class Entries:
         """Drop an entry everywhere, and add its id to the filter. Takes the arguments in the key.
 
         Returns True once Redis has it, and False if it is queued because Redis is away.
+
+        Defaults do not apply, as leaving out `page` would silently drop page 1 alone. A list of ids drops
+        each of them, where the parameter takes one value or has no annotation. The entry of the list itself
+        goes too. If lists for parameters with no annotation make over 1,000 combinations, or a `range` is
+        that long, the whole function is cleared.
         """
         args, kwargs = self.plan.key_arguments(args, kwargs)
         changes, tiers = self.changes(args, kwargs), self.engine.tiers
@@ -65,7 +70,10 @@ class Entries:
         return await tiers.change(changes)
 
     async def inspect(self, /, *args: Any, **kwargs: Any) -> EntryInfo:
-        """Describe an entry without loading it. Takes the arguments in the key."""
+        """Describe an entry without loading it. Takes the arguments in the key.
+
+        Of several variants, it describes the first that was stored for the function's `version`.
+        """
         key = self.engine.prefix() + self.key(*args, **kwargs)
         return await inspection.inspect(self.engine.reader, self.policy, key)
 

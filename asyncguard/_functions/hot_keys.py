@@ -31,7 +31,24 @@ class HotFunction(CachedFunction):
         self._keepers: WeakValueDictionary[tuple[str, str | None, float], Job] = WeakValueDictionary()
 
     def keep_warm(self, /, *args: Any, every: Duration, **kwargs: Any) -> Job:
-        """Keep the entry of these arguments for good, and have one process reload it `every` so often."""
+        """Keep the entry of these arguments for good, and have one process reload it `every` so often.
+
+        Each process that calls it is a *keeper* of that key and variant. The entry has no expiry in Redis,
+        and outlives its `ttl`. The reloads of many keys are spread over the period. A keeper looks at its
+        entry once a second, or less often if the process keeps more than 100 keys.
+
+        | Event | Result |
+        |---|---|
+        | The loader fails, or its process dies | The value is served however old, and the error logged. |
+        | It keeps failing | A keeper backs off to 30 s, or to `every` if that is less. |
+        | It raises a 4xx, or its value cannot be stored | The value is dropped. |
+        | A load takes longer than `every` | Turns are skipped. Loads overlap only after `takeover`. |
+        | The entry is lost or invalidated | A reader or keeper loads it. It is warm again after `settle`. |
+        | A process that is no keeper stores it | A keeper loads it once more, to make it warm. |
+        | Redis is away or full | `ttl` applies until it is back. |
+        | The last keeper stops | `ttl` applies within a second. Redis drops the entry after an hour. |
+        | The last keeper is killed | `ttl` applies within about 4 s. Redis keeps it until its next load. |
+        """
         self._refuse_background("keep_warm")
         period, key = seconds("every", every, allow_zero=False), self.whole_key(args, kwargs)
         new_request, reload = (
@@ -47,7 +64,20 @@ class HotFunction(CachedFunction):
         return job
 
     def refresh_from(self, /, *args: Any, stream: str | None = None) -> Job:
-        """Have one process refresh on each message of a Redis Stream, whose fields are the arguments."""
+        """Have one process refresh on each message of a Redis Stream, whose fields are the arguments.
+
+        The stream's name is used as given, with no namespace. Fields are converted by the parameters'
+        annotations, and other fields are ignored. A message that does not convert is logged and skipped.
+
+        - One process handles a message, and acknowledges it after a refresh that began after it arrived.
+        - Messages for a key that arrive during its refresh, in any process, share one more refresh.
+        - If the refresh fails or its process dies, the message is tried again after `lock_ttl`, or 2 s if
+          that is more, until it succeeds. A 4xx invalidates the entry instead.
+        - Each key template, partition and object has a consumer group of its own. A new group begins with
+          the messages of the last minute.
+        - The cache never trims the stream, so give `XADD` a `MAXLEN`.
+        - A cache with no Redis logs a warning, and consumes nothing.
+        """
         self._refuse_background("refresh_from")
         *bound, stream = args if stream is None else (*args, stream)
         if not isinstance(stream, str) or not stream or len(bound) != self.plan.is_method:

@@ -30,23 +30,25 @@ class Rule:
 
     Args:
         ttl: The lifetime of a 200, 203, 204, 301 or 308 that states none. Without it, only responses
-            that state one are stored. 0 keeps these paths out of the cache altogether.
+            that state one are stored. 0 keeps these paths out of the cache altogether. A shorter one
+            applies at once to the pages that are stored.
         null_ttl: The same for a 404 or 410. Beside a `ttl` it is 300 by default, and at most `ttl`.
         browser_ttl: A lifetime for browsers, sent as `max-age` with a stored page that states none.
         vary: Request headers that go into the key. `["authorization"]` gives each user their own copy, and
             `["cookie:lang"]` names one cookie.
         anyone: Share with every client, whatever credentials it sends.
-        query: The query parameters, or patterns, that change the response. By default, all.
+        query: The query parameters, or patterns, that change the response. By default, all. Name a
+            credential here to get a copy for each of its values.
         ignore_query: Query parameters, or patterns such as `"utm_*"`, that do not change the response.
-        store_if: A function that gets a whole `Response` and says whether to store it.
+        store_if: A plain or async function that gets a whole `Response` and says whether to store it.
         invalidate_on: The methods that drop a page when they succeed, such as `["PUT", "DELETE"]`. By
             default, all that are not read-only.
         tags: Templates over the path's parameters, for `Cache.invalidate_tags`.
         bloom: A filter of the ids that exist. Others get `not_found`, and the app is not called.
         member: A template for that id, where the path has several parameters.
         not_found: The response for a rejected id, by default a plain 404.
-        max_loads: Calls of the app at once for misses. 100 with a `ttl`; unlimited without, as such
-            a rule may cover long polls.
+        max_loads: GETs and HEADs in the app at once, bypasses included. 100 with a `ttl`; unlimited
+            without, as such a rule may cover long polls.
         max_wait: After this long in the queue, or waiting for another request's call of the app, a
             request gets a stale page if it may, and otherwise 503. By default it is the cache's.
         stale_while_revalidate: Serve an expired page this much longer while one request reloads it,

@@ -129,7 +129,7 @@ def test_doctor_finds_a_missing_permission_and_a_wrong_password(command):
 
 
 def test_the_documented_rights_are_enough(command):
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/redis.md").read_text()
     (rules,) = [line for line in manual.splitlines() if line.startswith("~asyncguard")]
     with AclRedisServer(rules=rules) as server:
         for arguments in (["doctor"], ["filters"], ["invalidate", "tag", "t"]):

@@ -1,4 +1,4 @@
-"""The recipes of docs/frameworks.md. Each app has a process, as Django's settings are global."""
+"""The recipes of docs/pages.md. Each app has a process, as Django's settings are global."""
 
 import asyncio
 import json

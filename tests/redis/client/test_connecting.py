@@ -14,7 +14,7 @@ from tests.redis.app import App, logged, running, timed
 from tests.support import AclRedisServer, RedisServer, TlsRedisServer, UnixRedisServer, eventually
 from tests.support.waiting import PATIENCE
 
-# As docs/guarantees.md gives them.
+# As docs/redis.md gives them.
 LEAST_RULES = (
     "~asyncguard:* resetchannels &asyncguard:* +@read +@write +@scripting +@pubsub +time +ping +info"
 )
