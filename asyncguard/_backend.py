@@ -18,8 +18,8 @@ from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.memory import Memory
 from asyncguard._core.null_store import NullStore
-from asyncguard._core.roll_call import Respondent
-from asyncguard._core.survey import Survey
+from asyncguard._fleet.roll_call import Respondent
+from asyncguard._fleet.survey import Survey
 from asyncguard._options import CacheOptions
 from asyncguard._redis.bitmap import RedisBitmap
 from asyncguard._redis.client.address import Address

@@ -11,7 +11,7 @@ from radon.visitors import ComplexityVisitor
 import asyncguard
 
 MAX_COMPLEXITY = 15
-FEATURES = ["_functions", "_http", "_bloom", "_background", "_sync", "_sql", "_verify", "_cli"]
+FEATURES = ["_functions", "_http", "_bloom", "_background", "_sync", "_sql", "_verify", "_fleet", "_cli"]
 # The command line builds a Cache, and so reaches Redis through that.
 WITHOUT_REDIS = ["_core", "_keys", "_codec", *(name for name in FEATURES if name != "_cli")]
 CLIENT = "_redis.client"

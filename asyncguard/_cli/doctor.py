@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from asyncguard._cache import Cache
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, with_cache
 from asyncguard._cli.output import print_json, print_rows, size
-from asyncguard._core.survey import Server, Survey
+from asyncguard._fleet.survey import Server, Survey
 
 _OLDEST = (6, 2)
 _SLOW = 0.005

@@ -15,7 +15,7 @@ from asyncguard._codec.outline import Layout, outline
 from asyncguard._core import inspection
 from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.policy import Policy
-from asyncguard._core.roll_call import CLASSES
+from asyncguard._fleet.roll_call import CLASSES
 from asyncguard._options import LoadOptions
 
 _NO_NAMES = "no running process has named the class of a <record>, so its stored values are shown in order"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import DecodeError, msgpack
 
 from asyncguard._cache import Cache
-from asyncguard._core.roll_call import Answer, RollCall
 from asyncguard._core.stats import LoaderStats, Stats
+from asyncguard._fleet.roll_call import Answer, RollCall
 
 T = TypeVar("T")
 Record = TypeVar("Record", Stats, LoaderStats)

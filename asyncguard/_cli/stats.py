@@ -12,8 +12,8 @@ from asyncguard._cache import Cache
 from asyncguard._cli.fleet import Fleet
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, Wait, with_cache
 from asyncguard._cli.output import counted, print_json, print_rows, size
-from asyncguard._core.roll_call import STATS
 from asyncguard._core.stats import LoaderStats, Stats
+from asyncguard._fleet.roll_call import STATS
 
 _COLUMNS = ["CALLS", "HITS", "LOADS", "MEAN LOAD", "RUN/QUEUE/LIMIT", "WAITERS", "SHED", "ERRORS"]
 _MOST_REASONS = 5

@@ -10,9 +10,9 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
-from asyncguard._core import roll_call
 from asyncguard._core.engine import Engine
 from asyncguard._core.policy import Policy
+from asyncguard._fleet import roll_call
 from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, field
 from asyncguard._http.rules.known import Names

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import DecodeError, msgpack
 from redis.exceptions import RedisError, ResponseError
 
-from asyncguard._core.roll_call import Answer, RollCall
+from asyncguard._fleet.roll_call import Answer, RollCall
 from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover

@@ -14,9 +14,9 @@ from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgain
 from asyncguard._core.clock import Clock
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.memory import Memory
-from asyncguard._core.roll_call import Respondent
 from asyncguard._core.store import Change
 from asyncguard._core.tags import ANYTHING, filter_tag, is_family, is_users
+from asyncguard._fleet.roll_call import Respondent
 from asyncguard._options import CacheOptions
 from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
-from asyncguard._core.roll_call import RollCall
+from asyncguard._fleet.roll_call import RollCall
 
 
 class Server(Protocol):
