@@ -4,7 +4,7 @@ Each field is an inline test for the types that need no escaping, and otherwise 
 general rule. The two must give the same text.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from functools import partial
 from inspect import Parameter
@@ -68,21 +68,16 @@ class Compiler(FunctionBuilder):
 
     def key(self, form: KeyFormat) -> Callable[..., Any]:
         """It gives a key or, if the calls have variants, a key and a variant."""
+        self._check_injected(form)
         key, variant = self._key(form), self._variant()
         return self.returning(key if variant is None else f"{key}, {variant}")
 
     def call(self, form: KeyFormat) -> CallSource:
         """As `key`, after the call's shortcut (see shortcuts.py)."""
-        fields, texts = self._variant_inputs()
-        places = {self._read(field): self._is_bare(field) for field in [*form.fields, *fields]}
-        general, parts, tests = self.constant(shortcut_of), [], []
-        for value, is_bare in places.items():
-            parts.append(part := self.assign(value))
-            tests.append(f"({is_bare} or ({part} := {general}({value})) is not ...)")
-        parts += texts
-        whole = parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
-        shortcut = self.assign(f"{whole} if {' and '.join(tests) or True} else None")
-        return CallSource(self, shortcut, len(self.lines), self._key(form), self._variant())
+        return CallSource(self, self._shortcut(form), len(self.lines), self._key(form), self._variant())
+
+    def shortcut(self, form: KeyFormat) -> Callable[..., Hashable]:
+        return self.returning(self._shortcut(form))
 
     def keys(self, form: KeyFormat, each: str) -> Callable[..., list[str]]:
         """As `key`, where the parameter `each` is given many values."""
@@ -113,10 +108,12 @@ class Compiler(FunctionBuilder):
             return self.returning(self._id(template.fields[0]))
         return self.returning(self._unescaped(template))
 
-    def _key(self, form: KeyFormat) -> str:
+    def _check_injected(self, form: KeyFormat) -> None:
         for name in form.maybe_injected:
             if _is_never_stable(self.parameters[name]):
                 self.lines.append(f"{self.constant(partial(_refuse_shifted, self.name, name))}({name})")
+
+    def _key(self, form: KeyFormat) -> str:
         return self.assign(self._joined(form, [self._key_field(form, field) for field in form.fields]))
 
     def _variant(self) -> str | None:
@@ -125,6 +122,18 @@ class Compiler(FunctionBuilder):
     def _variant_inputs(self) -> tuple[Sequence[Field], Sequence[str]]:
         """What settles the variant, beside the key's fields: other fields, and variables that hold text."""
         return (), ()
+
+    def _shortcut(self, form: KeyFormat) -> str:
+        self._check_injected(form)
+        fields, texts = self._variant_inputs()
+        places = {self._read(field): self._is_bare(field) for field in [*form.fields, *fields]}
+        general, parts, tests = self.constant(shortcut_of), [], []
+        for value, is_bare in places.items():
+            parts.append(part := self.assign(value))
+            tests.append(f"({is_bare} or ({part} := {general}({value})) is not ...)")
+        parts += texts
+        whole = parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+        return self.assign(f"{whole} if {' and '.join(tests) or True} else None")
 
     def _is_bare(self, field: Field) -> str:
         """A test for its likeliest types, which stand for themselves, as no two of their values are equal."""

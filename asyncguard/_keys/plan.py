@@ -106,8 +106,12 @@ class KeyPlan:
             return compiler.call(self._format)
         # Whatever stands before the function must get the arguments just as they were given.
         outer = FunctionBuilder(self._name, _ANY_ARGUMENTS)
-        shortcut, key_of = outer.assign("None"), outer.constant(compiler.key(self._format))
-        found = outer.assign(f"{key_of}(*args, **kwargs) if kwargs else {key_of}(*args)")
+        shortcut, found = (
+            outer.assign(f"{part}(*args, **kwargs) if kwargs else {part}(*args)")
+            for part in map(
+                outer.constant, [compiler.shortcut(self._format), self.key_and_variant or self.key]
+            )
+        )
         if self.key_and_variant is None:
             return CallSource(outer, shortcut, 1, found, None)
         return CallSource(outer, shortcut, 1, f"{found}[0]", f"{found}[1]")

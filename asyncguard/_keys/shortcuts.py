@@ -5,7 +5,7 @@ and -0.0, or one moment in two zones. So only the types below have a shortcut, a
 """
 
 from datetime import date
-from enum import Enum
+from enum import EnumType
 from types import EllipsisType, NoneType
 from typing import Any
 from uuid import UUID
@@ -16,15 +16,15 @@ _MOST_ITEMS = 1000
 
 def shortcut_of(value: Any) -> tuple[Any, ...] | EllipsisType:
     """For one value. Gives `...` if it has none."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is UUID:  # whose own hash is a Python call
         return cls, value.int
-    if cls in _PLAIN:
+    if cls in _PLAIN or (cls is float and value):
         return cls, value
     if (cls is dict or cls is list or cls is tuple) and len(value) <= _MOST_ITEMS:
         items = (*value, *value.values()) if cls is dict else tuple(value)
         types = tuple(map(type, items))
         return (cls, items, types) if _PLAIN.issuperset(types) else ...
-    if isinstance(value, Enum) and cls._member_map_.get(value._name_) is value:
-        return cls, value._name_
+    if isinstance(cls, EnumType) and cls._member_map_.get(name := value._name_) is value:
+        return cls, name
     return ...

@@ -239,6 +239,20 @@ async def test_a_decorator_underneath_gets_the_arguments_as_they_were_given():
     assert await heat(get, id=1) == [[], {"id": 1}]
 
 
+async def test_a_hot_call_still_refuses_an_id_in_the_place_of_an_injected_session():
+    async def get(session: AsyncSession, id: int = 1):
+        return id
+
+    @functools.wraps(get)
+    async def injecting(*args):
+        return await get(None, *args[1:])
+
+    cached = Cache().cached(ttl=600, ignore="session")(injecting)
+    assert await heat(cached, None) == 1
+    with pytest.raises(TypeError, match="which is ignored"):
+        await cached(2)
+
+
 async def test_parameters_may_have_any_name():
     @Cache().cached(ttl=600)
     async def get(next, /, copy, *engine, type=1, prefix=2, **memory):
