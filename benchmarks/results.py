@@ -114,6 +114,7 @@ class StampedeResult(Result, frozen=True):
 
 class OverloadResult(Result, frozen=True):
     served: dict[str, dict[str, float]]  # the share of calls, by span of time and then by library
+    lag_ms: dict[str, int]  # of each one's event loop. If it is long, the processor was the limit
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def play(name, library, options):
         row.model, seed=options.seed, options={} if options.default_options else row.model.options
     )
     timeline = _timeline(row, model, library)
-    lags = [1000 * second.peaks["lag"] for second in timeline.values()]
+    lags = _lags(timeline)
     failures = ", ".join(f"{n:,} {kind}" for kind, n in timeline.outcomes().items() if kind != "served")
     lines = [
         row.figures(timeline),
@@ -30,9 +30,15 @@ def play(name, library, options):
     return f"\n{'':14}".join(lines)
 
 
-def shares_served(name, library):
+def shares_and_lag(name, library):
     row = ROWS[name]
-    return row.figures.shares(_timeline(row, row.model, library))
+    timeline = _timeline(row, row.model, library)
+    return row.figures.shares(timeline), round(median(_lags(timeline)))
+
+
+def _lags(timeline):
+    """The worst of each second, in milliseconds."""
+    return [1000 * second.peaks["lag"] for second in timeline.values()]
 
 
 def _timeline(row, model, library):

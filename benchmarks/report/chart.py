@@ -21,7 +21,7 @@ def draw(races, path):
         label = f"{times(ratio)} {race.best_peer.label}"
         axes.text(1.01, position, label, transform=axes.get_yaxis_transform(), va="center", fontsize=8)
     axes.set_yticks(range(len(races)), [race.title.replace("`", "") for race in races], fontsize=8)
-    axes.set_ylim(len(races) - 0.5, -0.5)
+    axes.set_ylim(max(1, len(races)) - 0.5, -0.5)
     axes.set_xscale("log")
     axes.set_xlim(left=0.8 * min([1, *(race.ratio_to(race.best_peer) for race in races)]))
     axes.xaxis.set_major_formatter("{x:g}x")

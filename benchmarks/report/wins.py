@@ -8,18 +8,21 @@ from .tables import milliseconds, times
 
 # By the name of a row. The first pattern that matches counts.
 _REASONS = {
-    "nested-*": "asyncguard records what a value was built from, and checks it on each read from Redis.",
+    "nested-*": "asyncguard also records in Redis what the value was built from, and checks that on a read.",
     "*misses*": "A miss takes a lock, checks for an invalidation during its load, and keeps a copy in memory."
     " The peers send a `GET` and a `SET`.",
     "*first-hits*": "asyncguard checks each entry's tags and age, and keeps a copy in memory.",
     "batch-*": "asyncguard checks each entry's tags and age. The peers decode a bare value.",
     "invalidate-*": "An invalidation also stops running loads from storing, and tells every process."
     " The peers send one `DEL`.",
-    "process-*": "These peers share one object or copy only its top level, and their keys take 1 and 1.0"
-    " for the same. They have no tags, transactions or nested values to look out for.",
+    "process-method": "asyncguard binds a method in Python, so that `obj.get.refresh(42)` works too.",
+    "process-*": "That set-up gives all callers the same object. asyncguard copies it, and checks the"
+    " types of the arguments, its tags, and whether the call is inside a load or a transaction.",
     "delay-*": "Both wait for one round trip a call, so this is a tie.",
     "stampede": "asyncguard also renews its lock, checks for an invalidation and wakes its waiters.",
-    "overload-*": "asyncguard's limit on loads falls when callers give up, and takes time to rise again.",
+    "overload-flush": "cashews goes on serving the copies in its memory. asyncguard trusts a copy for"
+    " `memory_ttl`, and then finds that Redis has lost it.",
+    "overload-clear": "asyncguard drops every copy in every process at once, so all must be loaded again.",
 }
 _LEAST_LEAD = 0.01  # of the calls in an overload drill. Runs differ by as much.
 
@@ -32,7 +35,7 @@ def lines(results):
         reason = next((text for name, text in _REASONS.items() if fnmatch(result.name, name)), "")
         for win in finders[type(result)](result):
             by_reason.setdefault(reason, []).append(win)
-    return [f"- {' '.join(wins)} {reason}".rstrip() for reason, wins in by_reason.items()]
+    return [f"- {' '.join(wins)}\n  {reason}".rstrip() for reason, wins in by_reason.items()]
 
 
 def _race(race):
