@@ -16,7 +16,7 @@ _REASONS = {
     "invalidate-*": "An invalidation also stops running loads from storing, and tells every process."
     " The peers send one `DEL`.",
     "process-method": "asyncguard binds a method in Python, so that `obj.get.refresh(42)` works too.",
-    "process-*": "That set-up gives all callers the same object. asyncguard copies it, and checks the"
+    "process-*": "Its callers share the object, or what is inside. asyncguard also checks the"
     " types of the arguments, its tags, and whether the call is inside a load or a transaction.",
     "delay-*": "Both wait for one round trip a call, so this is a tie.",
     "stampede": "asyncguard also renews its lock, checks for an invalidation and wakes its waiters.",
