@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import is_
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from asyncguard._codec.libraries import library_names
@@ -70,16 +70,20 @@ def within_reach(func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list
 
 def held_by(func: Any) -> Sequence[Any]:
     """The loader of `get_or_load` takes no arguments, so it carries them."""
-    if isinstance(func, partial):
-        return (*func.args, *func.keywords.values())
-    if isinstance(func, MethodType):
-        return (func.__self__,)
+    if type(func) is not FunctionType:
+        if isinstance(func, partial):
+            return (*func.args, *func.keywords.values(), *held_by(func.func))
+        return (func.__self__ if isinstance(func, MethodType) else func,)
     held = []
-    for cell in getattr(func, "__closure__", None) or ():
-        try:  # noqa: SIM105 (the miss path)
+    for cell in func.__closure__ or ():
+        try:  # noqa: SIM105 (every call comes this way)
             held.append(cell.cell_contents)
         except ValueError:
             pass  # not assigned yet
+    if func.__defaults__:
+        held += func.__defaults__
+    if func.__kwdefaults__:
+        held += func.__kwdefaults__.values()
     return held
 
 
