@@ -55,6 +55,8 @@ class Check:
         self, requests: Sequence[Request], suits: Callable[[Any], bool] = lambda value: True
     ) -> None:
         """An entry that was stored before the call began, and is still fresh, is what has answered it."""
+        if not self.engine.is_in_use():  # Only the call itself may have found its transaction.
+            return
         tiers, checked = self._tiers, _CHECKED.get() or ()
         self._loop = asyncio.get_running_loop()
 
