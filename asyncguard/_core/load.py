@@ -151,6 +151,8 @@ class Load:
                 self._is_detached,
             )
         )
+        if self._is_detached and self.is_answered:
+            self._frame.forget_outer_loads()
         if (start_span := self.tiers.tracing.start) is not None:
             self._span = start_span(self._subject())
         self._entered = FRAME.set(self._frame)

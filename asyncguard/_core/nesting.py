@@ -44,6 +44,10 @@ class Frame:
         if bypassed is not None:
             self.bypassed += (bypassed,)
 
+    def forget_outer_loads(self) -> None:
+        """None of them waits for this one, so its sessions and writes say nothing about theirs."""
+        self.outer = None
+
     def close(self) -> None:
         self.load = None
 
