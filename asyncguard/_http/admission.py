@@ -5,7 +5,7 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from asyncguard._core.nesting import FRAME
+from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._http.identity import unkeyed_credential
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.overload import forward
@@ -84,7 +84,7 @@ def _share(
     variant = section.variant_key(key, scope) if key in section.hints.occupants else key
     make = (
         None
-        if FILLING in scope or FRAME.get() is not None
+        if FILLING in scope or not ((frame := FRAME.get()) is None or only_reads(frame))
         else engine.memory.hit(variant, policy) or engine.memory.hit_aside(variant, policy, section.terms)
     )
     page = make and make()

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.engine import Engine, HasEngine
-from asyncguard._core.nesting import FRAME
+from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._http.admission import EXCLUDED, read, read_with_care
 from asyncguard._http.lists import checked_lists
 from asyncguard._http.nesting import FILLING
@@ -115,8 +115,12 @@ class CacheMiddleware:
             if target is None:
                 return await self.app(scope, receive, send)
             if type(target) is Target and target.is_plain and FILLING not in scope:
-                engine, answer = self._engine, None
-                if engine.options.enabled and not engine.partitions_or_verifies and FRAME.get() is None:
+                engine, answer, frame = self._engine, None, FRAME.get()
+                if (
+                    engine.options.enabled
+                    and not engine.partitions_or_verifies
+                    and (frame is None or only_reads(frame))
+                ):
                     answer = answer_at_once(self.app, engine, target, scope, receive, send)
                 return await (answer or read(self.app, target, scope, receive, send))
         await self._sort(target, scope, receive, send)
