@@ -176,3 +176,23 @@ def subexpressions(text: str) -> Iterator[str]:
         return
     if isinstance(node, ast.BinOp | ast.Subscript | ast.Tuple | ast.List):
         yield from (ast.unparse(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
+
+
+def resolve_annotations(wrapper: Any, func: Callable[..., Any]) -> None:
+    """Older FastAPI looks up quoted annotations in the wrapper's module, where it would find none."""
+    scope = Scope.of_module(func)
+
+    def resolved(annotation: Any) -> Any:
+        found = scope.evaluate(annotation) if isinstance(annotation, str) else annotation
+        # A name that only type checkers see, or that is defined later, stays quoted.
+        return annotation if isinstance(found, Unresolved) else found
+
+    given = signature_of(func)
+    annotations = [given.return_annotation, *(each.annotation for each in given.parameters.values())]
+    if any(isinstance(annotation, str) for annotation in annotations):
+        wrapper.__signature__ = given.replace(
+            parameters=[
+                each.replace(annotation=resolved(each.annotation)) for each in given.parameters.values()
+            ],
+            return_annotation=resolved(given.return_annotation),
+        )

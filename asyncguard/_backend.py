@@ -30,6 +30,7 @@ from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
 from asyncguard._sql.activation import activate
+from asyncguard._sql.port import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
 from asyncguard._threads import green_threads
@@ -47,6 +48,7 @@ class Backend:
 
     def __init__(self, address: Address | LateAddress | None, options: CacheOptions) -> None:
         activate()
+        self.databases = SqlDatabases()
         self.engine = Engine(self)
         self.filters: dict[str, Filter] = {}
         self.store: RedisStore | NullStore = NullStore()

@@ -101,8 +101,8 @@ class Cache:
         checked = CacheOptions(**known(CacheOptions, "Cache", options))
         self._backend = Backend(None if redis is _Omitted.OMITTED else address_or_late(redis), checked)
         self._engine = self._backend.engine
-        self._decorators = Decorators(self._engine, self._backend)
-        self._get_or_load = GetOrLoad(self._engine)
+        self._decorators = Decorators(self._engine, self._backend.databases, self._backend)
+        self._get_or_load = GetOrLoad(self._engine, self._backend.databases)
         self._pages: WeakSet[Page] = WeakSet()
         self._loaders: WeakSet[Any] = WeakSet()  # A route that holds one of these goes around its cache.
         self.sync = BlockingCache(self)

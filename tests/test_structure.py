@@ -14,6 +14,19 @@ MAX_COMPLEXITY = 15
 FEATURES = ["_functions", "_http", "_bloom", "_background", "_sync", "_sql", "_verify", "_fleet", "_cli"]
 # The command line builds a Cache, and so reaches Redis through that.
 WITHOUT_REDIS = ["_core", "_keys", "_codec", *(name for name in FEATURES if name != "_cli")]
+# The features that each may import. Any other it reaches through a port, which `_backend.py` fills.
+MAY_USE = {
+    "_keys": [],
+    "_codec": [],
+    "_sync": [],
+    "_verify": [],
+    "_background": [],
+    "_fleet": [],
+    "_bloom": ["_sync"],
+    "_functions": ["_background", "_bloom", "_sync", "_verify"],
+    "_http": ["_bloom", "_fleet", "_verify"],
+    "_sql": ["_bloom", "_sync"],
+}
 CLIENT = "_redis.client"
 CLIENT_MAY_IMPORT = [CLIENT, "_tokens", "_threads"]
 
@@ -80,6 +93,14 @@ def features_imported_by_the_core(package):
     return package.import_chains(package.modules("_core"), package.modules(*FEATURES))
 
 
+def imports_between_features(package):
+    found = []
+    for part, allowed in MAY_USE.items():
+        others = [feature for feature in FEATURES if feature not in (part, *allowed)]
+        found += package.direct_imports(package.modules(part), package.modules(*others))
+    return found
+
+
 def caching_imported_by_the_client(package):
     caching = set(package.own) - package.modules(*CLIENT_MAY_IMPORT)
     return package.import_chains(package.modules(CLIENT), caching)
@@ -109,6 +130,7 @@ CHECKS = [
     import_cycle,
     imports_of_redis,
     features_imported_by_the_core,
+    imports_between_features,
     caching_imported_by_the_client,
     complex_functions,
     files_missing_from_the_graph,
@@ -190,6 +212,14 @@ def test_an_indirect_import_of_redis_is_refused(sample):
 def test_the_core_may_not_import_a_feature(sample, feature):
     package = sample({"_core/a.py": "import sample.b", "b.py": f"import sample.{feature}"})
     assert features_imported_by_the_core(package) == [f"sample._core.a -> sample.b -> sample.{feature}"]
+
+
+@pytest.mark.parametrize(
+    ("part", "feature"), [("_functions", "_sql"), ("_keys", "_sql"), ("_http", "_functions")]
+)
+def test_a_feature_may_not_reach_into_another(sample, part, feature):
+    package = sample({f"{part}/a.py": f"import sample.{feature}"})
+    assert imports_between_features(package) == [f"sample.{part}.a -> sample.{feature}"]
 
 
 @pytest.mark.parametrize("caching", ["sample", "sample._core", "sample._redis.store"])

@@ -11,11 +11,10 @@ from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
 from asyncguard._functions.compiled_call import compile_call
-from asyncguard._functions.detach import CacheClosed, run_detached, serve_former_now, should_detach
+from asyncguard._functions.detach import LoadStopped, run_detached, serve_former_now, should_detach
 from asyncguard._functions.entries import Entries
 from asyncguard._functions.loader import Args, Kwargs, SingleRun, abandon, run_async, run_blocking
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
-from asyncguard._sql.arguments import JOINERS
 from asyncguard._sync.bridge import run_engine
 
 current_frame = FRAME.get
@@ -33,7 +32,7 @@ class CachedFunction(Entries):
 
     def _compile(self, verify: Callable[..., Any] | None) -> Callable[..., Any]:
         return compile_call(
-            self.plan.call_source(JOINERS),
+            self.plan.call_source(self.loader.databases.joiners),
             self.loader,
             is_async=self.is_async,
             terms_by_variant=self.terms_by_variant,
@@ -72,7 +71,7 @@ class CachedFunction(Entries):
             return loader.answer(found.value)
         try:
             return loader.answer(await self._load(found, args, kwargs))
-        except CacheClosed:
+        except LoadStopped:
             return await self._unverified(*args, **kwargs)
 
     def _read_blocking(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Any:

@@ -15,7 +15,7 @@ from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.together import together
 from asyncguard._core.variants import Terms
-from asyncguard._functions.detach import CacheClosed, run_detached, should_detach
+from asyncguard._functions.detach import LoadStopped, run_detached, should_detach
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.entries import Entries
 from asyncguard._functions.loader import Args, Kwargs, Loader, run_async, run_blocking
@@ -51,7 +51,7 @@ class CachedBatch(Entries):
                 while not call.read.is_complete and (run := await call.advance()):
                     is_detached = self.plan.takes_only_values and should_detach(engine, run, call.arguments())
                     await (run_detached(engine, run) if is_detached else run_async(run))
-            except CacheClosed:
+            except LoadStopped:
                 args, kwargs = self.batch_plan.with_ids(args, kwargs, call.ids)
                 return await cached(*args, **kwargs)
             finally:
@@ -154,7 +154,7 @@ class _BatchRun:
         self._loader = call.entries.loader
         self._places = call.read.places_of(loads, bundles)
         self._ids = [call.ids[place] for place in self._places.values()]
-        self.effects = Effects(call.entries.func, *call.single(0))
+        self.effects = Effects(self._loader.databases, call.entries.func, *call.single(0))
 
     def call(self) -> Any:
         args, kwargs = self._call.with_ids(self._ids)

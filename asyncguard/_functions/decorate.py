@@ -15,6 +15,7 @@ from asyncguard._functions.entries import BlockingEntries
 from asyncguard._functions.hot_keys import BlockingFunction, HotFunction
 from asyncguard._functions.loader import Loader
 from asyncguard._functions.not_found import NotFound
+from asyncguard._functions.ports import Databases
 from asyncguard._functions.sharing import Sharer
 from asyncguard._keys import BatchKeyPlan, KeyPlan
 from asyncguard._options import LoadOptions
@@ -25,8 +26,9 @@ _MOST_SHARERS = 100  # code may decorate a closure on every call
 class Decorators:
     """Those of one cache. `keys` holds the options `key`, `ignore`, `tags` and `member`."""
 
-    def __init__(self, engine: Engine, coordination: Coordination) -> None:
+    def __init__(self, engine: Engine, databases: Databases, coordination: Coordination) -> None:
         self._engine = engine
+        self._databases = databases
         self._coordination = coordination
         self._by_default_key: dict[str, object] = {}
         self._by_template: dict[tuple[str, str], list[Sharer]] = {}
@@ -99,7 +101,7 @@ class Decorators:
             trim=LifetimeRule(options).trim,
             audit=filter_of(self._engine, options.bloom),
         )
-        return Loader(self._engine, self._engine.register(policy), options, plan.result_tags)
+        return Loader(self._engine, self._databases, self._engine.register(policy), options, plan.result_tags)
 
 
 def _function_in(target: Any) -> Callable[..., Any]:

@@ -17,8 +17,8 @@ from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._functions.loader import Run, run_async
 
 
-class CacheClosed(Exception):
-    """A detached load has been stopped, and its caller still waits. That caller starts again."""
+class LoadStopped(Exception):
+    """The cache has closed, or the loader has reached for its caller's session. That caller starts again."""
 
 
 def should_detach(engine: Engine, run: Run, arguments: tuple[Any, ...]) -> bool:
@@ -89,10 +89,10 @@ class _Detached:
 
     def result(self) -> Any:
         if self.task.cancelled() and self._engine.jobs.are_stopped:
-            raise CacheClosed
+            raise LoadStopped
         self.task.result()
         if self._borrowing.is_known:  # Its loader was stopped, whatever it then made of the error.
-            raise CacheClosed
+            raise LoadStopped
         if self._error is not None:
             raise self._error
         return self._value

@@ -1,4 +1,8 @@
-"""What a loader does to the response of the request that it runs in. A hit would not do it again."""
+"""What a loader does to the objects that it is given, and that keeps its value from being stored.
+
+It may change the response of the request that it runs in, which a hit would not do again. Or it may leave
+writes on a connection, which its caller then rolls back.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -7,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from asyncguard._codec.libraries import library_names
-from asyncguard._sql.drivers import is_driver
+from asyncguard._functions.ports import Databases
 
 
 class ResponseChanged(Exception):
@@ -36,15 +40,16 @@ def _state_reader(cls: type) -> Callable[[Any], list[object]] | None:
 class Effects:
     """Make it before the loader runs."""
 
-    __slots__ = ("_before", "connections")
+    __slots__ = ("_before", "connections", "databases")
 
-    def __init__(self, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, databases: Databases, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        self.databases = databases
         self._before = []
         self.connections = []  # those of a driver, on which it may leave writes
         for item in within_reach(func, args, kwargs):
             if read := _state_reader(type(item)):  # type: ignore[arg-type]
                 self._before.append((item, read, read(item)))
-            elif is_driver(type(item)):
+            elif databases.is_driver(type(item)):
                 self.connections.append(item)
 
     def obstacle(self) -> ResponseChanged | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar, Self
 
+from asyncguard._annotations import resolve_annotations
 from asyncguard._bloom.public import filter_of
 from asyncguard._core import inspection
 from asyncguard._core.inspection import EntryInfo
@@ -15,12 +16,10 @@ from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms, TermsByVariant
 from asyncguard._functions.loader import Args, Kwargs, Loader
 from asyncguard._functions.method import Method
-from asyncguard._functions.signatures import resolve_annotations
 from asyncguard._functions.wrappers import is_async
 from asyncguard._keys import KeyPlan
 from asyncguard._keys.escaping import shorten
 from asyncguard._keys.ids import usual_forms
-from asyncguard._sql.arguments import join_transactions
 from asyncguard._sync.blocking import Blocking
 from asyncguard._tokens import tick
 
@@ -84,7 +83,7 @@ class Entries:
     def is_in_use(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether this call reads and fills the cache."""
         if not self.plan.takes_only_values:
-            join_transactions((*args, *kwargs.values()))
+            self.loader.databases.join_transactions((*args, *kwargs.values()))
         return self.engine.is_in_use()
 
     def whole_key(self, args: Args, kwargs: Kwargs) -> str:

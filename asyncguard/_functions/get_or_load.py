@@ -17,10 +17,10 @@ from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
 from asyncguard._functions.effects import held_by
 from asyncguard._functions.loader import Loader, SingleRun, run_async
+from asyncguard._functions.ports import Databases
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
 from asyncguard._keys import text_key
 from asyncguard._options import LoadOptions, Ttl
-from asyncguard._sql.arguments import join_before_a_hit, join_transactions
 from asyncguard._tokens import tick
 from asyncguard._verify.check import is_chosen
 
@@ -28,8 +28,9 @@ _MOST_POLICIES = 1024
 
 
 class GetOrLoad:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, databases: Databases) -> None:
         self._engine = engine
+        self._databases = databases
         # Nothing names the function of a call, so all calls with the same max_loads share one limit.
         self._limits: dict[int, FunctionLimit[Slot]] = {}
         self._policies: dict[LoadOptions, Policy] = {}
@@ -129,7 +130,7 @@ class GetOrLoad:
                 f"loader must be a function, as in lambda: fetch(42), not a {type(func).__name__}"
             )
         loader = self._loader(ttl, options)
-        join_before_a_hit(held_by(func))
+        self._databases.join_before_a_hit(held_by(func))
         key = text_key(key) if engine.partition is None else engine.prefix() + text_key(key)
         # With tags, the read path checks that the entry carries them.
         if tags:
@@ -151,7 +152,7 @@ class GetOrLoad:
         if (id is None) != (filter is None):
             raise TypeError("get_or_load needs both bloom= and member=, the id to look up in it, or neither")
         self._learn(func)
-        join_transactions(held_by(func))
+        self._databases.join_transactions(held_by(func))
         own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
         return policy.tags + own_tags, None if filter is None else filter.member(id)
 
@@ -166,7 +167,7 @@ class GetOrLoad:
             )
             self._limits[shared.max_loads] = policy.limit
             self._engine.register(policy)
-        return Loader(self._engine, policy, options)
+        return Loader(self._engine, self._databases, policy, options)
 
     def _learn(self, func: Callable[..., Any]) -> None:
         func = getattr(func, "func", func)  # a partial's

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+from asyncguard._annotations import signature_of
 from asyncguard._background.ports import Coordination
 from asyncguard._background.streams import StreamRefresher
 from asyncguard._background.warm import Keeper
@@ -15,7 +16,6 @@ from asyncguard._functions.cached import CachedFunction
 from asyncguard._functions.detach import on_unheard_error
 from asyncguard._functions.entries import BlockingEntries
 from asyncguard._functions.loader import Args, Kwargs, Loader, SingleRun, run_async
-from asyncguard._functions.signatures import signature_of
 from asyncguard._keys import KeyPlan
 from asyncguard._options import Duration, seconds
 

@@ -21,14 +21,9 @@ from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.not_found import NotFound, disown
+from asyncguard._functions.ports import Databases
 from asyncguard._keys import ResultTags, TooManyTags
 from asyncguard._options import LoadOptions
-from asyncguard._sql.drivers import (
-    ask_after_blocking_load,
-    ask_after_load,
-    ask_before_blocking_call,
-    ask_before_call,
-)
 from asyncguard._sync.bridge import Blocked, run_engine
 from asyncguard._sync.portal import PORTAL
 from asyncguard._threads import call_soon
@@ -65,10 +60,10 @@ async def run_async(run: Run) -> Any:
                 if inspect.isawaitable(result):
                     result = await result
             except Exception:  # which may stand for None, or be shared
-                await ask_after_load(run.effects.connections)
+                await run.effects.databases.ask_after_load(run.effects.connections)
                 raise
             if run.effects.connections:
-                await ask_after_load(run.effects.connections)
+                await run.effects.databases.ask_after_load(run.effects.connections)
     except Exception as error:
         return await run.fail(error)
     except BaseException:
@@ -83,7 +78,7 @@ def run_blocking(engine: Engine, run: Run) -> Any:
             try:
                 result = _refuse_coroutine(run.call())
             finally:
-                ask_after_blocking_load(run.effects.connections)
+                run.effects.databases.ask_after_blocking_load(run.effects.connections)
     except Exception as error:
         return run_engine(engine, run.fail(error))
     except BaseException:
@@ -96,9 +91,15 @@ class Loader:
     """What the options make of a loader's values and errors."""
 
     def __init__(
-        self, engine: Engine, policy: Policy, options: LoadOptions, result_tags: ResultTags | None = None
+        self,
+        engine: Engine,
+        databases: Databases,
+        policy: Policy,
+        options: LoadOptions,
+        result_tags: ResultTags | None = None,
     ) -> None:
         self.engine = engine
+        self.databases = databases
         self.policy = policy
         self.not_found = NotFound.of(options)
         self.count_memory_hit = policy.counters.memory_hits.add
@@ -125,11 +126,11 @@ class Loader:
 
     async def is_in_use_after_asking(self) -> bool:
         """Where the cache seems not to be in use. A driver's transaction may turn out only to have read."""
-        await ask_before_call()
+        await self.databases.ask_before_call()
         return self._is_in_use()
 
     def is_in_use_after_asking_blocking(self) -> bool:
-        ask_before_blocking_call()
+        self.databases.ask_before_blocking_call()
         return self._is_in_use()
 
     def _is_in_use(self) -> bool:
@@ -235,7 +236,7 @@ class SingleRun:
         self._func = func
         self._args = args
         self._kwargs = kwargs
-        self.effects = Effects(func, args, kwargs)
+        self.effects = Effects(loader.databases, func, args, kwargs)
 
     def call(self) -> Any:
         return self._func(*self._args, **self._kwargs)

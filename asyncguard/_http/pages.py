@@ -9,8 +9,8 @@ from typing import Any
 from starlette.endpoints import HTTPEndpoint
 from starlette.routing import compile_path
 
+from asyncguard._annotations import resolve_annotations
 from asyncguard._core.engine import Engine
-from asyncguard._functions.signatures import resolve_annotations
 from asyncguard._http.dependants import Types
 from asyncguard._http.routes import Leaf, without_names
 from asyncguard._http.rule import Rule
