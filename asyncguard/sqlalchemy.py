@@ -4,8 +4,9 @@ Needs the extra `sqlalchemy`. Transactions are safe without this module, on any 
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from asyncguard._bloom.scan import Source
 from asyncguard._cache import Cache
 from asyncguard._sql.activation import activate
 
@@ -13,9 +14,11 @@ try:
     from sqlalchemy import Connection, Engine
     from sqlalchemy.engine.mock import MockConnection
 
-    from asyncguard._sql.other_engines import note_watched
-    from asyncguard._sql.postgres import triggers
-    from asyncguard._sql.watch import Watch, check_dialect, checked_engine
+    from asyncguard._sql.watch import other_engines  # noqa: F401  It installs a hook.
+    from asyncguard._sql.watch.engines import check_dialect, checked_engine, shown
+    from asyncguard._sql.watch.ids import Ids
+    from asyncguard._sql.watch.postgres import triggers
+    from asyncguard._sql.watch.watcher import Watcher, watcher_of
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f'asyncguard.sqlalchemy needs {error.name}: pip install "asyncguard[sqlalchemy]"', name=error.name
@@ -26,8 +29,35 @@ if TYPE_CHECKING:
 
 __all__ = ["Watch", "install", "uninstall", "watch"]
 
-Watch.__module__ = __name__
 activate()  # A migration imports this module, and makes no cache.
+
+
+class Watch:
+    """A watched database, as `watch` gives it."""
+
+    def __init__(self, watcher: Watcher, engine: "Engine | AsyncEngine") -> None:
+        self._watcher, self._engine = watcher, engine
+
+    def __repr__(self) -> str:
+        return f"<asyncguard.sqlalchemy.Watch of {shown(self._watcher.engine)}>"
+
+    def ids(self, column: Any) -> Source:
+        """The `source` for a filter of a column's values, so that nobody has to call its `add`.
+
+            users = cache.bloom("users", capacity=1_000_000, source=db.ids(User.id))
+
+        It fills the filter from the table. A new value is added before its commit, if that is made through
+        any engine of this database that the cache watches. On PostgreSQL, one from another program is added
+        within a second. After a write of too many values to list, the filter lets every id through until
+        it has been rebuilt.
+
+        Args:
+            column: Such as `User.id` or `users.c.id`. It must be an integer, a UUID or plain text, and lead
+                an index of its table. If it does not, `RuntimeError` is raised where `watch` checks the
+                triggers.
+        """
+        self._watcher.sources.append(source := Ids(self._engine, column))
+        return source
 
 
 def watch(
@@ -36,7 +66,8 @@ def watch(
     """From now on, a value or page goes when a row that it was read from changes.
 
     It does not connect. When the cache's lifespan starts, or else in the first load, it raises
-    `RuntimeError` if a table lacks its trigger.
+    `RuntimeError` if a table lacks its trigger. Call it for each engine that reads or writes the
+    database. Calling it again for the same engine only adds any new replicas.
 
     Args:
         cache: The cache whose loads are tracked.
@@ -46,16 +77,19 @@ def watch(
     """
     if not isinstance(cache, Cache):
         raise TypeError(f"watch takes the cache and then the engine, not a {type(cache).__name__} first")
-    watched = Watch(cache, engine, replicas := [*replicas])
-    note_watched(cache, map(checked_engine, [engine, *replicas]))
-    return watched
+    primary, *copies = map(checked_engine, [engine, *replicas])
+    watcher = watcher_of(cache._engine, primary)
+    for replica in copies:
+        watcher.add_replica(replica)
+    return Watch(watcher, engine)
 
 
 def install(connection: Connection) -> None:
     """Put triggers on every table, and create the outbox. Run it again after a migration adds a table.
 
     In Alembic, pass `op.get_bind()`. With an `AsyncConnection`, write `await connection.run_sync(install)`.
-    The caller commits. SQLite needs nothing installed, so there it does nothing.
+    A test suite that uses `create_all` calls it after that. The caller commits.
+    SQLite needs nothing installed, so there it does nothing.
     """
     if _is_postgres(connection, "install"):
         triggers.install(connection)

@@ -28,7 +28,7 @@ cache = Cache(os.environ["REDIS_URL"], namespace="blog") if "REDIS_URL" in os.en
 
 # On PostgreSQL, a migration calls `install` first.
 watch(cache, async_engine)
-watch(cache, sync_engine)
+database = watch(cache, sync_engine)
 
 
 class Base(DeclarativeBase):
@@ -40,6 +40,10 @@ class PostRow(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     author: Mapped[str] = mapped_column(index=True)
     title: Mapped[str]
+
+
+# An id that no post has is refused with no query. A new one is added, whichever engine inserts it.
+post_ids = cache.bloom("posts", capacity=100_000, source=database.ids(PostRow.id))
 
 
 class Draft(BaseModel):
@@ -82,7 +86,7 @@ app = FastAPI(lifespan=lifespan)
 
 
 @app.get("/posts/{post_id}")
-@cache.cached(key="post:{post_id}", ttl=600, ignore=["db"], not_found=HTTPException(404))
+@cache.cached(key="post:{post_id}", ttl=600, ignore=["db"], bloom=post_ids, not_found=HTTPException(404))
 async def read_post(post_id: PostId, db: AsyncDb) -> Post:
     if (row := await db.get(PostRow, post_id)) is None:
         raise HTTPException(404)

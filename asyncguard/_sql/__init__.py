@@ -1,7 +1,9 @@
 """Databases.
 
-With no set-up, the core is told of the application's transactions: start at `connections.py`.
-With `watch`, it is told what each load reads and what each commit writes: start at `watch.py`.
+transactions/  With no set-up, tells the core of the application's transactions.
+reads/         From the text of a query to the tags of what it reads. No I/O.
+watch/         With `watch`, gives each load those tags, and invalidates them at each commit.
 
-`activation.py`, `arguments.py` and `drivers.py` are always imported, and so must not import SQLAlchemy.
+The files beside this one are shared by them. The rest of the package imports `activation.py`,
+`arguments.py` and `drivers.py`, which so must not import SQLAlchemy.
 """

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from types import ModuleType
 
 _HOOKS = {
-    "alembic.autogenerate": "asyncguard._sql.autogenerate",
-    "sqlalchemy": "asyncguard._sql.connections",
-    "sqlalchemy.orm": "asyncguard._sql.sessions",
+    "alembic.autogenerate": "asyncguard._sql.watch.postgres.autogenerate",
+    "sqlalchemy": "asyncguard._sql.transactions.connections",
+    "sqlalchemy.orm": "asyncguard._sql.transactions.sessions",
 }
 
 

@@ -42,10 +42,6 @@ class Statement(NamedTuple):
     sets_default_isolation: bool  # for the connection's later transactions too
     rolls_back: bool  # perhaps only to a savepoint
 
-    @property
-    def calls_functions(self) -> bool:
-        return bool(self.functions)
-
 
 _PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
 

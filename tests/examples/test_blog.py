@@ -7,6 +7,8 @@ import httpx
 import pytest
 from sqlalchemy import event
 
+from tests.support import eventually
+
 
 @pytest.fixture(params=["redis", "no server"])
 def blog(request, redis, tmp_path, monkeypatch):
@@ -24,6 +26,7 @@ def blog(request, redis, tmp_path, monkeypatch):
 async def client(blog):
     client = httpx.AsyncClient(transport=httpx.ASGITransport(blog.app), base_url="http://blog.test")
     async with blog.lifespan(blog.app), client:
+        await eventually(lambda: is_whole(blog.post_ids))
         yield client
 
 
@@ -40,6 +43,10 @@ def selects(blog, client):
     yield statements
     for engine in engines:
         event.remove(engine, "before_cursor_execute", note)
+
+
+async def is_whole(ids):
+    return (await ids.info()).whole
 
 
 async def publish(client, author, title="Hello"):
@@ -67,11 +74,11 @@ async def test_a_burst_on_the_sync_route_is_one_query(client, selects):
     assert len(selects) == 1
 
 
-async def test_a_404_is_cached_until_the_post_exists(client, selects):
+async def test_a_404_needs_no_query_and_ends_when_the_post_exists(client, selects):
     for _ in range(5):
         response = await client.get("/posts/1")
         assert (response.status_code, response.json()) == (404, {"detail": "Not Found"})
-    assert len(selects) == 1
+    assert selects == []
     post = await publish(client, "ann")
     assert (await client.get("/posts/1")).json() == post
 

@@ -1,6 +1,5 @@
 import pytest
 
-from asyncguard import Cache
 from tests.support.postgres_server import PostgresServer
 
 
@@ -11,6 +10,6 @@ def postgres():
 
 
 @pytest.fixture
-async def cache(redis):
-    async with Cache(redis.url) as cache:
+async def cache(on_redis):
+    async with on_redis() as cache:
         yield cache

@@ -10,6 +10,8 @@ from sqlalchemy import AsyncAdaptedQueuePool, ForeignKey, QueuePool, create_engi
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from tests.support.waiting import PATIENCE
+
 
 class Base(DeclarativeBase):
     pass
@@ -107,7 +109,7 @@ def role_of(cache):
 
 
 def pool_of(size, kind):
-    return {"poolclass": kind, "pool_size": size, "max_overflow": 0, "pool_timeout": 5}
+    return {"poolclass": kind, "pool_size": size, "max_overflow": 0, "pool_timeout": PATIENCE}
 
 
 def loads(cache):

@@ -1,10 +1,8 @@
 """What applications do around a watch: Alembic, test fixtures, and the habits of their frameworks."""
 
-import asyncio
 import subprocess
 import sys
 
-import asyncpg
 import pytest
 from sqlalchemy import NullPool, create_engine, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -87,7 +85,6 @@ def engine(postgres, database):
     with engine.begin() as connection:
         connection.execute(text("CREATE TABLE users AS SELECT 'Ann' AS name"))
         install(connection)
-        connection.execute(text("DELETE FROM asyncguard_outbox"))  # or it would void a first load
     return engine
 
 
@@ -109,19 +106,21 @@ async def test_what_is_read_through_a_second_engine_is_stored_only_once_that_is_
         async with second.connect() as connection:
             return await connection.scalar(text("SELECT name FROM users"))
 
-    assert await get_name() == "Ann"
-    rename(engine, "Bob")
-    assert await get_name() == "Bob"
-    assert caplog.text.count("through an engine that is not watched") == 1
+    async with cache:  # A follower that starts later would drop everything, at any moment.
+        assert await get_name() == "Ann"
+        rename(engine, "Bob")
+        assert await get_name() == "Bob"
+        assert caplog.text.count("through an engine that is not watched") == 1
 
     watch(cache, second)
-    assert [await get_name(), await get_name(), loads(cache)] == ["Bob", "Bob", 3]
-    rename(engine, "Cy")
-    assert await get_name() == "Cy"
+    async with cache:
+        assert [await get_name(), await get_name(), loads(cache)] == ["Bob", "Bob", 3]
+        rename(engine, "Cy")
+        assert await get_name() == "Cy"
 
 
 @pytest.mark.parametrize("case", ["options", "another database", "another cache", "not tracked"])
-def test_other_uses_of_a_second_engine_are_stored(engine, case):
+async def test_other_uses_of_a_second_engine_are_stored(engine, case):
     cache = Cache()
     watch(Cache() if case == "another cache" else cache, engine)
     url = engine.url.set(database="postgres") if case == "another database" else engine.url
@@ -132,7 +131,8 @@ def test_other_uses_of_a_second_engine_are_stored(engine, case):
         with second.connect() as connection:
             return connection.scalar(text("SELECT 1"))
 
-    assert [get_one(), get_one(), loads(cache)] == [1, 1, 1]
+    async with cache:
+        assert [get_one(), get_one(), loads(cache)] == [1, 1, 1]
 
 
 class Base(DeclarativeBase):
@@ -229,18 +229,3 @@ def test_a_row_that_is_rebuilt_from_a_cached_record_can_be_saved(engine):
         assert site.get_name(session, 1) == "Bob"
         session.commit()
     assert site.name() == "Bob"
-
-
-async def test_closing_the_cache_does_not_cancel_the_follower_while_it_connects(engine, postgres, database):
-    """asyncpg before 0.32 then reports an error to the loop, with which anyio's plugin fails a test."""
-    is_connecting, connected = asyncio.Event(), []
-
-    async def connect():
-        is_connecting.set()
-        connected.append(await asyncpg.connect(postgres.url(database)))
-        return connected[-1]
-
-    async with Cache() as cache:
-        watch(cache, create_async_engine("postgresql+asyncpg://", async_creator=connect))
-        await is_connecting.wait()
-    assert [each.is_closed() for each in connected] == [True]

@@ -11,7 +11,6 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_ses
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only
 
-from asyncguard import Cache
 from tests.http.support import expiry
 from tests.sql import roles
 from tests.sql.roles import (
@@ -24,6 +23,7 @@ from tests.sql.roles import (
     pool_of,
 )
 from tests.support import eventually
+from tests.support.waiting import PATIENCE
 
 database, engine, sync_engine, role_of = roles.database, roles.engine, roles.sync_engine, roles.role_of
 
@@ -51,7 +51,7 @@ def batch(cache, **options):
 @pytest.mark.parametrize("make", [single, batch])
 @pytest.mark.parametrize("waits_for", ["the flight", "a slot"])
 async def test_fifteen_waiters_hold_the_pool(cache, database, make, waits_for):
-    engine = create_async_engine(database.url, pool_timeout=5)
+    engine = create_async_engine(database.url, pool_timeout=PATIENCE)
     getter = make(cache, max_loads=1)
     holding, begin = asyncio.Barrier(16), asyncio.Event()
 
@@ -64,17 +64,17 @@ async def test_fifteen_waiters_hold_the_pool(cache, database, make, waits_for):
     holders = asyncio.gather(*(afresh(engine, holder, id) for id in range(2, 17)))
     await holding.wait()
     leader = asyncio.create_task(afresh(engine, getter, 1))
-    await eventually(lambda: engine.pool._pool._queue._getters)
+    await eventually(lambda: engine.pool._pool._queue._getters, within=PATIENCE)
     begin.set()
     assert (await holders, await leader) == (["guest"] * 15, "guest")
     await engine.dispose()
 
 
 @on("psycopg2")
-def test_blocking_waiters_hold_the_pool(redis, sync_engine):
+def test_blocking_waiters_hold_the_pool(on_redis, sync_engine):
     holding, is_loading = threading.Barrier(4), threading.Event()
 
-    @Cache(redis.url).cached(key="role", ttl=60, ignore="session")
+    @on_redis().cached(key="role", ttl=60, ignore="session")
     def role(session):
         is_loading.set()
         return session.get(User, 1).role
@@ -84,7 +84,7 @@ def test_blocking_waiters_hold_the_pool(redis, sync_engine):
             if not is_leader:
                 session.execute(select(1))
             holding.wait()
-            assert is_leader or is_loading.wait(5)
+            assert is_leader or is_loading.wait(PATIENCE)
             return role(session)
 
     with ThreadPoolExecutor(4) as threads:
@@ -148,7 +148,7 @@ async def from_the_identity_map(source):
     ],
 )
 async def test_a_borrowed_session_is_never_used_in_the_background(
-    redis, engine, window, kind, read, has_loaded_here
+    on_redis, engine, window, kind, read, has_loaded_here
 ):
     current, tasks, is_warm = ContextVar("session"), [], False
 
@@ -171,7 +171,7 @@ async def test_a_borrowed_session_is_never_used_in_the_background(
 
     event.listen(engine.sync_engine, "begin", lambda _: began.append(asyncio.current_task()))
     began = []
-    async with Cache(redis.url) as one, Cache(redis.url) as other:
+    async with on_redis() as one, on_redis() as other:
         first, second = (each.cached(key="role", ttl=0.1, **{window: 60})(role) for each in (one, other))
         await request(first)
         await expiry()

@@ -117,7 +117,7 @@ async def test_a_snapshot_that_reading_the_catalog_took(processes, monkeypatch):
         async with ours.engine.connect() as connection:
             await ours.snapshot(connection)
             if writes:
-                ours.db._forget_schema()
+                ours.db._watcher._reflection.forget()
             return await score(connection, 1)
 
     count_holds(ours, monkeypatch, write)

@@ -14,12 +14,12 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from asyncguard._sql import parsing
-from asyncguard._sql.postgres import catalog
-from asyncguard._sql.reads import Reader
+from asyncguard._sql.reads import parsing
+from asyncguard._sql.reads.reader import Reader
 from asyncguard._sql.schema import LONGEST_VALUE, Schema, Table, as_reported
-from asyncguard._sql.sqlite import Sqlite
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
+from asyncguard._sql.watch.postgres import catalog
+from asyncguard._sql.watch.sqlite import Sqlite
 from tests.support.differential import forum
 from tests.support.differential.queries import Query, from_text, listed, queries_for, shown
 
@@ -343,6 +343,17 @@ def test_what_is_in_doubt_gets_a_wider_tag(sql, parameters, tags, caplog):
     assert not caplog.records
 
 
+def test_a_table_with_no_trigger_is_found_where_the_parser_sees_an_alias():
+    assert reader().read("SELECT * FROM (TABLE bare) AS rows").unwatched == {"bare"}
+
+
+def test_a_parser_that_keeps_not_in_as_a_flag(monkeypatch):
+    parsed = parsing.parse(sql := "SELECT * FROM users WHERE id IN (1)", "postgres")
+    parsed.tree.args["where"].this.set("negate", True)
+    monkeypatch.setattr("asyncguard._sql.reads.reader.parse", lambda *_: parsed)
+    assert reader().read(sql).tags_for([]) == BY_TABLE
+
+
 def test_sqlglot_still_logs_for_the_application(caplog):
     reader().read("SELECT 1")
     logging.getLogger("sqlglot").warning("theirs")
@@ -392,7 +403,9 @@ def test_a_table_with_no_trigger_is_found_even_where_the_parser_fails(sql):
 
 def test_lists_of_all_lengths_are_parsed_once(monkeypatch):
     parsed, one = [], reader()
-    monkeypatch.setattr("asyncguard._sql.reads.parse", lambda *it: parsed.append(it) or parsing.parse(*it))
+    monkeypatch.setattr(
+        "asyncguard._sql.reads.reader.parse", lambda *it: parsed.append(it) or parsing.parse(*it)
+    )
     for count in (1, 2, 100):
         assert one.read(with_ids(count)).tags_for(range(count)) == by_rows("id", *range(count))
     for count in (101, 10_000):

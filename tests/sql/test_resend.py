@@ -34,7 +34,7 @@ database, engine, sync_engine, role_of = roles.database, roles.engine, roles.syn
 @ASYNC
 @pytest.mark.parametrize("how", ["key", "tag", "function", "everything", "refresh"])
 async def test_before_commit_returns(cache, redis, engine, role_of, how):
-    async with Cache(redis.url, memory_ttl=0) as other, AsyncSession(engine) as session:
+    async with Cache(redis.url, memory_ttl=0, redis_timeout=10) as other, AsyncSession(engine) as session:
         elsewhere = other.cached(key="role:{id}", ttl=60, ignore="session", tags="roles")(role_of.__wrapped__)
         await session.execute(PROMOTE)
         await {
@@ -176,7 +176,7 @@ async def test_with_redis_away(own_redis, engine, role_of):
 
 @ASYNC
 async def test_a_commit_that_is_cancelled_may_have_succeeded(cache, redis, engine, role_of, monkeypatch):
-    async with Cache(redis.url, memory_ttl=0) as other:
+    async with Cache(redis.url, memory_ttl=0, redis_timeout=10) as other:
         elsewhere = other.cached(key="role:{id}", ttl=60, ignore="session")(role_of.__wrapped__)
         third = other.cached(key="third:{id}", ttl=60, ignore="session")(role_of.__wrapped__)
         commit = engine.dialect.do_commit
@@ -200,7 +200,7 @@ async def test_a_commit_that_is_cancelled_may_have_succeeded(cache, redis, engin
 
 
 async def test_too_many_are_sent_as_their_function(engine, role_of, monkeypatch):
-    monkeypatch.setattr("asyncguard._sql.resend._MOST_CHANGES", 3)
+    monkeypatch.setattr("asyncguard._sql.transactions.resend._MOST_CHANGES", 3)
     async with AsyncSession(engine) as session, session.begin():
         await session.execute(PROMOTE)
         for id in range(10, 20):

@@ -124,6 +124,17 @@ def test_a_write_is_seen(site, read, write):
     assert site.shows(lambda: site.write(*write.split(";")), read)
 
 
+def test_a_write_on_the_drivers_connection(path):
+    site = Site(Cache(), engine := open_engine(path, "default"))
+
+    def rename():
+        with engine.begin() as connection:
+            connection.connection.driver_connection.execute("UPDATE users SET name = 'Ann' WHERE id = 1")
+
+    assert site.shows(rename, "SELECT name FROM users WHERE id = 1")
+    engine.dispose()
+
+
 def test_other_rows_stay(site):
     site.read("SELECT name FROM users WHERE id = 1")
     site.write("UPDATE users SET name = 'Bob' WHERE id = 2", "DELETE FROM users WHERE id = 9")

@@ -168,7 +168,7 @@ async def test_a_session_is_found_however_it_is_passed(cache, engine, make):
 
 
 async def test_on_a_cluster(cluster, engine):
-    async with Cache(cluster.url) as cache:
+    async with Cache(cluster.url, redis_timeout=10) as cache:
         await check_writer(engine, getter := nested(cache), by_statement)
         async with AsyncSession(engine) as session:
             await session.execute(PROMOTE)
@@ -370,7 +370,7 @@ class Member(sqlmodel.SQLModel, table=True):
 @SYNC
 @pytest.mark.parametrize("kind", ["plain", "scoped", "sqlmodel"])
 def test_a_sync_session_that_writes_in_a_worker_thread(redis, sync_engine, kind):
-    cache, model = Cache(redis.url), Member if kind == "sqlmodel" else User
+    cache, model = Cache(redis.url, redis_timeout=10), Member if kind == "sqlmodel" else User
     make = sessionmaker(sync_engine, class_=sqlmodel.Session if kind == "sqlmodel" else Session)
     session = scoped_session(make, lambda: "one scope") if kind == "scoped" else make()
 
@@ -443,7 +443,8 @@ def test_the_hooks_follow_the_applications_import(order):
         "core": "import sqlalchemy",
         "orm": "assert 'sqlalchemy.orm' not in sys.modules; import sqlalchemy.orm",
     }
-    check = "assert {'asyncguard._sql.connections', 'asyncguard._sql.sessions'} <= sys.modules.keys()"
+    hooks = {f"asyncguard._sql.transactions.{name}" for name in ("connections", "sessions")}
+    check = f"assert {hooks} <= sys.modules.keys()"
     subprocess.run(
         [sys.executable, "-c", "\n".join(["import sys", *map(steps.get, order), check])], check=True
     )

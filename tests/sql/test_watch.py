@@ -1,7 +1,21 @@
-"""`watch`, on each kind of database and driver."""
+"""`watch`, on each kind of database."""
+
+import asyncio
 
 import pytest
-from sqlalchemy import Column, ForeignKey, Integer, MetaData, String, Table, func, select, text
+from sqlalchemy import (
+    Column,
+    ForeignKey,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    create_engine,
+    event,
+    func,
+    select,
+    text,
+)
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from asyncguard import Cache
@@ -42,7 +56,7 @@ class Site:
         return sum(each.loads for each in self.cache.stats().loaders.values())
 
 
-@pytest.fixture(params=["asyncpg", "psycopg", "aiosqlite"])
+@pytest.fixture(params=["asyncpg", "aiosqlite"])
 async def engine(request, tmp_path):
     if request.param == "aiosqlite":
         url = f"sqlite+aiosqlite:///{tmp_path}/app.db"
@@ -58,9 +72,9 @@ async def engine(request, tmp_path):
     await engine.dispose()
 
 
-@pytest.fixture(params=["redis", "no redis"])
-async def site(request, redis, engine):
-    site = Site(Cache(redis.url) if request.param == "redis" else Cache(), engine)
+@pytest.fixture
+async def site(new_cache, engine):
+    site = Site(new_cache(), engine)
     async with site.cache:
         yield site
 
@@ -85,11 +99,73 @@ async def test_a_commit_drops_what_was_read_from_its_rows_and_no_more(site):
     assert site.loads == 4 + 3
 
 
-async def test_a_filter_gets_each_new_id(new_cache, engine):
-    site = Site(new_cache(settle=0), engine)
-    ids = site.cache.bloom("users", capacity=1000, source=site.db.ids(USERS.c.id))
+@pytest.fixture
+def sync_engine(engine):
+    """A second engine, whose address is spelled in another way."""
+    url = engine.url
+    if url.get_backend_name() == "sqlite":
+        url = url.set(drivername="sqlite", database=url.database.replace("/app.db", "/./app.db"))
+    else:
+        url = url.set(drivername="postgresql+psycopg", host="localhost")
+    yield (second := create_engine(url))
+    second.dispose()
+
+
+@pytest.mark.parametrize("order", ["watched first", "watched last"])
+async def test_a_filter_gets_the_ids_of_any_engine_before_their_commit(new_cache, engine, sync_engine, order):
+    cache, seen, loop = new_cache(settle=0), [], asyncio.get_running_loop()
+    if order == "watched first":
+        watch(cache, sync_engine)
+    site = Site(cache, engine)
+    ids = cache.bloom("users", capacity=1000, error_rate=1e-6, source=site.db.ids(USERS.c.id))
+    if order == "watched last":
+        watch(cache, sync_engine)
+
+    def insert():
+        with sync_engine.begin() as connection:
+            event.listen(connection, "commit", lambda _: seen.append(contains(77)))
+            connection.execute(text("INSERT INTO users VALUES (77, 'di')"))
+
+    def contains(id):
+        return asyncio.run_coroutine_threadsafe(ids.contains(id), loop).result()
+
+    async with cache:
+        await ids.rebuild()
+        await asyncio.to_thread(insert)
+        await site.write("INSERT INTO users VALUES (78, 'ed')")
+        assert seen == [True]
+        assert [await ids.contains(id) for id in (1, 78, 79)] == [True, True, False]
+
+
+async def test_a_filter_gets_no_id_of_another_database(engine, tmp_path):
+    site = Site(Cache(settle=0), engine)
+    ids = site.cache.bloom("users", capacity=1000, error_rate=1e-6, source=site.db.ids(USERS.c.id))
+    METADATA.create_all(other := create_engine(f"sqlite:///{tmp_path}/other.db"))
+    watch(site.cache, other)
     async with site.cache:
         await ids.rebuild()
-        assert [await ids.contains(id) for id in (1, 77)] == [True, False]
-        await site.write("INSERT INTO users VALUES (77, 'di')")
-        assert [await ids.contains(id) for id in (77, 78)] == [True, False]
+        with other.begin() as connection:
+            connection.execute(text("INSERT INTO users VALUES (77, 'di')"))
+        assert not await ids.contains(77)
+    other.dispose()
+
+
+async def test_watching_again_changes_nothing(engine):
+    async def invalidations_of_a_write():
+        before = site.cache.stats().invalidations.get("table", 0)
+        await site.write("UPDATE users SET name = 'ann' WHERE id = 1")
+        return site.cache.stats().invalidations["table"] - before
+
+    async with (site := Site(Cache(), engine)).cache:
+        once = await invalidations_of_a_write()
+        watch(site.cache, engine)
+        watch(site.cache, engine.sync_engine)
+        assert await invalidations_of_a_write() == once
+
+
+async def test_two_caches_on_one_engine(engine):
+    one, other = Site(Cache(), engine), Site(Cache(), engine)
+    async with one.cache, other.cache:
+        assert [await one.name(1), await other.name(1)] == ["ann", "ann"]
+        await one.write("UPDATE users SET name = 'Ann' WHERE id = 1")
+        assert [await one.name(1), await other.name(1)] == ["Ann", "Ann"]

@@ -7,6 +7,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from asyncguard.sqlalchemy import install, watch
 from tests.support import eventually
+from tests.support.waiting import PATIENCE
 
 DRIVERS = ["asyncpg", "psycopg", "psycopg_async", "psycopg2"]
 USERS = """
@@ -41,7 +42,7 @@ class Database:
             engine.dispose()
 
     async def is_followed(self):
-        await eventually(lambda: not self.count(OUTBOX))
+        await eventually(lambda: not self.count(OUTBOX), within=PATIENCE)
 
 
 def engine_for(url, **options):
@@ -82,14 +83,14 @@ class App:
             await self.read(sql)
             return self.loads == loads
 
-        await eventually(is_a_hit)
+        await eventually(is_a_hit, within=PATIENCE)
         return await self.read(sql)
 
     async def comes_to_see(self, sql, value):
         async def is_seen():
             return await self.read(sql) == value
 
-        await eventually(is_seen, within=10)
+        await eventually(is_seen, within=PATIENCE)
 
 
 def _connected(engine, work):

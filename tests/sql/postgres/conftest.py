@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from asyncguard._sql import follower
+from asyncguard._sql.watch.postgres import follower
 from asyncguard.sqlalchemy import uninstall
 from tests.support.postgres_server import PgBouncer
 

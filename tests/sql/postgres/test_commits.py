@@ -27,8 +27,8 @@ COUNT = "SELECT count(*) FROM users"
 
 
 @alone
-async def test_each_kind_of_write(start, driver):
-    app = await start(driver)
+async def test_each_kind_of_write(start):
+    app = await start()
     many = "INSERT INTO users SELECT n, n::text FROM generate_series(1, 500) n ON CONFLICT (id) DO NOTHING"
     for sql, name in [
         (RENAME, "Ann"),
@@ -163,15 +163,6 @@ async def test_other_notices_still_reach_psycopg2(start):
 
 
 @alone
-async def test_two_caches_on_one_engine(start, on_redis):
-    one = await start()
-    other = await start(cache=on_redis(namespace="other"), engine=one.engine)
-    assert [await one.keeps(NAME), await other.keeps(NAME)] == ["ann", "ann"]
-    await one.write(RENAME)
-    assert [await one.read(NAME), await other.read(NAME)] == ["Ann", "Ann"]
-
-
-@alone
 async def test_through_pgbouncer(start, driver, new_engine, database, pgbouncer):
     options = {
         "asyncpg": {
@@ -207,7 +198,7 @@ async def test_with_redis_away_and_back(start, own_redis, stack, database):
     assert database.count(OUTBOX) == 1
     proxy.heal(), proxy.cut()
     await database.is_followed()
-    assert await (await start(cache=Cache(own_redis.url))).read(NAME) == "Ann"
+    assert await (await start(cache=Cache(own_redis.url, redis_timeout=10))).read(NAME) == "Ann"
 
 
 @pytest.mark.parametrize("how", ["cut", "cancelled"])
@@ -227,8 +218,7 @@ async def test_a_commit_that_takes_effect_after_its_client_has_given_up(
         engine=new_engine(database.url("asyncpg").replace(str(database.server.port), str(proxy.port)))
     )
     noted = []
-    for outbox in app.db._outboxes:
-        outbox.note_delivered = noted.extend
+    app.db._watcher._writes.on_delivered[:] = [noted.extend]
     with psycopg.connect(database.url()) as blocker:
         blocker.execute("SELECT pg_advisory_xact_lock(1)")
         writing = asyncio.create_task(app.write(RENAME))

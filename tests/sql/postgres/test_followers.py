@@ -7,15 +7,16 @@ import signal
 
 import pytest
 from sqlalchemy import create_engine, event, text
+from sqlalchemy.util import await_only
 
 from asyncguard import Cache
-from asyncguard._sql import follower
-from asyncguard._sql.commit import Commit
-from asyncguard._sql.postgres import outbox
+from asyncguard._sql.watch.postgres import follower, outbox
+from asyncguard._sql.watch.writes import Commit
 from asyncguard.sqlalchemy import watch
 from tests.support import Proxy, Worker, WorkerDied, eventually, eventually_sync
 from tests.support.ports import HOST, reserved_port
 from tests.support.postgres_server import PostgresServer
+from tests.support.waiting import PATIENCE
 
 from .app import DRIVERS, FOLLOWERS, NAME, OUTBOX, RENAME, USERS, App, Database
 
@@ -165,17 +166,45 @@ async def test_a_database_that_restarts(start, new_engine, stack, caplog):
     assert caplog.text.count("are not seen for now") == len(apps)
 
 
-async def test_a_connection_that_goes_silent(start, new_engine, database, stack, monkeypatch, caplog):
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg_async"])
+async def test_a_connection_that_goes_silent(start, new_engine, database, stack, monkeypatch, driver):
     proxy = stack.enter_context(Proxy(database.server.port))
-    await start(
-        engine=new_engine(database.url("asyncpg").replace(str(database.server.port), str(proxy.port)))
-    )
-    monkeypatch.setattr(follower, "_PATIENCE", 0.3)
+    await start(engine=new_engine(database.url(driver).replace(str(database.server.port), str(proxy.port))))
+    monkeypatch.setattr(follower, "_PATIENCE", 0.1)
+    monkeypatch.setattr(follower, "_PATIENCE_WHEN_CANCELLED", 0.5)
     database.execute(RENAME)
     await database.is_followed()
     proxy.blackhole(), proxy.heal()
     database.execute(RENAME)
-    await eventually(lambda: not database.count(OUTBOX), within=15)
+    await database.is_followed()
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg_async"])
+@pytest.mark.parametrize(("phase", "patience"), [("connect", 20), ("reset", 20), ("reset", 0)])
+async def test_closing_the_cache_lets_a_turn_end(
+    new_engine, database, monkeypatch, caplog, driver, phase, patience
+):
+    """Cut short, it would leave a connection to the garbage collector, which warns."""
+    has_begun, has_ended, make = asyncio.Event(), [], follower.Follower._own_engine
+
+    def linger(*_):
+        await_only(asyncio.sleep(0.01))  # by when a patience of 0 has run out
+        has_begun.set()
+        await_only(asyncio.sleep(0.05))
+        has_ended.append(True)
+
+    def own_engine(self):
+        event.listen(own := make(self), phase, linger)
+        return own
+
+    monkeypatch.setattr(follower.Follower, "_own_engine", own_engine)
+    monkeypatch.setattr(follower, "_PATIENCE", patience)
+    monkeypatch.setattr(follower, "_PATIENCE_WHEN_CANCELLED", PATIENCE)
+    async with Cache() as cache:
+        watch(cache, new_engine(database.url(driver)))
+        await has_begun.wait()
+    assert has_ended
+    assert not caplog.records
 
 
 async def test_a_database_that_is_down_at_the_start_and_no_password_is_shown(

@@ -6,8 +6,9 @@ from uuid import UUID
 import pytest
 from sqlalchemy import BigInteger, Column, Integer, MetaData, Table, Text, Uuid, event, text
 
-from asyncguard._sql.connections import wait_for
+from asyncguard._sql.transactions.resend import wait_for
 from tests.support import eventually
+from tests.support.waiting import PATIENCE
 
 from .app import App
 
@@ -80,7 +81,7 @@ async def test_too_many_ids_to_list(with_filter, no_follower, new_cache, sql, id
         await app.ids.rebuild()
         await app.write(statement)
     assert await app.ids.contains(id)
-    await eventually(lambda: is_whole(app))
+    await eventually(lambda: is_whole(app), within=PATIENCE)
     assert [await app.ids.contains(id), await app.ids.contains(5000)] == [True, False]
 
 
@@ -99,7 +100,7 @@ async def test_a_bulk_write_that_adds_no_id_keeps_the_filter(with_filter, no_fol
 
 async def test_an_id_from_another_program_even_just_after_a_migration(with_filter, database):
     app = await with_filter()
-    app.db._forget_schema()
+    app.db._watcher._reflection.forget()
     database.execute("INSERT INTO users VALUES (77)")
     await database.is_followed()
     assert [await app.ids.contains(77), await app.ids.contains(78)] == [True, False]
@@ -115,6 +116,7 @@ async def test_a_process_that_has_not_declared_the_filter(with_filter, start, da
 
 async def test_triggers_that_no_longer_report_the_column(with_filter, no_follower, database):
     app = await with_filter(column=USERS.c.name)
+    await app.write("DELETE FROM users")  # which reads the schema as it still is
     database.execute("ALTER TABLE users DROP CONSTRAINT users_name_key")
     database.install()
     await app.write("INSERT INTO users VALUES (3, 'cy')")

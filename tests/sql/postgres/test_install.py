@@ -53,7 +53,7 @@ async def refuses(database, new_engine, pattern, user="postgres"):
 @pytest.mark.parametrize(
     ("damage", "pattern"),
     [
-        ("CREATE TABLE later (id int)", r"'public\.later'.*install"),
+        ("CREATE TABLE later (id int)", r"'public\.later'.*install.*migration.*create_all"),
         ("DROP TRIGGER asyncguard_truncate ON users", r"'public\.users'.*install"),
         ("ALTER TABLE users DISABLE TRIGGER ALL", r"'public\.users'.*install"),
         (f"DROP TABLE {OUTBOX}", r"'public\.users'.*install"),

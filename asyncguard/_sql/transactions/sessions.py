@@ -26,10 +26,10 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import Sender
 from asyncguard._sql.arguments import FINDERS
-from asyncguard._sql.connections import Work, work_of
-from asyncguard._sql.hooks import around
-from asyncguard._sql.identity import Reads
-from asyncguard._sql.resend import Unsent
+from asyncguard._sql.transactions.connections import Work, work_of
+from asyncguard._sql.transactions.hooks import around
+from asyncguard._sql.transactions.identity import Reads
+from asyncguard._sql.transactions.resend import Unsent
 
 _UNIT = "_asyncguard_unit"
 _MOST_EXPECTED = 8  # A task that opens more is handing them out, and each call would check them all.

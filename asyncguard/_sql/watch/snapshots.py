@@ -5,16 +5,17 @@ We read `teams`, which takes the snapshot; B writes to `users` and invalidates; 
 "any write" beforehand, and the load carries it if it reads on once the snapshot may have been taken.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection
 
 from asyncguard._core.nesting import Running
-from asyncguard._sql.connections import Work, wait_for, work_of
 from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.tags import ANY_WRITE
+from asyncguard._sql.transactions.connections import Work, work_of
+from asyncguard._sql.transactions.resend import wait_for
+from asyncguard._sql.watch.reflection import Reflection
 
 
 @dataclass
@@ -26,31 +27,27 @@ class _Start:
 class Snapshots:
     """Its methods run before and after a statement's tags are taken, which may need the catalog."""
 
-    def __init__(self, tracked_load: Callable[[], Running | None], reflected_at: Callable[[], float]) -> None:
-        self._tracked_load, self._reflected_at = tracked_load, reflected_at
+    def __init__(self, reflection: Reflection) -> None:
+        self._reflection = reflection
         self._starts: WeakKeyDictionary[Work, _Start] = WeakKeyDictionary()
 
-    def before_tags(self, connection: Connection, *_: object) -> None:
+    def before_tags(self, connection: Connection, load: Running) -> None:
         # A load with no tokens is checked against all that this process has heard of since it began.
-        if (load := self._tracked_load()) is None or not load.dependencies.has_tokens:
+        if not load.dependencies.has_tokens:
             return
         if (work := work_of(connection)) is None or work in self._starts or work.sees_each_commit(connection):
             return
         if connection.dialect.name != "sqlite" or _has_begun(connection):
             tokens = wait_for(connection.dialect, lambda: load.tiers.store.hold((ANY_WRITE,)))
-            self._starts[work] = _Start(tokens[0] if tokens else b"", self._reflected_at())
+            self._starts[work] = _Start(tokens[0] if tokens else b"", self._reflection.read_at)
 
-    def after_tags(self, connection: Connection, *_: object) -> None:
-        if (
-            not self._starts
-            or (load := self._tracked_load()) is None
-            or (work := work_of(connection)) is None
-        ):
+    def after_tags(self, connection: Connection, load: Running) -> None:
+        if not self._starts or (work := work_of(connection)) is None:
             return
         if (start := self._starts.get(work)) is None:
             return
         # PostgreSQL's drivers send BEGIN with the first statement. SQLite has had it long before.
-        is_first = connection.dialect.name == "sqlite" and start.reflected_at == self._reflected_at()
+        is_first = connection.dialect.name == "sqlite" and start.reflected_at == self._reflection.read_at
         start.reflected_at = None
         if not is_first and _has_begun(connection):
             load.dependencies.add_data((ANY_WRITE,), [start.token])

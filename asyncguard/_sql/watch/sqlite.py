@@ -4,17 +4,18 @@ other programs can write to it as before. Their writes are not seen.
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
 
-from asyncguard._sql.database import Heard
 from asyncguard._sql.drivers import in_transaction, raw_rows
 from asyncguard._sql.schema import LONGEST_VALUE, MOST_PINS, Kind, Schema, Table
 from asyncguard._sql.statements import classify, code_of
-from asyncguard._sql.written import EVERYTHING, Report
+from asyncguard._sql.watch.database import Heard
+from asyncguard._sql.watch.written import EVERYTHING, Report
 
-_HEARD = "asyncguard.heard"
+_HEARD = "asyncguard.heard"  # by watch, as several caches may watch one engine
 _IS_DISARMED = "asyncguard.is_disarmed"
 _HAS_WRITTEN = "asyncguard.has_written"
 # Virtual, temporary and attached tables have none. What has read one goes with any write.
@@ -67,25 +68,28 @@ class Sqlite:
         tables = {name: table for name, table in found.items() if isinstance(table, Table)}
         return Schema("sqlite", tables, {name: each for name, each in found.items() if isinstance(each, str)})
 
+    def has_new_tables(self, connection: Connection) -> bool:
+        return False  # The first write to one says that anything may have changed.
+
     def before_write(self, connection: Connection, sql: str) -> None:
         statement, info = classify(sql), connection.info
         if statement.alters:  # SQLite refuses to drop a column that a trigger names.
             _disarm(connection.connection)
             info[_IS_DISARMED] = True
-        elif info.pop(_IS_DISARMED, False) or _HEARD not in info:
+        elif info.pop(_IS_DISARMED, False) or self not in info.get(_HEARD, ()):
             self._arm(connection.connection, info)
         if statement.writes:
-            info[_HAS_WRITTEN] = True
+            info[_HAS_WRITTEN, self] = True
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        heard = connection.info.get(_HEARD, [])
+        heard = connection.info.get(_HEARD, {}).get(self, [])
         reports, heard[:] = heard[:], []
         if reports and (self._replaces or _REPLACES.search(code_of(sql))):
             # REPLACE deletes rows and fires no trigger, unless a pragma changes how all triggers work.
             reports += [Report(table) for table in {report.table for report in reports}]
         if sql and not reports and classify(sql).writes:
             reports.append(_NO_TRIGGER)
-        if not sql and connection.info.pop(_HAS_WRITTEN, False):
+        if not sql and connection.info.pop((_HAS_WRITTEN, self), False):
             reports += self._missed(connection)
         return [(None, report) for report in reports]
 
@@ -99,15 +103,15 @@ class Sqlite:
         has_migrated, self._has_migrated = self._has_migrated, False
         return [EVERYTHING] if has_migrated else []  # What is stored may have the tags of former pins.
 
-    def _on_checkout(self, raw: Any, info: dict[str, Any]) -> None:
+    def _on_checkout(self, raw: Any, info: dict[Any, Any]) -> None:
         self._arm(raw, info)
         if not self._shares_connections and in_transaction(getattr(raw, "driver_connection", raw)):
             raw.commit()  # `autocommit=False` is always in a transaction, which must not begin with a read.
 
-    def _arm(self, raw: Any, info: dict[str, Any]) -> None:
+    def _arm(self, raw: Any, info: dict[Any, Any]) -> None:
         if _HEARD not in info:
-            heard = info[_HEARD] = list[Report]()
-            raw.create_function("asyncguard_report", -1, lambda *values: heard.append(_report(*values)))
+            raw.create_function("asyncguard_report", -1, partial(_hear, info.setdefault(_HEARD, {})))
+        info[_HEARD].setdefault(self, [])
         if not self._is_armed(raw):
             _disarm(raw)
             ((version, _),) = raw_rows(raw, _STATE)
@@ -157,12 +161,13 @@ def _triggers(name: str, table: Table, version: int) -> Iterator[str]:
         )
 
 
-def _report(table: str, *values: Any) -> Report:
+def _hear(of_each_watch: dict[Sqlite, list[Report]], table: str, *values: Any) -> None:
     """For each pinned column come its name, its former value and its new one."""
     before, after = (
         [None if each is None else str(each)[:LONGEST_VALUE] for each in values[at::3]] for at in (1, 2)
     )
-    return Report(table, values[::3], [before], [after])
+    for heard in of_each_watch.values():
+        heard.append(Report(table, values[::3], [before], [after]))
 
 
 def _disarm(raw: Any) -> None:

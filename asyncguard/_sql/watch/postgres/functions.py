@@ -10,8 +10,8 @@ _MOST_IN_THE_OUTBOX = 5000
 _BODY = """
     DECLARE
         report text := '[]';
-        olds json;
-        news json;
+        olds text[];
+        news text[];
         gained text[];
         row_id uuid := gen_random_uuid();
         is_heard boolean := right(current_setting('application_name'), {listener_length}) = {listener};
@@ -60,16 +60,17 @@ _DESCRIBE_TABLE = "report := json_build_array(TG_ARGV[0], {columns});"
 # If a column has been renamed or dropped since, the whole table is reported.
 _DESCRIBE_ROWS = """
         BEGIN
-            IF TG_OP IN ('UPDATE', 'DELETE') THEN
-                SELECT json_agg(p) INTO olds FROM (SELECT {pins} p FROM old_rows r LIMIT {too_many}) s;
+            IF TG_OP = 'UPDATE' THEN
+                SELECT {olds}, {news} INTO olds, news;
+            ELSIF TG_OP = 'INSERT' THEN
+                news := {news};
+            ELSIF TG_OP = 'DELETE' THEN
+                olds := {olds};
             END IF;
-            IF TG_OP IN ('UPDATE', 'INSERT') THEN
-                SELECT json_agg(p) INTO news FROM (SELECT {pins} p FROM new_rows r LIMIT {too_many}) s;
-            END IF;
-            IF TG_OP <> 'TRUNCATE' AND olds IS NULL AND news IS NULL THEN
-                RETURN NULL;
-            ELSIF json_array_length(coalesce(news, olds)) < {too_many} THEN
+            IF array_length(coalesce(news, olds), 1) < {too_many} THEN
                 report := json_build_array(TG_ARGV[0], {columns}, olds, news);
+            ELSIF coalesce(news, olds) = '{{}}' THEN
+                RETURN NULL;
             ELSE
                 IF TG_OP = 'UPDATE' THEN
                     gained := array_remove(ARRAY[{gained}]::text[], NULL);
@@ -108,8 +109,10 @@ def for_writes(home: str, columns: tuple[str, ...]) -> str:
             f" THEN {literal(column)} END"
             for name, column in zip(names, columns, strict=True)
         )
+        row = f"ARRAY[{', '.join(pins)}]"
         describe = _DESCRIBE_ROWS.format(
-            pins=f"ARRAY[{', '.join(pins)}]",
+            olds=f"ARRAY(SELECT {row} FROM old_rows r LIMIT {_MOST_ROWS + 1})",
+            news=f"ARRAY(SELECT {row} FROM new_rows r LIMIT {_MOST_ROWS + 1})",
             columns=listed,
             gained=", ".join(gained),
             too_many=_MOST_ROWS + 1,

@@ -11,10 +11,10 @@ from time import monotonic
 
 from sqlalchemy import Connection, text
 
-from asyncguard._sql.database import NotReady
-from asyncguard._sql.postgres import catalog
-from asyncguard._sql.postgres.notices import parse
-from asyncguard._sql.written import Report
+from asyncguard._sql.watch.database import NotReady
+from asyncguard._sql.watch.postgres import catalog
+from asyncguard._sql.watch.postgres.notices import parse
+from asyncguard._sql.watch.written import Report
 
 _ROWS_AT_ONCE = 500
 _MOST_DELIVERED = 10_000

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from asyncguard._sql.parsing import Parsed, Place, parse, shape_of
-from asyncguard._sql.pins import Pin, name_of, pins_in
+from asyncguard._sql.reads.parsing import Parsed, Place, parse, shape_of
+from asyncguard._sql.reads.pins import Pin, name_of, pins_in
 from asyncguard._sql.schema import Schema, Table, as_reported
 from asyncguard._sql.statements import classify, code_of
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag

@@ -4,22 +4,21 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, create_engine, event
 from sqlalchemy.util import greenlet_spawn
 
 from asyncguard._core.jobs import in_thread
-from asyncguard._sql.database import NotReady
-from asyncguard._sql.postgres.outbox import Outbox
+from asyncguard._sql.watch.database import NotReady
+from asyncguard._sql.watch.postgres.outbox import Outbox
 
 logger = logging.getLogger("asyncguard")
 
 T = TypeVar("T")
 
 _POLL = 0.2
-_PATIENCE_WHEN_CANCELLED = 1.0
+_PATIENCE_WHEN_CANCELLED = 2.0
 _PATIENCE = 20.0  # with a connection that has gone silent, as after a failover
 _MOST_TURNS_AT_START = 40
 
@@ -103,20 +102,30 @@ class Follower:
             with engine.connect() as connection:
                 return work(connection)
 
-        async with asyncio.timeout(_PATIENCE):
-            return await (_in_greenlet(connected) if engine.dialect.is_async else in_thread(connected))
+        # Not `asyncio.timeout`: while that is cancelling this task, the cache's closing would not cancel it.
+        running = asyncio.ensure_future(
+            greenlet_spawn(connected) if engine.dialect.is_async else in_thread(connected)
+        )
+        try:
+            await asyncio.wait([running], timeout=_PATIENCE)
+            await _let_end(running)
+        finally:
+            await _let_end(running)  # if either wait was cancelled
+        if running.cancelled():
+            raise TimeoutError
+        return running.result()
 
 
-async def _in_greenlet(work: Callable[[], T]) -> T:
-    """If cancelled, let it end. asyncpg before 0.32 reports an error to the loop for a cancelled connect."""
-    running = asyncio.ensure_future(greenlet_spawn(work))
-    try:
-        await asyncio.wait([running])
-    except asyncio.CancelledError:
-        with suppress(Exception):
-            await asyncio.wait_for(running, _PATIENCE_WHEN_CANCELLED)
-        raise
-    return running.result()
+async def _let_end(running: "asyncio.Future[Any]") -> None:
+    """Cancel it only as a last resort.
+
+    SQLAlchemy loses a connection that is cancelled on its way back to the pool, and asyncpg before 0.32
+    reports a cancelled connect to the loop. Cancelled once, psycopg still waits for the server's answer.
+    """
+    running.add_done_callback(lambda it: it.cancelled() or it.exception())  # or asyncio would log it
+    while not running.done():
+        await asyncio.wait([running], timeout=_PATIENCE_WHEN_CANCELLED)
+        running.cancel()
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """Sends a transaction's invalidations again, from inside SQLAlchemy's `commit`."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from sqlalchemy import Dialect
@@ -27,20 +27,26 @@ class Unsent(dict[Sender, dict[Change, None]]):
             kept[change if change in kept or len(kept) < _MOST_CHANGES else change.widened()] = None
 
     def send(self, dialect: Dialect) -> None:
-        async def send_once(send: Sender, changes: list[Change]) -> None:
-            entered = TRANSACTIONS.set(())  # or each open one would send them again
-            try:
-                await send(changes)
-            finally:
-                TRANSACTIONS.reset(entered)
-
         # Each in its turn, even if the wait for an earlier one is cancelled.
         if self:
             send, changes = self.popitem()
             try:
-                wait_for(dialect, lambda: send_once(send, [*changes]))
+                send_once(dialect, send, [*changes])
             finally:
                 self.send(dialect)
+
+
+def send_once(dialect: Dialect, send: Sender, changes: Sequence[Change]) -> object:
+    """Outside the caller's transactions, or each open one would send them again."""
+
+    async def work() -> object:
+        entered = TRANSACTIONS.set(())
+        try:
+            return await send(changes)
+        finally:
+            TRANSACTIONS.reset(entered)
+
+    return wait_for(dialect, work)
 
 
 def wait_for(dialect: Dialect, begin: Callable[[], Awaitable[T]]) -> T | None:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sqlglot import exp
 
+from asyncguard._sql.reads.terms import Term, term_of
 from asyncguard._sql.schema import Kind, Schema, Table
-from asyncguard._sql.terms import Term, term_of
 
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _AFTER_FROM = ("expressions", "where", "having", "order")  # the clauses that see the rows of FROM
@@ -197,5 +197,6 @@ def _comparisons(condition: Any) -> Iterator[tuple[Any, list[Any]]]:
             pending += (node.left, node.right)
         elif isinstance(node, exp.EQ):
             yield from ((node.left, [node.right]), (node.right, [node.left]))
+        # sqlglot has made the NOT of LIKE and of IS a flag, and a later release may do so for IN.
         elif isinstance(node, exp.In) and node.expressions and not node.args.get("negate"):
             yield node.this, node.expressions

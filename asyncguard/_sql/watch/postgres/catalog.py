@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.database import OWN
 from asyncguard._sql.schema import MOST_PINS, Kind, Schema, Table
+from asyncguard._sql.watch.database import OWN
 
 VERBS = ("insert", "update", "delete", "truncate")
 

@@ -10,9 +10,9 @@ from asyncguard._bloom.arithmetic import digests
 from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.scan import LiveSource
 from asyncguard._core.store import Change
-from asyncguard._sql.database import NotReady
 from asyncguard._sql.schema import Schema
-from asyncguard._sql.written import Report, new_values
+from asyncguard._sql.watch.database import NotReady
+from asyncguard._sql.watch.written import Report, new_values
 
 _ROWS_AT_ONCE = 10_000
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Engine, event
 
-from asyncguard._sql.database import Heard
-from asyncguard._sql.postgres import catalog
-from asyncguard._sql.postgres.functions import LISTENER, NOTICE
 from asyncguard._sql.schema import Schema
-from asyncguard._sql.written import EVERYTHING, Report
+from asyncguard._sql.watch.database import Heard
+from asyncguard._sql.watch.postgres import catalog
+from asyncguard._sql.watch.postgres.functions import LISTENER, NOTICE
+from asyncguard._sql.watch.written import EVERYTHING, Report
 
 _HEARD = "asyncguard.heard"
 _ID_LENGTH = 36
@@ -115,9 +115,6 @@ class Postgres:
     def before_write(self, connection: Connection, sql: str) -> None:
         """Each time, as a rollback, a RESET or the application may have changed the name."""
         self._listen(connection.connection)
-
-    def has_heard(self, connection: Connection) -> bool:
-        return bool(connection.info.get(_HEARD, {}).get(self))
 
     def _on_checkout(self, raw: object, record: object, connection: Any) -> None:
         """For writes that SQLAlchemy does not see, such as the driver's COPY."""

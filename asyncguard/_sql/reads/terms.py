@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from asyncguard._sql.parsing import PARAMETER, Place
+from asyncguard._sql.reads.parsing import PARAMETER, Place
 from asyncguard._sql.schema import Kind
 
 _CASTS: dict[str, Kind] = {

@@ -4,9 +4,9 @@ from hashlib import blake2b
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.postgres import catalog, functions
-from asyncguard._sql.postgres.catalog import VERBS, Relation, rows
-from asyncguard._sql.postgres.functions import literal
+from asyncguard._sql.watch.postgres import catalog, functions
+from asyncguard._sql.watch.postgres.catalog import VERBS, Relation, rows
+from asyncguard._sql.watch.postgres.functions import literal
 
 _ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('asyncguard install'))"
 # With no sequence, which would change what `lastval()` gives the writer.

@@ -22,17 +22,16 @@ from asyncguard._core.store import Change
 from asyncguard._core.transactions import Sender
 from asyncguard._sql.arguments import FINDERS
 from asyncguard._sql.drivers import in_transaction
-from asyncguard._sql.functions import have_written
-from asyncguard._sql.hooks import around
-from asyncguard._sql.pools import keeps_a_load_waiting
-from asyncguard._sql.resend import Unsent, wait_for
 from asyncguard._sql.statements import classify
+from asyncguard._sql.transactions.functions import have_written
+from asyncguard._sql.transactions.hooks import around
+from asyncguard._sql.transactions.pools import keeps_a_load_waiting
+from asyncguard._sql.transactions.resend import Unsent
 from asyncguard._tokens import tick
-
-__all__ = ["Participant", "Work", "wait_for", "work_of"]
 
 _SEES_EACH_COMMIT = ("AUTOCOMMIT", "READ COMMITTED")
 _ISOLATION_IS_UNKNOWN = "asyncguard.isolation_is_unknown"
+_BEFORE_EACH_COMMIT = "_asyncguard_before_each_commit"
 _OPENED = "_asyncguard_opened"
 _WORK = "_asyncguard_work"
 
@@ -42,7 +41,8 @@ class Participant(Protocol):
 
     def after_statement(self, connection: Connection, sql: str) -> None: ...
 
-    def before_commit(self, connection: Connection) -> None: ...
+    def before_commit(self, connection: Connection) -> None:
+        """Also if the transaction is not known to have written."""
 
     def after_commit(self, connection: Connection) -> None:
         """Also if the commit has raised, which does not prove that it failed."""
@@ -114,7 +114,7 @@ class Work:
             doubt_loads(always)
 
     def commit(self, connection: Connection, commit: Callable[[], None]) -> None:
-        participants, self.participants = [*self.participants.values()] if self._is_dirty else [], {}
+        participants, self.participants = [*self.participants.values()], {}
         for participant in participants:
             participant.before_commit(connection)
         try:
@@ -151,6 +151,11 @@ def work_of(connection: Connection) -> Work | None:
         work = vars(connection)[_WORK] = Work(root, connection)
         work.note_write()
     return work
+
+
+def before_each_commit(engine: Engine, call: Callable[[Connection], object]) -> None:
+    """In time for `call` to add a participant. Kept on the dialect, which the engine's proxies share."""
+    vars(engine.dialect).setdefault(_BEFORE_EACH_COMMIT, []).append(call)
 
 
 def _is_pending(connection: Connection) -> bool:
@@ -191,6 +196,8 @@ def _begin(begin: Callable[..., None], root: RootTransaction, connection: Connec
 def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
     if not root.is_active or (work := work_of(root.connection)) is None:
         return commit(root)
+    for call in vars(root.connection.dialect).get(_BEFORE_EACH_COMMIT, ()):
+        call(root.connection)
     try:
         work.commit(root.connection, lambda: commit(root))
     finally:

@@ -1,11 +1,11 @@
 """What `watch` needs of each kind of database."""
 
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from sqlalchemy import Connection
 
 from asyncguard._sql.schema import Schema
-from asyncguard._sql.written import Report
+from asyncguard._sql.watch.written import Report
 
 OWN = {"asyncguard_own": True}  # the execution options of our own statements, which no load has read
 
@@ -19,8 +19,15 @@ class NotReady(RuntimeError):
 class Database(Protocol):
     def reflect(self, connection: Connection) -> Schema: ...
 
+    def has_new_tables(self, connection: Connection) -> bool:
+        """Since `reflect`, and whose writes it may not hear of."""
+
     def before_write(self, connection: Connection, sql: str) -> None:
         """See to it that the connection hears of what the statement writes."""
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        """What it has heard since it was last asked. `sql` is the statement that has just run."""
+        """What it has heard since it was last asked. `sql` is the statement that has just run, if any."""
+
+
+def is_own(context: Any) -> bool:
+    return context is not None and OWN.keys() <= context.execution_options.keys()

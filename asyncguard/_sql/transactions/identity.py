@@ -11,7 +11,7 @@ from sqlalchemy.orm import QueryContext, Session
 from sqlalchemy.orm.attributes import instance_state
 
 from asyncguard._core.nesting import FRAME, Opened, always, doubt_loads, is_in_a_load, note_borrowing
-from asyncguard._sql.hooks import around
+from asyncguard._sql.transactions.hooks import around
 from asyncguard._tokens import tick
 
 _READS = "_asyncguard_reads"

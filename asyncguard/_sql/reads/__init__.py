@@ -1,0 +1,1 @@
+"""Which rows a query reads. Start at `reader.py`."""

@@ -1,0 +1,1 @@
+"""Following the transactions of SQLAlchemy, on any database. Start at `connections.py`."""
