@@ -6,7 +6,6 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, cast, overload
-from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
 from asyncguard._backend import Backend
@@ -14,12 +13,12 @@ from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.public import BloomFilter, Id
 from asyncguard._bloom.scan import Source
 from asyncguard._core.nesting import bypassing
-from asyncguard._core.partition import in_any_partition
 from asyncguard._core.stats import Stats
 from asyncguard._core.tags import EVERYTHING
 from asyncguard._functions.decorate import Decorators
 from asyncguard._functions.get_or_load import GetOrLoad
 from asyncguard._functions.types import BatchDecorator, Decorator, Later, LoadKeywords
+from asyncguard._invalidation import invalidate_key, invalidate_path, invalidate_tags
 from asyncguard._options import CacheOptions, Duration, LoadOptions, Ttl, known, shows_options
 from asyncguard._redis.client.address import Location
 from asyncguard._redis.client.late_address import address_or_late
@@ -366,17 +365,14 @@ class Cache:
         as plain text, so Redis knows it for `settle` afterwards. Pass `literal=True` to skip the check
         where a name holds text from outside.
         """
-        changes = self._engine.key_changes(key)
-        return await self._engine.invalidate_named("key", {key: changes}, literal)
+        return await invalidate_key(self._engine, key, literal)
 
     async def invalidate_tags(self, *tags: str, literal: bool = False) -> bool:
         """Drop every entry that carries any of the tags, at the cost of one write each.
 
         What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
         """
-        engine, tags = self._engine, _checked_tags("invalidate_tags", tags)
-        named = {tag: in_any_partition(engine.partition, engine.tag_changes(tag)) for tag in tags}
-        return await self._engine.invalidate_named("tag", named, literal)
+        return await invalidate_tags(self._engine, _checked_tags("invalidate_tags", tags), literal)
 
     def add_tags(self, *tags: str) -> None:
         """Inside a loader or a page, tag the value that is being loaded. Anywhere else it does nothing."""
@@ -396,15 +392,7 @@ class Cache:
 
         What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
         """
-        if not isinstance(path, str) or not path.startswith(("/", "http://", "https://")):
-            raise ValueError(f'a path begins with "/", as in "/products/42", unlike {path!r}')
-        plain = (
-            path.partition("?")[0].partition("#")[0] if path.startswith("/") else urlsplit(path).path or "/"
-        )
-        # Whether "%20" was meant literally cannot be known, and dropping both is harmless.
-        changes = self._engine.path_changes({path, path.partition("?")[0], plain, unquote(plain)})
-        changes = in_any_partition(self._engine.partition, changes)
-        return await self._engine.invalidate_named("path", {plain: changes}, literal)
+        return await invalidate_path(self._engine, path, literal)
 
     async def clear(self) -> bool:
         """Drop every entry of this namespace. Filters, and keys that are not ours, stay."""

@@ -1,6 +1,5 @@
 """What the features of one cache share: its reader, its jobs, its partition and its statistics."""
 
-import asyncio
 import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
@@ -15,19 +14,17 @@ from asyncguard._core.limits import Limit
 from asyncguard._core.memory import Memory
 from asyncguard._core.nesting import FRAME, Frame, enclosing_loads, has_written
 from asyncguard._core.partition import portable
-from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.slots import resize
 from asyncguard._core.stats import Stats
 from asyncguard._core.store import Change, Store
-from asyncguard._core.tags import Tags, path_tag, user_tag
+from asyncguard._core.tags import Tags, user_tag
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.tracing import Tracing
 from asyncguard._core.variants import Terms
 from asyncguard._core.waves import Waves
-from asyncguard._keys import escape, spellings
-from asyncguard._keys.ids import path_forms, plain_forms
+from asyncguard._keys import escape
 from asyncguard._options import CacheOptions
 
 
@@ -111,43 +108,8 @@ class Engine:
         prefix = self.prefix() if of_key is None or self.partition is None else of_key[: of_key.find(":") + 1]
         return tuple([user_tag(prefix, name) for name in names])
 
-    def path_tag(self, path: str) -> str:
-        return path_tag(self.prefix(), path)
-
     async def invalidate_tags(self, tags: Iterable[str]) -> bool:
         return await self.tiers.change([Change("tag", tag) for tag in tags])
-
-    def key_changes(self, text: str) -> list[Change]:
-        """For a key that was typed, or pasted from Redis with its namespace and partition."""
-        prefix, namespace = self.prefix(), self.options.namespace + ":"
-        keys = spellings(text)
-        if text.startswith(namespace) and (pasted := text.removeprefix(namespace).removeprefix(prefix)):
-            keys |= spellings(pasted)
-        return [Change("key", prefix + key) for key in keys]
-
-    def tag_changes(self, name: str) -> list[Change]:
-        prefix = self.prefix()
-        return [Change("tag", user_tag(prefix, form)) for form in plain_forms(name)]
-
-    def path_changes(self, paths: Iterable[str]) -> list[Change]:
-        forms = dict.fromkeys(form for path in paths for form in path_forms(path))
-        return [Change("tag", self.path_tag(form)) for form in forms]
-
-    async def invalidate_named(self, kind: str, named: dict[str, list[Change]], literal: bool) -> bool:
-        """Send the changes for each name that was typed. A pattern raises, but is sent like the others.
-
-        It may be a real tag after all, which a load in another process is about to take from its result.
-        """
-        patterns = [] if literal else list(filter(looks_like_pattern, named))
-        try:
-            mistakes = [name for name in patterns if not await self.tiers.is_real(named[name])]
-        except asyncio.CancelledError:  # an invalidation goes out even if its caller leaves
-            self.jobs.spawn(self.invalidate_named(kind, named, literal=True))
-            raise
-        is_delivered = await self.tiers.change([change for changes in named.values() for change in changes])
-        if mistakes:
-            raise not_a_pattern(kind, mistakes[0])
-        return is_delivered
 
     @property
     def warm_key_count(self) -> int:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from asyncguard._core.store import Change
-
 ANY_PARTITION = "%:"
 """The prefix of pages whose tenant is not known. No value is escaped to it."""
 
@@ -46,29 +44,6 @@ def context_with(partition: Callable[[], Any] | None) -> Context:
         except Exception as error:  # which matters only if the work needs a partition
             context.run(_READING.set, (partition, None, error))
     return context
-
-
-def is_unset(partition: Callable[[], Any]) -> bool:
-    """Whether it raises, or gives what it would in a context in which nothing has been set."""
-    if isinstance(variable := getattr(partition, "__self__", None), ContextVar):
-        return variable.get(ANY_PARTITION) is ANY_PARTITION
-    try:
-        value = partition()
-    except Exception:
-        return True
-    try:
-        return bool(Context().run(partition) == value)
-    except Exception:
-        return False
-
-
-def in_any_partition(partition: Callable[[], Any] | None, changes: list[Change]) -> list[Change]:
-    """These changes of tags or paths, and the same for the pages whose tenant is not known."""
-    if partition is None:
-        return changes
-    names = (change[1] for change in changes)
-    # A name's own colons are escaped.
-    return changes + [Change("tag", name[0] + ANY_PARTITION + name[1:].rpartition(":")[2]) for name in names]
 
 
 def _is_contextual(partition: Callable[[], Any]) -> bool:

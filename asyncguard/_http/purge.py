@@ -5,13 +5,10 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from starlette.types import Message, Scope, Send
 
-from asyncguard._core.partition import in_any_partition
-from asyncguard._core.store import Change
-from asyncguard._core.tags import path_tag
 from asyncguard._http.routes import below, route_path
 from asyncguard._http.site import Site
 from asyncguard._http.targets import Targets
-from asyncguard._keys.ids import path_forms
+from asyncguard._invalidation import path_changes
 
 _LOCATIONS = (b"location", b"content-location")
 _HOSTS = (b"host", b"x-forwarded-host")
@@ -24,10 +21,8 @@ def purging(site: Site, targets: Targets, scope: Scope, send: Send) -> Send:
         # Before the head leaves: a client follows a redirect without waiting for the body.
         if message["type"] == "http.response.start" and message["status"] < 400:
             message = {**message, "headers": list(message.get("headers", ()))}  # It may be an iterator.
-            forms = {form for path in _paths(targets, asked, message) for form in path_forms(path)}
-            changes = [Change("tag", path_tag(partition, form)) for form in sorted(forms)]
-            if changes:
-                await site.engine.tiers.change(in_any_partition(site.engine.partition, changes))
+            if changes := path_changes(site.engine, partition, _paths(targets, asked, message)):
+                await site.engine.tiers.change(changes)
         await send(message)
 
     return send_purged

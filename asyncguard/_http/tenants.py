@@ -6,12 +6,12 @@ whose tags every tenant's invalidations change as well. Tenants are then told ap
 
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from inspect import isfunction, ismethod
 from typing import Any
 
 from asyncguard._core.engine import Engine
-from asyncguard._core.partition import ANY_PARTITION, is_unset
+from asyncguard._core.partition import ANY_PARTITION
 
 
 class Tenants:
@@ -31,7 +31,7 @@ class Tenants:
         partition = self._engine.partition
         if partition is None or self.is_set_inside:
             return self.is_set_inside
-        return is_unset(partition) and not self._is_constant(partition)
+        return _is_unset(partition) and not self._is_constant(partition)
 
     def of_tags(self) -> str:
         return ANY_PARTITION if self.are_unknown() else self._engine.prefix()
@@ -63,3 +63,17 @@ def _reads_no_context(function: Callable[[], Any]) -> bool:
     return not any(
         each is copy_context or isinstance(getattr(each, "__self__", None), ContextVar) for each in called
     )
+
+
+def _is_unset(partition: Callable[[], Any]) -> bool:
+    """Whether it raises, or gives what it would in a context in which nothing has been set."""
+    if isinstance(variable := getattr(partition, "__self__", None), ContextVar):
+        return variable.get(ANY_PARTITION) is ANY_PARTITION
+    try:
+        value = partition()
+    except Exception:
+        return True
+    try:
+        return bool(Context().run(partition) == value)
+    except Exception:
+        return False

@@ -1,0 +1,70 @@
+"""A key, tag or path as a user has typed it, and the changes that drop all that it may mean."""
+
+import asyncio
+from collections.abc import Iterable
+from urllib.parse import unquote, urlsplit
+
+from asyncguard._core.engine import Engine
+from asyncguard._core.partition import ANY_PARTITION
+from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
+from asyncguard._core.store import Change
+from asyncguard._core.tags import path_tag, user_tag
+from asyncguard._keys import spellings
+from asyncguard._keys.ids import path_forms, plain_forms
+
+
+async def invalidate_key(engine: Engine, text: str, literal: bool) -> bool:
+    """It may have been pasted from Redis, with its namespace and partition."""
+    prefix, namespace = engine.prefix(), engine.options.namespace + ":"
+    keys = spellings(text)
+    if text.startswith(namespace) and (pasted := text.removeprefix(namespace).removeprefix(prefix)):
+        keys |= spellings(pasted)
+    return await _send(engine, "key", {text: [Change("key", prefix + key) for key in keys]}, literal)
+
+
+async def invalidate_tags(engine: Engine, names: Iterable[str], literal: bool) -> bool:
+    named = {
+        name: [
+            Change("tag", user_tag(prefix, form))
+            for prefix in _prefixes(engine, engine.prefix())
+            for form in plain_forms(name)
+        ]
+        for name in names
+    }
+    return await _send(engine, "tag", named, literal)
+
+
+async def invalidate_path(engine: Engine, path: str, literal: bool) -> bool:
+    if not isinstance(path, str) or not path.startswith(("/", "http://", "https://")):
+        raise ValueError(f'a path begins with "/", as in "/products/42", unlike {path!r}')
+    plain = path.partition("?")[0].partition("#")[0] if path.startswith("/") else urlsplit(path).path or "/"
+    # Whether "%20" was meant literally cannot be known, and dropping both is harmless.
+    changes = path_changes(engine, engine.prefix(), {path, path.partition("?")[0], plain, unquote(plain)})
+    return await _send(engine, "path", {plain: changes}, literal)
+
+
+def path_changes(engine: Engine, prefix: str, paths: Iterable[str]) -> list[Change]:
+    forms = sorted({form for path in paths for form in path_forms(path)})
+    return [Change("tag", path_tag(each, form)) for each in _prefixes(engine, prefix) for form in forms]
+
+
+def _prefixes(engine: Engine, own: str) -> tuple[str, ...]:
+    """A page whose tenant is not known goes with any tenant's invalidation."""
+    return (own,) if engine.partition is None else (own, ANY_PARTITION)
+
+
+async def _send(engine: Engine, kind: str, named: dict[str, list[Change]], literal: bool) -> bool:
+    """Send the changes for each name. A pattern raises, but is sent like the others.
+
+    It may be a real tag after all, which a load in another process is about to take from its result.
+    """
+    patterns = [] if literal else list(filter(looks_like_pattern, named))
+    try:
+        mistakes = [name for name in patterns if not await engine.tiers.is_real(named[name])]
+    except asyncio.CancelledError:  # an invalidation goes out even if its caller leaves
+        engine.jobs.spawn(_send(engine, kind, named, literal=True))
+        raise
+    is_delivered = await engine.tiers.change([change for changes in named.values() for change in changes])
+    if mistakes:
+        raise not_a_pattern(kind, mistakes[0])
+    return is_delivered
