@@ -16,10 +16,11 @@ from typing import Any
 
 from asyncguard._codec import BUILT_IN, encode_flat_rows
 from asyncguard._core.alarms import Alarm
+from asyncguard._core.commit import obstacle_to
 from asyncguard._core.entry import Entry, id_naming
 from asyncguard._core.flight import Flight, Leader, Shared
 from asyncguard._core.lifetimes import Lifetime, deadlines
-from asyncguard._core.load import Begun, Load, obstacle_to, renewal_pause
+from asyncguard._core.load import Begun, Load, renewal_pause
 from asyncguard._core.nesting import enclosing_dependencies
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader

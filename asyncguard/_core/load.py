@@ -6,7 +6,8 @@
 The core calls no loader. A feature does, usually in its caller's own task or thread. If that caller is
 cancelled, it abandons the load, and a waiter starts another (see flight.py).
 
-The value inherits from every cached call that its loader makes (see dependencies.py).
+The value inherits from every cached call that its loader makes (see dependencies.py), and commit.py
+stores it.
 
 Two things can befall a running load, and neither stops its loader:
 
@@ -20,41 +21,32 @@ import enum
 import logging
 import math
 from collections.abc import Collection
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from asyncguard._codec import Unencodable
 from asyncguard._core.alarms import TIMER_SLACK
+from asyncguard._core.commit import Commit
 from asyncguard._core.dependencies import Dependencies
-from asyncguard._core.entry import Entry, id_naming
 from asyncguard._core.flight import Failed, Leader, Next, Shared
-from asyncguard._core.lifetimes import REST, Lifetime, deadlines, is_client_error, is_timeout
+from asyncguard._core.lifetimes import REST, Lifetime, is_client_error, is_timeout
 from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
 from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, READ, REFRESH, Found, Request
+from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER, FLIGHT, Cause, Unstored
+from asyncguard._core.stats import FILTER, Cause, Unstored
 from asyncguard._core.store import Fence, Verdict
-from asyncguard._core.tags import Tags, key_tag, plain_tags
+from asyncguard._core.tags import Tags
 from asyncguard._core.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.tracing import Outcome, Span, Subject
 from asyncguard._threads import call_soon
-from asyncguard._tokens import new_token, tick
+from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
 _LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
 _LOG_EVERY = 1000
-_UNSTORABLE = (
-    Unstored.UNENCODABLE,
-    Unstored.TOO_LARGE,
-    Unstored.TOO_MANY_TAGS,
-    Unstored.NO_LIFETIME,
-    Unstored.INNER,
-    Unstored.TRANSACTION,
-)
 
 
 class State(enum.Enum):
@@ -64,7 +56,7 @@ class State(enum.Enum):
 
 
 RUNNING, CONCLUDING, ENDED = State
-CURRENT, OUTDATED, AWAY, LOCAL = Verdict
+CURRENT, AWAY = Verdict.CURRENT, Verdict.AWAY
 
 
 class Begun(NamedTuple):
@@ -209,7 +201,7 @@ class Load:
         """
         request, policy = self.request, self.request.policy
         is_absent = is_absent or value is None
-        is_a_note = self._dependencies is None  # in place of a page: see `skip_dependencies`
+        is_a_note = self._dependencies is None  # in place of the value: see `skip_dependencies`
         self._move_to(CONCLUDING, USED, "absent" if is_absent else "unshared" if is_a_note else "loaded")
         try:
             if self._is_private:
@@ -225,10 +217,15 @@ class Load:
             except Unencodable as error:
                 await self.refuse(Unstored.UNENCODABLE, error)
                 return False
-            tags, dependencies = request.tags, self._dependencies
+            commit, tags, dependencies = self._commit(), request.tags, self._dependencies
             if late_tags or tags is not policy.tags or not (dependencies is None or dependencies.is_empty):
-                tags = await self._guard_late_tags(late_tags)
-            return await self._store(value, self._entry(payload, lifetime, tags), lifetime)
+                tags = await commit.guard_late_tags(late_tags)
+            found = await commit.store(value, commit.entry(payload, lifetime, tags), lifetime)
+            self.answer_caller(found)
+            # A load that was taken over, and still ends first, serves its successor's waiters.
+            self._leader.finish(Shared(found, policy), even_if_replaced=found.is_stored)
+            self.state = ENDED
+            return found.is_stored
         finally:
             self.abandon()
 
@@ -240,7 +237,7 @@ class Load:
             key, times = self.request.home, policy.counters.times_unstored(reason)
             if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
                 logger.error("%s is not cached: %s (key %r)", policy.name, error, key)
-            await self._not_stored(reason)
+            await self._commit().note_unstored(reason)
             self.release_waiters()
         finally:
             self.abandon()
@@ -287,6 +284,19 @@ class Load:
     def _is_private(self) -> bool:
         return self._dependencies is not None and self._dependencies.is_private
 
+    def _commit(self) -> Commit:
+        return Commit(
+            self.tiers,
+            self.request,
+            self.former,
+            self._leader,
+            self._fence,
+            self._dependencies,
+            self._began,
+            self._started,
+            self._duration,
+        )
+
     def _subject(self) -> Subject:
         batch_size = len(self._batch_keys) or None
         return Subject(self.tiers.options.namespace, self.request.policy.name, self._cause, batch_size)
@@ -311,151 +321,6 @@ class Load:
         if state is ENDED and self._dependencies is not None:
             self.answer_caller(None)
         self.state = state
-
-    # While it is CONCLUDING.
-
-    def _entry(self, payload: bytes | None, lifetime: Lifetime, tags: Tags) -> Entry:
-        tiers, key, policy, fence = self.tiers, self.request.key, self.request.policy, self._fence
-        dependencies, now = self._dependencies, tiers.clock.now()
-        ends_at = self._settles_at(tags, now)
-        if dependencies is not None and dependencies.ends_at < ends_at:
-            ends_at = dependencies.ends_at
-        if dependencies is not None and (inherited := dependencies.inherited) is not None:
-            fence.inherit(*inherited)
-            tags = tuple(dict.fromkeys((*tags, *inherited.tokens)))
-        terms = self.request.terms
-        is_warm = key in tiers.warm_keys and lifetime.fresh > 0 and ends_at == math.inf
-        if is_warm:
-            lifetime = lifetime._replace(renew_early=False)
-        times = deadlines(lifetime, now, policy.options.jitter, self._duration, ends_at)
-        bound = 0 if ends_at == math.inf else ends_at
-        return Entry(
-            id_naming(fence.shard, new_token()),
-            terms.version,
-            is_warm,
-            now,
-            *times,
-            tags,
-            fence.tokens,
-            payload,
-            bound,
-            terms.variant,
-        )
-
-    async def _guard_late_tags(self, tags: Tags) -> Tags:
-        """Guard these, those that the loader has added, and the plain spellings of all. Gives all its own."""
-        known, policy = self.request.tags, self.request.policy
-        if (dependencies := self._dependencies) is not None:
-            tags = (*tags, *dependencies.added_tags)
-            if dependencies.added_tags:
-                policy.late_tags.expect()
-            if dependencies.needs_sealing:
-                await dependencies.seal()
-        if plain := plain_tags((*known, *tags)):
-            policy.late_tags.expect()
-        if late := tuple(tag for tag in dict.fromkeys((*tags, *plain)) if tag not in known):
-            self.tiers.odd_names.note(late)
-            await self._fence.add_tags(late)
-        return known + late
-
-    def _settles_at(self, tags: Tags, now: float) -> float:
-        """A invalidates, and commits its row a moment later; in between we read the old row. So what is
-        loaded within `settle` of an invalidation lasts only until that time has passed.
-        """
-        tiers, fence = self.tiers, self._fence
-        history, started = tiers.memory.history, self._started + tiers.clock.offset
-        if history.last_settles_at <= started and fence.tags_settle_at == math.inf:
-            return fence.settles_at
-        by_tags = min(fence.tags_settle_at, history.settles_at(tags, started))
-        if by_tags < math.inf:
-            by_tags = tiers.waves.end_of_next(by_tags, now)
-        return min(by_tags, fence.settles_at, history.settles_at((key_tag(self.request.key),), started))
-
-    async def _store(self, value: Any, entry: Entry, lifetime: Lifetime) -> bool:
-        """The race: we read v1; B writes v2 and invalidates; we store v1, for its whole ttl.
-
-        Verdict          Kept in memory      Given to the waiters that began before
-        CURRENT, LOCAL   yes                 the commit was sent
-        AWAY             unless a refresh    the commit was sent; with no memory tier, the load began
-        OUTDATED         no                  the load began
-        """
-        tiers, request = self.tiers, self.request
-        obstacle, since, dependencies = (
-            obstacle_to(entry, lifetime, tiers.options.max_size),
-            tick(),
-            self._dependencies,
-        )
-        if dependencies is not None and not dependencies.is_storable:
-            obstacle, since = obstacle or Unstored.INNER, self._began
-        # Even with nothing to store, the verdict tells whether later callers may have the value.
-        commit = self._fence.commit(None if obstacle else entry, announce=request.purpose is not READ)
-        verdict = await tiers.delays.timed(commit)
-        if verdict is OUTDATED or (verdict is not CURRENT and self._is_outdated_here(entry.tags)):
-            verdict, since, obstacle = OUTDATED, self._began, obstacle or Unstored.INVALIDATED
-        elif verdict is AWAY and not tiers.memory.is_on:
-            since = self._began  # unconfirmed, it is only as good as a memory copy, and the user wants none
-        if obstacle or verdict is AWAY:
-            await self._not_stored(obstacle or Unstored.AWAY)
-        if not obstacle:
-            self._remember(value, entry, verdict)
-        found = Found(FLIGHT, entry, value, since, is_stored=not obstacle)
-        self.answer_caller(found)
-        # A load that was taken over, and still ends first, serves its successor's waiters.
-        self._leader.finish(Shared(found, request.policy), even_if_replaced=not obstacle)
-        self.state = ENDED
-        return not obstacle
-
-    def _remember(self, value: Any, entry: Entry, verdict: Verdict) -> None:
-        memory, request, now = self.tiers.memory, self.request, self.tiers.clock.now()
-        request.policy.voids.on_stored()
-        if request.purpose is not REFRESH:
-            # Where the store has not confirmed what it was built on, each level would add a `memory_ttl`.
-            until = self._dependencies.confirmed_until if self._dependencies and verdict is AWAY else math.inf
-            memory.admit(request.key, entry, request.policy, value, self._began, now, until)
-        elif verdict is not AWAY:
-            # A read of the former entry may be on its way from the store. With no store there is none,
-            # and a refresh that began after this one stands.
-            voids_before = self._began if verdict is LOCAL else tick()
-            memory.replace(request.key, entry, request.policy, value, self._began, now, voids_before)
-
-    async def _not_stored(self, reason: Unstored) -> None:
-        request = self.request
-        request.policy.counters.count_unstored(reason.value)
-        if reason is Unstored.INVALIDATED and self._dependencies is not None:
-            tables = partial(self._dependencies.changed_tables, self._began)
-            request.policy.voids.on_voided(request.policy.name, tables)
-            self._dependencies.drop_copies()
-        if request.purpose is not READ:
-            await self._drop_former(reason)
-
-    async def _drop_former(self, reason: Unstored) -> None:
-        """If it is known to be outdated, or would never expire."""
-        request, memory = self.request, self.tiers.memory
-        if not (request.purpose is REFRESH or reason in _UNSTORABLE):
-            return
-        if self._fence.verdict is LOCAL:
-            # Refresh A begins; refresh B begins and stores; A ends, void. B's value must stay.
-            # If instead A stores and B's value cannot be, A's must go, and so must A if it still runs.
-            if request.purpose is REFRESH and not memory.history.changed(request.key, (), self._began):
-                memory.void_loads(request.key, self._began)
-                memory.drop(request.key)
-            elif (copy := memory.get(request.key)) is not None and copy.entry.id == self.former.entry_id:
-                memory.drop(request.key)
-            if request.purpose is REFRESH:
-                memory.outdate_dependents(request.key)
-        elif self._fence.has_committed:  # which has dropped it from the store
-            memory.invalidate(request.key, 0, is_tag=False)
-        else:
-            await self.tiers.change([request.policy.invalidation(request.key)])
-
-    def _is_outdated_here(self, tags: Tags) -> bool:
-        """Stands in for the fence where the store cannot be asked."""
-        tiers, key = self.tiers, self.request.key
-        # We pass `takeover`; our successor reads a newer row and stores it; then our loader returns.
-        newer = None if self._leader.is_leading else tiers.memory.get(key)
-        if newer is not None and newer.entry.stored_at > self._started + tiers.clock.offset:
-            return True
-        return tiers.memory.history.changed(key, tags, self._began)
 
     # While it is RUNNING.
 
@@ -504,11 +369,3 @@ def serve_former(
     found = found.as_answer(now)
     leader.finish(Shared(found, request.policy), rest=has_failed)
     return found
-
-
-def obstacle_to(entry: Entry, lifetime: Lifetime, max_size: int) -> Unstored | None:
-    if entry.payload is not None and len(entry.payload) > max_size:
-        return Unstored.TOO_LARGE
-    if entry.kept_until <= entry.stored_at:
-        return Unstored.INVALIDATED if lifetime.fresh else Unstored.NO_LIFETIME
-    return None
