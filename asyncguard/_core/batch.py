@@ -123,7 +123,7 @@ class BatchRead:
 
     async def advance(self) -> tuple[list[Load], list[Bundle]]:
         """What one call of the loader is to load. The bundles add to the list of loads, which has some."""
-        slot = self._slot = self._reader.slot(self._policy)
+        slot = self._slot = self._reader.waiting.slot(self._policy)
         while self._misses or self._pending or self._loads:
             if not slot.try_take():
                 await self._queue_for(slot)
@@ -282,8 +282,8 @@ class BatchRead:
                 enough.set()
 
         for wanted in pending:
-            patience = self._reader.patience(self._policy, self._alone_after(wanted.request.key))
-            read = self._reader.persist(*wanted, patience._replace(is_counted=False), needs_slot=False)
+            patience = self._reader.waiting.patience(self._policy, self._alone_after(wanted.request.key))
+            read = self._reader.read(*wanted, patience._replace(is_counted=False), needs_slot=False)
             tasks[task := asyncio.create_task(read)] = wanted
             task.add_done_callback(on_done)
         try:
@@ -317,7 +317,7 @@ class BatchRead:
     async def _queue_for(self, slot: Slot) -> None:
         """Queue with no lock in hand, and only for keys that have no value to serve meanwhile."""
         reader, tiers = self._reader, self._reader.tiers
-        patience = reader.patience(self._policy)
+        patience = reader.waiting.patience(self._policy)
         self._pending += map(_Wanted, [*self._misses, *[load.request.at_home() for load in self._loads]])
         self.close()
         self._misses, self._loads = [], []
@@ -336,7 +336,7 @@ class BatchRead:
             pending, self._pending = self._pending, []
             waiting: list[tuple[Request, Found]] = []
             await together(pending, look, sort)
-            until = reader.deadline(patience)
+            until = reader.waiting.deadline(patience)
             if all(found.hides_errors(tiers.clock.now()) for _, found in waiting):
                 until = min(patience.give_up_at, monotonic() + self._policy.limit.throttle.hang)
             if not waiting or await slot.take_unless_starving(until):
@@ -344,6 +344,6 @@ class BatchRead:
                 return
             await together(
                 waiting,
-                lambda each: reader.give_up(*each, patience),
+                lambda each: reader.waiting.give_up(*each, patience),
                 lambda each, found: self._sort(_Wanted(each[0]), found),
             )

@@ -4,7 +4,7 @@
       |
       |--- a caller here leads a flight for the key --> follow --> its value or error; or lead; or look again
       |
-      '--- lead: take a slot, ask for the lock
+      '--- lead (see lead.py): take a slot, ask for the lock
              |--- another process holds it --> wait, look again --> Found, or ask again
              '--- it is ours --> Load
 
@@ -14,41 +14,35 @@ caller's `Patience`; under `stale_if_error`, only until the load seems to hang.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic
 
 from asyncguard._codec import Undecodable
-from asyncguard._core.alarms import TIMER_SLACK
 from asyncguard._core.contest import FORCE, LOCK, UNLOCKED, Contest
 from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.entry import Entry
 from asyncguard._core.flight import Failed, Flight, Flights, Leader, Next, Outcome
 from asyncguard._core.holder import innermost_slot
 from asyncguard._core.jobs import Jobs
-from asyncguard._core.lifetimes import REST
+from asyncguard._core.lead import acquire, ignore, lead
 from asyncguard._core.limits import Limit
-from asyncguard._core.load import Load, serve_former
-from asyncguard._core.nesting import FRAME, patience_inside_batches, refuse_recursion
-from asyncguard._core.patience import ENDLESS, Overloaded, Patience
+from asyncguard._core.load import Load
+from asyncguard._core.nesting import FRAME, refuse_recursion
+from asyncguard._core.patience import ENDLESS, Patience
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
-from asyncguard._core.slots import Slot
 from asyncguard._core.stats import FILTER, FLIGHT, RIVAL
-from asyncguard._core.store import REJECTED, Denied, Fence, Held, Lookups, Member, Mode, Reply, Verdict
+from asyncguard._core.store import REJECTED, Denied, Held, Lookups, Member, Reply
 from asyncguard._core.tags import Tags
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.variants import Terms
 from asyncguard._core.waiter import Waiter
+from asyncguard._core.waiting import Waiting
 from asyncguard._tokens import tick
 
-_CURRENT = Verdict.CURRENT
 _LEAD, _LOOK_AGAIN, _LOAD_ALONE = Next
 _COLD = 4  # misses in a row
-
-
-def _ignore() -> None:
-    pass
 
 
 class Reader:
@@ -62,6 +56,7 @@ class Reader:
         self.tiers = tiers
         self.flights = Flights(tiers.store)
         self.jobs = jobs
+        self.waiting = Waiting(tiers, limit)
         self._limit = limit
 
     async def get(
@@ -95,7 +90,7 @@ class Reader:
                 return found
             request = Request(policy, key, tags, member, began, terms)
             found = await self._first_look(request, found, reply, lookups)
-        result = await self.persist(request, found, self.patience(policy, alone_after), needs_slot)
+        result = await self.read(request, found, self.waiting.patience(policy, alone_after), needs_slot)
         if type(result) is Found:
             policy.counters.count_answer(result.source, result.is_stale)
         return result
@@ -160,25 +155,18 @@ class Reader:
     async def read(
         self,
         request: Request,
-        found: Found | None = None,
-        alone_after: float | None = None,
-        needs_slot: bool = True,
-    ) -> Found | Load:
-        """`found` saves the first look. Whoever passes the answer on to a user counts it."""
-        return await self.persist(request, found, self.patience(request.policy, alone_after), needs_slot)
-
-    async def persist(
-        self,
-        request: Request,
         found: Found | None,
         patience: Patience,
         needs_slot: bool,
-        on_wait: Callable[[], None] = _ignore,
+        on_wait: Callable[[], None] = ignore,
         may_starve: bool = True,
     ) -> Found | Load:
-        """Calls `on_wait` before it waits for a slot or for another's load, and so never for a hit."""
+        """`found` saves the first look. Whoever passes the answer on to a user counts it.
+
+        Calls `on_wait` before it waits for a slot or for another's load, and so never for a hit.
+        """
         if may_starve and TRANSACTIONS.get():
-            reading = self.persist(request, found, patience, needs_slot, on_wait, may_starve=False)
+            reading = self.read(request, found, patience, needs_slot, on_wait, may_starve=False)
             if result := await unless_starving(reading):
                 return result
             found, patience, needs_slot = None, patience._replace(load_alone_at=0), False
@@ -192,7 +180,7 @@ class Reader:
         found: Found | None,
         patience: Patience | None,
         needs_slot: bool,
-        on_wait: Callable[[], None] = _ignore,
+        on_wait: Callable[[], None] = ignore,
     ) -> Found | Load | None:
         """One round of `read`. None says to look again or, with no `patience`, that it would have waited."""
         if self.jobs.are_waiting:
@@ -252,64 +240,15 @@ class Reader:
         former = NOTHING if copy is None else Found(entry_id=copy.entry.id)
         if earlier is None or not earlier.is_refresh:
             tiers.memory.void_loads(key)
-        leader = Leader(self.flights, self.flights.supersede(request), self.slot(request.policy))
+        leader = self._leader(request, self.flights.supersede(request), needs_slot=True)
         try:
-            await self.queue(request.policy, leader.slot)
-            fence = await self._acquire(leader, request, former, FORCE)
+            await self.waiting.queue(request.policy, leader.slot)
+            fence = await acquire(tiers, leader, request, former, FORCE)
         except BaseException:
             leader.resign()
             raise
         assert not isinstance(fence, Held | Denied)
         return Load(tiers, request, former, leader, fence)
-
-    def slot(self, policy: Policy, is_needed: bool = True) -> Slot:
-        if policy.options.max_wait is not None or self.tiers.options.max_wait is not None:
-            self.tiers.delays.want()
-        return Slot(policy.limit, self._limit, innermost_slot(), is_needed)
-
-    async def queue(self, policy: Policy, slot: Slot) -> None:
-        """Take the slot, or raise `Overloaded`."""
-        patience = self.patience(policy)
-        while not await slot.take_unless_starving(self.deadline(patience)):
-            self._shed_if_late(policy, patience)
-
-    def patience(self, policy: Policy, alone_after: float | None = None) -> Patience:
-        if FRAME.get() is not None and (in_batches := patience_inside_batches(policy)) is not None:
-            alone_after = in_batches if alone_after is None else min(alone_after, in_batches)
-        return Patience.within(alone_after, self._max_wait(policy))
-
-    def _max_wait(self, policy: Policy) -> float | None:
-        return self.tiers.options.max_wait if policy.options.max_wait is None else policy.options.max_wait
-
-    async def give_up(self, request: Request, found: Found, patience: Patience) -> Found | None:
-        """After a wait that has run out: a stale value, `Overloaded`, or None to look again."""
-        tiers = self.tiers
-        if found.hides_errors(tiers.clock.now()) and (former := await tiers.stand_in(request)) is not None:
-            assert former.entry is not None
-            tiers.memory.rest(
-                request.key, former.entry, min(tiers.clock.now() + REST, former.entry.error_until)
-            )
-            return former
-        self._shed_if_late(request.policy, patience)
-        return None
-
-    def deadline(self, patience: Patience) -> float:
-        """When the call is `Overloaded`. It recedes while the store is slow."""
-        return patience.give_up_at + self.tiers.delays.allowance()
-
-    def _shed_if_late(self, policy: Policy, patience: Patience) -> None:
-        if monotonic() + TIMER_SLACK >= self.deadline(patience):
-            if patience.is_counted:
-                policy.counters.count_shed()
-            raise Overloaded(f"{policy.name} is overloaded: a call has waited for max_wait, and has no value")
-
-    def _acquire(
-        self, leader: Leader, request: Request, found: Found, mode: Mode
-    ) -> Awaitable[Fence | Held | Denied]:
-        policy = request.policy
-        ttl = min(policy.options.lock_ttl, policy.options.takeover)
-        question = leader.lock.acquire(mode, found.entry_id, ttl, request.tags, policy.late_tags.are_expected)
-        return self.tiers.delays.timed(question)
 
     async def _join(
         self,
@@ -329,9 +268,13 @@ class Reader:
             return found.as_answer(now) if is_servable else None
         flight, waiter = joined
         if patience is None:
-            return await self._lead(request, found, flight, Contest(None, LOCK), needs_slot)
+            return await lead(
+                self.tiers, self._leader(request, flight, needs_slot), request, found, Contest(None, LOCK)
+            )
 
-        limit = patience if patience is ENDLESS else patience._replace(give_up_at=self.deadline(patience))
+        limit = (
+            patience if patience is ENDLESS else patience._replace(give_up_at=self.waiting.deadline(patience))
+        )
         if hides_errors:
             # Once the flight seems to hang, all its callers take the stale value, new ones at once.
             hangs_at = flight.began_at + request.policy.limit.throttle.hang
@@ -343,13 +286,18 @@ class Reader:
             return None
         if step is not None:
             flight, mode = (flight, LOCK) if step is _LEAD else (self.flights.alone(request), UNLOCKED)
-            if result := await self._lead(request, found, flight, Contest(limit, mode), needs_slot, on_wait):
+            leader = self._leader(request, flight, needs_slot)
+            if result := await lead(self.tiers, leader, request, found, Contest(limit, mode), on_wait):
                 return result
-        return await self.give_up(request, found, patience)
+        return await self.waiting.give_up(request, found, patience)
 
     async def lead_if_free(self, request: Request, flight: Flight) -> Found | Load | None:
         """The rest of an `attempt` with no patience, for a batch that has the flight of a missing key."""
-        return await self._lead(request, NOTHING, flight, Contest(None, LOCK), needs_slot=False)
+        leader = self._leader(request, flight, needs_slot=False)
+        return await lead(self.tiers, leader, request, NOTHING, Contest(None, LOCK))
+
+    def _leader(self, request: Request, flight: Flight, needs_slot: bool) -> Leader:
+        return Leader(self.flights, flight, self.waiting.slot(request.policy, needs_slot))
 
     async def _follow(
         self,
@@ -372,74 +320,6 @@ class Reader:
         if outcome is None:
             return None if patience.gives_up else _LOAD_ALONE
         return _take(request, outcome)
-
-    async def _lead(
-        self,
-        request: Request,
-        found: Found,
-        flight: Flight,
-        contest: Contest,
-        needs_slot: bool,
-        on_wait: Callable[[], None] = _ignore,
-    ) -> Found | Load | None:
-        """Win the lock, or find the value that its holder has stored. None if the caller leaves."""
-        tiers, clock = self.tiers, self.tiers.clock
-        leader = Leader(self.flights, flight, self.slot(request.policy, needs_slot))
-        try:
-            while True:
-                # The slot comes first, or a queue in this process would hold up the whole fleet.
-                if not leader.slot.try_take():
-                    if request.purpose is READ and found.is_servable(clock.now()):
-                        return serve_former(tiers, request, leader, found)
-                    on_wait()
-                    if not await leader.slot.take((contest.patience or ENDLESS).give_up_at):
-                        break
-
-                answer = await self._acquire(leader, request, found, contest.mode(found, clock))
-                if isinstance(answer, Denied):
-                    contest.note(answer)
-                    request.policy.misses.note(False)
-                elif not isinstance(answer, Held):
-                    return self._begin(request, found, leader, answer)
-                elif found.is_servable(clock.now()):
-                    return serve_former(tiers, request, leader, found, min(REST, answer.seconds_left))
-                else:
-                    on_wait()
-                    if not await contest.wait_for(answer, leader):
-                        break
-
-                found = await tiers.look(request, in_memory=False)
-                if found.source is RIVAL and not request.is_aside:
-                    # Or the waiters would take turns at finding this out, and each rejoin the flight.
-                    request.policy.rivalry.note()
-                    leader.finish(_LOOK_AGAIN)
-                    return None
-                if result := self._serve_after_look(request, found, leader, contest, answer):
-                    return result
-        except BaseException:
-            leader.resign()
-            raise
-        leader.resign()
-        return None
-
-    def _serve_after_look(
-        self, request: Request, found: Found, leader: Leader, contest: Contest, answer: Held | Denied
-    ) -> Found | None:
-        now = self.tiers.clock.now()
-        if request.purpose is READ and found.is_young(now):
-            return contest.credit(serve_former(self.tiers, request, leader, found))
-        if answer is Denied.RESTING and found.hides_errors(now):
-            return serve_former(self.tiers, request, leader, found, REST / 4, has_failed=True)
-        return None
-
-    def _begin(self, request: Request, found: Found, leader: Leader, fence: Fence) -> Found | Load:
-        # We miss; A's load ends, and so does its flight; we lead a new one. A lock would have told us
-        # that the entry has changed. Without one, look once more.
-        if fence.verdict is not _CURRENT and (newer := self.tiers.recall(request)) is not None:
-            if request.purpose is READ and newer.is_young(self.tiers.clock.now()):
-                return serve_former(self.tiers, request, leader, newer)
-            found = newer
-        return Load(self.tiers, request, found, leader, fence)
 
 
 def _is_turned_away(policy: Policy) -> bool:

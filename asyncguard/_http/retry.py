@@ -36,7 +36,7 @@ class Retry:
 
     def keep_a_place(self, section: Section) -> None:
         """Inside the load, whose own place is about to go to the next in the queue."""
-        self._slot = section.engine.reader.slot(section.policy, section.caps_loads)
+        self._slot = section.engine.reader.waiting.slot(section.policy, section.caps_loads)
         self._slot.try_take()
 
     def plan(self, reason: str | Stored) -> None:

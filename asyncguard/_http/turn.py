@@ -19,7 +19,7 @@ class Turn:
 
     def __init__(self, section: Section) -> None:
         self._section = section
-        self._slot = section.engine.reader.slot(section.policy, section.caps_loads)
+        self._slot = section.engine.reader.waiting.slot(section.policy, section.caps_loads)
         self._alarm: Alarm | None = None
         self.try_take = self._slot.try_take
 
@@ -28,7 +28,7 @@ class Turn:
         if not self.try_take():
             with listener:
                 listener.listen()
-                await self._section.engine.reader.queue(self._section.policy, self._slot)
+                await self._section.engine.reader.waiting.queue(self._section.policy, self._slot)
 
     def __enter__(self) -> None:
         section = self._section

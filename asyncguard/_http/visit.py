@@ -133,13 +133,13 @@ class Visit:
         if section.defaults.ttl is None:
             self._patience = section.hints.patience(request.key, self._scope["path"])
         reader, listener, failures_left = section.engine.reader, self._listener, _MOST_FAILURES
-        patience = reader.patience(section.policy, self._patience)
+        patience = reader.waiting.patience(section.policy, self._patience)
         while True:
             if section.hints.failures and (found := await self._spare_the_app(request)) is not None:
                 return found
             try:
                 with listener:
-                    return await reader.persist(request, None, patience, section.caps_loads, listener.listen)
+                    return await reader.read(request, None, patience, section.caps_loads, listener.listen)
             except AppOverloaded:  # The core counts only the waits that it ends itself.
                 section.policy.counters.count_shed()
                 raise

@@ -76,7 +76,7 @@ class Check:
     @contextmanager
     def second_load(self, needs_slot: bool = True) -> Iterator[bool]:
         """Gives whether to load. No error leaves it, and no load around it inherits what it reads."""
-        slot = self._reader.slot(self.hits[0].request.policy, needs_slot) if self.hits else None
+        slot = self._reader.waiting.slot(self.hits[0].request.policy, needs_slot) if self.hits else None
         if slot is None or not slot.try_take():
             yield False
             return
