@@ -179,7 +179,7 @@ async def test_a_response_that_has_started_is_not_replaced(cache, headers):
         raise Overloaded
 
     app = cached(Origin(lambda _: StreamingResponse(body(), headers={"cache-control": "private"})), cache)
-    with pytest.raises(Overloaded):
+    with pytest.RaisesGroup(Overloaded, allow_unwrapped=True):  # Older Starlettes wrap it.
         await (reply := get(app, "/1", headers))
     assert (reply.status, reply.text) == (200, "half")
 
@@ -284,7 +284,9 @@ async def test_a_limit_holds_for_a_function_inside_pages(redis, ttl, is_nested, 
         async def page(request):
             return PlainTextResponse(await get_product(request.path_params["id"]))
 
-        inner = [Middleware(CacheMiddleware, cache, [Rule("/{name}", ttl=ttl)])] if is_nested else []
+        inner = (
+            [Middleware(CacheMiddleware, cache=cache, rules=[Rule("/{name}", ttl=ttl)])] if is_nested else []
+        )
         app = Starlette(routes=[Route("/{id}", page, middleware=inner)])
         app.add_middleware(CacheMiddleware, cache=cache, rules=[Rule("/{id}", ttl=ttl)])
         crowd = [get(app, f"/{id}") for id in range(100)]

@@ -233,7 +233,9 @@ def _with_plain_options(parts: SplitResult, *, has_tls: bool) -> SplitResult:
                     " write rediss:// for TLS, and redis:// for none"
                 )
         elif name == "ssl_cert_reqs":
-            options.append((name, value.lower().rpartition("cert_")[2]))  # Celery's CERT_NONE
+            options.append((name, level := value.lower().rpartition("cert_")[2]))  # Celery's CERT_NONE
+            if level == "none":  # redis-py 6.0 would still check the name, which Python refuses.
+                options.append(("ssl_check_hostname", "false"))
         elif name == "virtual_host":  # Celery's, with redis+socket://
             options.append(("db", value))
         elif _KEPT.fullmatch(name) or _IGNORED.fullmatch(name):
