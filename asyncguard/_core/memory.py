@@ -185,12 +185,14 @@ class Memory:
             return
         if copy.owner is not owner.rivalry or not terms.suits(copy.entry):
             return
+        if (size := _size(shortcut)) > self._budget // 8:  # To keep a long text would evict all the rest.
+            return
         with self._lock:
             # Since the hit, another thread may have dropped the copy, and nothing would drop its shortcut.
             if self._copies.get(key) is copy and copy.shortcut is None:
                 copy.shortcut = owner.shortcuts, shortcut
                 owner.shortcuts[shortcut] = copy
-                self._add_weight(copy, _SHORTCUT_OVERHEAD + sys.getsizeof(copy.shortcut) + _size(shortcut))
+                self._add_weight(copy, _SHORTCUT_OVERHEAD + sys.getsizeof(copy.shortcut) + size)
 
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""

@@ -16,6 +16,7 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from asyncguard import Cache
+from tests.support import eventually
 
 OFTEN = 20
 
@@ -222,6 +223,56 @@ async def test_a_long_argument_counts_in_the_budget():
     for letter in "abcdefghijklmnopqrstuvwxyz":
         await heat(length, letter * 10_000)
     assert cache.stats().memory_entries < 10
+
+
+async def test_a_huge_argument_evicts_neither_its_own_value_nor_others():
+    cache, loads = Cache(memory_bytes=100_000), []
+
+    @cache.cached(ttl=600)
+    async def length(text: str):
+        loads.append(len(text))
+        return len(text)
+
+    for argument in ["a", "b", "c" * 200_000] * 2:
+        await heat(length, argument)
+    assert loads == [1, 1, 200_000]
+
+
+@pytest.mark.parametrize("how", ["key", "tag"])
+async def test_a_message_from_another_cache_reaches_a_hot_call(on_redis, how):
+    async with on_redis(settle=0, memory_ttl=600) as cache, on_redis(settle=0) as other:
+        get = counting(cache, tags=["owner:{id}"])
+        assert await heat(get, 7) == [1]
+        await (other.invalidate("row:7") if how == "key" else other.invalidate_tags("owner:7"))
+
+        async def is_reloaded():
+            return await get(7) == [2]
+
+        await eventually(is_reloaded)
+
+
+async def test_configure_forgets_hot_calls():
+    cache = Cache()
+    get = counting(cache)
+    assert await heat(get, 1) == [1]
+    cache.configure(enabled=False)
+    assert [await get(1), await get(1)] == [[2], [3]]
+    cache.configure(enabled=True)
+    assert await heat(get, 1) == [4]
+
+
+def test_the_child_of_a_fork_forgets_hot_calls(script):
+    source = """
+        import os
+        from asyncguard import Cache
+
+        get = Cache().cached(ttl=600, key="pid:{id}")(lambda id: os.getpid())
+        assert {get(1) for _ in range(20)} == {os.getpid()}
+        if os.fork() == 0:
+            os._exit(get(1) != os.getpid())
+        assert os.wait()[1] == 0
+    """
+    script(source)
 
 
 async def test_a_decorator_underneath_gets_the_arguments_as_they_were_given():
