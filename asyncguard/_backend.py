@@ -70,9 +70,8 @@ class Backend:
                 or CacheOptions().memory_bytes,  # the only tier that is left
             )
         former, clock = self.store, Clock()
-        memory = Memory(options.memory_bytes, math.inf if address is None else options.memory_ttl)
-        if REFEREE.is_on:
-            memory.history = WatchedHistory()
+        trust = math.inf if address is None else options.memory_ttl
+        memory = Memory(options.memory_bytes, trust, WatchedHistory() if REFEREE.is_on else None)
         where = self._now_or_later(address)
         redis = (
             None

@@ -1,6 +1,7 @@
 """The rules of the package's layout. Each check is also shown to refuse a sample package that breaks it."""
 
 import ast
+import re
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -126,6 +127,13 @@ def files_missing_from_the_graph(package):
     return sorted({".".join(path.parts).removesuffix(".__init__") for path in paths} - set(package.own))
 
 
+def mistakes_in_the_map_of_the_core(package):
+    """The files that its docstring leaves out, and those that it names but that are gone."""
+    core = package.folder / "_core"
+    named = set(re.findall(r"\w+\.py", (core / "__init__.py").read_text()))
+    return sorted(named ^ {path.name for path in core.glob("[!_]*.py")})
+
+
 CHECKS = [
     import_cycle,
     imports_of_redis,
@@ -134,6 +142,7 @@ CHECKS = [
     caching_imported_by_the_client,
     complex_functions,
     files_missing_from_the_graph,
+    mistakes_in_the_map_of_the_core,
 ]
 
 
@@ -168,6 +177,7 @@ def test_a_package_that_keeps_the_rules_passes(sample):
             "_cli/main.py": "import sample._cache",
             "_http/__init__.py": "import sample._http.page",
             "_http/page.py": "from sample._core import read",
+            "_core/__init__.py": "'Start at read.py'",
             "_core/read.py": "import sample._keys",
             "_redis/store.py": "import sample._core.read, sample._redis.client.wire",
             "_redis/client/wire.py": "import redis, sample._tokens, sample._threads, sample._redis.client.b",
@@ -245,6 +255,11 @@ def test_a_complex_function_is_refused(sample, template):
 def test_a_file_that_the_graph_lacks_is_refused(sample):
     package = sample({"_core/no-module/a.py": "import redis"})
     assert files_missing_from_the_graph(package) == ["sample._core.no-module.a"]
+
+
+def test_a_stale_map_of_the_core_is_refused(sample):
+    package = sample({"_core/__init__.py": "'Start at gone.py'", "_core/new.py": ""})
+    assert mistakes_in_the_map_of_the_core(package) == ["gone.py", "new.py"]
 
 
 def test_a_rule_about_a_missing_folder_fails(sample):

@@ -76,7 +76,7 @@ class Bundle:
         """As `Reader.attempt` with no patience."""
         if (flight := self._flights.pop(request.key, None)) is None:
             return await self._reader.attempt(request, NOTHING, None, False)
-        flight.lock = self._claim.lock(request.key)
+        flight.use_lock(self._claim.lock(request.key))
         return await self._reader.lead_if_free(request, flight)
 
     def join_batch(self, batch_keys: Collection[str], first: Load) -> None:
@@ -95,7 +95,8 @@ class Bundle:
         tiers, flights = self._reader.tiers, self._reader.flights
         for key in list(keys):
             flight = self._flights.pop(key)
-            flight.lock, fence = self._claim.lock_and_fence(key)
+            lock, fence = self._claim.lock_and_fence(key)
+            flight.use_lock(lock)
             leader = Leader(flights, flight, self.slot)
             load = self._context.run(Load, tiers, self._requests[key], NOTHING, leader, fence, self._begun)
             if self._batch is not None:
@@ -119,7 +120,7 @@ class Bundle:
                 policy.counters.time_load(duration)
                 if duration >= SHORTEST_WASTE:
                     policy.slow_keys.note(key, duration)
-            flight.lock = self._claim.lock(key)
+            flight.use_lock(self._claim.lock(key))
             self._reader.flights.pass_on(flight, self.loop)
         if flights and (outer := self._context.run(enclosing_dependencies)) is not None:
             outer.add_failure()

@@ -79,6 +79,10 @@ class Flight(Struct, eq=False):
     # The slots of the loads inside which its waiters wait.
     waiting_loads: dict[Slot, None] = field(default_factory=dict)
 
+    def use_lock(self, lock: Lock) -> None:
+        """For one that a bundle has begun, and that now goes on alone."""
+        self.lock = lock
+
     def needs(self, loop: asyncio.AbstractEventLoop) -> bool:
         """Whether it may be unable to go on while that loop is blocked."""
         leader = self.leader
@@ -226,7 +230,7 @@ class Flights(dict[str, Flight]):
 class Leader:
     """One caller's turn at the head of a flight."""
 
-    __slots__ = ("_flight", "_flights", "_is_outdated", "lock", "loop", "slot", "terms")
+    __slots__ = ("_flight", "_flights", "_is_outdated", "lock", "loop", "slot")
 
     def __init__(self, flights: Flights, flight: Flight, slot: Slot) -> None:
         self._flights = flights

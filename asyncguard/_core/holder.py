@@ -1,6 +1,6 @@
 """Which slot a call is made inside: a load's, or that of work which is under a limit and stores nothing.
 
-The second kind is no `Frame`, as a frame turns off the short cuts for the hits inside it.
+The second kind is no `Frame`, as a frame turns off the fast paths for the hits inside it.
 """
 
 from contextvars import ContextVar

@@ -106,10 +106,10 @@ class Memory:
     missing ids pushes out what is hot.
     """
 
-    def __init__(self, budget: int, trust: float) -> None:
+    def __init__(self, budget: int, trust: float, history: History | None = None) -> None:
         """`trust` is how many seconds a copy may be served before the store must confirm it."""
         self.is_on = budget > 0 and trust > 0
-        self.history = History()
+        self.history = history or History()
         self.lendable = budget // 4
         self._budget = self._whole_budget = budget
         self._trust = trust

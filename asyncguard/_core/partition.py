@@ -1,4 +1,4 @@
-"""Reading a partition function where it cannot see its value: in a portal's thread, or before it is set."""
+"""Reading a partition function where it cannot see its value: in a portal's thread."""
 
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context

@@ -69,7 +69,7 @@ class Reader:
         alone_after: float | None = None,
         needs_slot: bool = True,
     ) -> Found | Load:
-        """As `read`, and count the answer. A fresh entry in the store or a rejected id takes a short cut."""
+        """As `read`, and count the answer. A fresh entry in the store or a rejected id takes a fast path."""
         tiers, began = self.tiers, tick()
         policy.counters.reads.add()
         if key in self.flights or self.jobs.are_waiting or policy.rivalry.is_known or tiers.memory.get(key):
@@ -98,7 +98,7 @@ class Reader:
     def hit_blocking(
         self, loop: asyncio.AbstractEventLoop, policy: Policy, key: str, tags: Tags, terms: Terms
     ) -> Found | None:
-        """The short cut of `get` for a thread whose calls run in `loop`. None if it takes `get`."""
+        """The fast path of `get` for a thread whose calls run in `loop`. None if it takes `get`."""
         tiers, since = self.tiers, tick()
         if policy.misses.in_a_row or self.jobs.are_waiting or key in self.flights or tiers.memory.get(key):
             return None

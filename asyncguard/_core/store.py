@@ -212,7 +212,7 @@ class Store(Protocol):
         """As `Lookups.one` for each key, with no filter."""
 
     def look_blocking(self, loop: asyncio.AbstractEventLoop, key: str, tags: Tags) -> Entry | None:
-        """A short cut for a thread whose calls run in `loop`: a valid entry, or None to ask there."""
+        """A fast path for a thread whose calls run in `loop`: a valid entry, or None to ask there."""
 
     def lock(self, key: str) -> Lock: ...
 

@@ -22,6 +22,7 @@ from asyncguard._keys.ids import plain_forms
 Tags: TypeAlias = tuple[str, ...]
 
 EVERYTHING = "*"
+DATA = "$"  # what each data tag begins with
 ANYTHING = "~"  # the family of all families
 
 # A default key up to its arguments; otherwise up to the last colon before any digit, and so before its id.
@@ -69,7 +70,7 @@ def is_users(tag: str) -> bool:
 
 
 def is_data(tag: str) -> bool:
-    return tag[:1] == "$"
+    return tag[:1] == DATA
 
 
 def whole_table(tag: str) -> str:
@@ -97,7 +98,7 @@ def family_of(tag: str) -> str:
         return tag
     if kind == "*" or kind == "@":
         return "~" + unsplit(tag)
-    if kind == "$":
+    if kind == DATA:
         return "~" + whole_table(tag)
     found = _FAMILY.match(tag[1:] if kind == "#" else tag[1:].replace("%3A", ":"))
     return f"~{kind}{found[0] if found else ''}"

@@ -21,7 +21,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
 from asyncguard._core.stats import MEMORY, RIVAL, STORE, Cause
 from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
-from asyncguard._core.tags import filter_tag
+from asyncguard._core.tags import filter_tag, is_data
 from asyncguard._core.together import together
 from asyncguard._core.tracing import Tracing
 from asyncguard._core.transactions import TRANSACTIONS
@@ -173,7 +173,7 @@ class Tiers(Struct, frozen=True, eq=False):
             if kind != "members":
                 settles_at = now + self.options.settle if settle is None else settle and now + settle
                 self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
-                self.invalidations["key" if kind == "key" else "table" if name[:1] == "$" else "tag"] += 1
+                self.invalidations["key" if kind == "key" else "table" if is_data(name) else "tag"] += 1
         try:
             return not changes or await self.store.send(changes)
         finally:

@@ -12,11 +12,11 @@ from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.policy import Policy
 from asyncguard._functions.cached_many import CachedBatch
 from asyncguard._functions.entries import BlockingEntries
-from asyncguard._functions.hot_keys import BlockingFunction, HotFunction
 from asyncguard._functions.loader import Loader
 from asyncguard._functions.not_found import NotFound
 from asyncguard._functions.ports import Databases
 from asyncguard._functions.sharing import Sharer
+from asyncguard._functions.unattended import BlockingFunction, FunctionWithJobs
 from asyncguard._keys import BatchKeyPlan, KeyPlan
 from asyncguard._options import LoadOptions
 
@@ -51,7 +51,7 @@ class Decorators:
                 self._reserve(plan.scope, func)
             else:
                 self._share(keys["key"], func, plan, options, is_batch=False)
-            entries = HotFunction(func, plan, self._loader(func, plan, options), self._coordination)
+            entries = FunctionWithJobs(func, plan, self._loader(func, plan, options), self._coordination)
             return _equipped(target, entries, BlockingFunction)
 
         return decorator
@@ -124,7 +124,7 @@ def _name(func: Callable[..., Any]) -> str:
     return f"{module}.{getattr(func, '__qualname__', type(func).__qualname__)}"
 
 
-def _equipped(target: Any, entries: HotFunction | CachedBatch, blocking: type[BlockingEntries]) -> Any:
+def _equipped(target: Any, entries: FunctionWithJobs | CachedBatch, blocking: type[BlockingEntries]) -> Any:
     wrapper = entries.wrapper()
     wrapper = entries.equip(
         wrapper, blocking(entries, wrapper), is_classmethod=isinstance(target, classmethod)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from asyncguard._core.engine import Engine, HasEngine
 from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._http.admission import EXCLUDED, read, read_with_care
+from asyncguard._http.fast_path import answer_at_once
 from asyncguard._http.lists import checked_lists
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.overload import forward
@@ -26,7 +27,6 @@ from asyncguard._http.rule import SAFE_METHODS, Rule, reachable
 from asyncguard._http.rules.codings import with_plain_etags
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.section import Section
-from asyncguard._http.shortcut import answer_at_once
 from asyncguard._http.site import Site
 from asyncguard._http.startup import Broken, checking, failing_late
 from asyncguard._http.targets import Target, Targets

@@ -36,7 +36,7 @@ class Page:
     def __init__(self, engine: Engine, options: dict[str, Any], endpoint: Any) -> None:
         self.engine = engine
         self.name = f"{endpoint.__module__}.{getattr(endpoint, '__qualname__', type(endpoint).__qualname__)}"
-        self.is_served = False
+        self._is_served = False
         self._options = options
         self._is_reported = False
 
@@ -49,8 +49,11 @@ class Page:
         rule._types, rule._of_hosts = Types(leaf.dependant), of_hosts
         return rule
 
+    def note_served(self) -> None:
+        self._is_served = True
+
     def report_if_unserved(self) -> None:
-        if not self.is_served and not self._is_reported:
+        if not self._is_served and not self._is_reported:
             self._is_reported = True
             logger.warning(
                 "%s has @cache.page but is not cached, as no CacheMiddleware of that cache has found a GET"

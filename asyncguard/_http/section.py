@@ -93,7 +93,7 @@ class Section:
         return self.policy.terms.of_variant(self.site.owner())
 
     def key(self, scope: Scope, keyed: Headers) -> str:
-        """shortcut.py builds the same `asked`, and recent.py reads it. Keep them in step."""
+        """fast_path.py builds the same `asked`, and recent.py reads it. Keep them in step."""
         who = user_id(scope) if "user" in scope and not self.anyone else ""
         if (state := scope.get("state")) and not TENANT_NAMES.isdisjoint(state):
             who += "".join(

@@ -36,7 +36,7 @@ class Target(Struct, eq=False):
     is_page: bool = False
     takes_head: bool = True
     security: Security | None = None
-    first: tuple[object, str] = (None, "")  # see shortcut.py
+    first: tuple[object, str] = (None, "")  # see fast_path.py
 
     def show_route(self, scope: Scope, leaf: Leaf) -> None:
         """For tracing and metrics outside. If the app is called after all, its routers write the same."""
@@ -58,7 +58,8 @@ class Target(Struct, eq=False):
         async def send_checked(message: Message) -> None:
             if message["type"] == "http.response.start":
                 has_switched = was_known and tenants.present() != before
-                tenants.is_set_inside |= has_switched
+                if has_switched:
+                    tenants.note_switch()
                 if has_switched or (self.is_page and self.leaf and scope["endpoint"] != self.leaf.endpoint):
                     for load in enclosing_loads():
                         load.dependencies.add_failure()
@@ -81,7 +82,7 @@ class Targets:
         self._pages: dict[Leaf, tuple[Section, Security]] = {}
         for leaf in filterfalse(is_left, declared):
             self._pages[leaf] = Section(declared[leaf].rule(leaf), site), Security(leaf.dependant)
-            declared[leaf].is_served = True
+            declared[leaf].note_served()
         self._given = rules
         self._rules = rules if rules or declared else [Section(Rule("/{path:path}"), site)]
         self._shapes = {leaf: shape(leaf.path) for leaf in leaves}

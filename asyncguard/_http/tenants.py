@@ -20,6 +20,9 @@ class Tenants:
         self.is_set_inside = False  # the app has been seen to replace a partition that was set outside
         self._constants: dict[object, bool] = {}
 
+    def note_switch(self) -> None:
+        self.is_set_inside = True
+
     def present(self) -> str:
         """The prefix of this context's partition. Empty if there is none, or if its function raises."""
         try:

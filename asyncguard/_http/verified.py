@@ -43,7 +43,7 @@ async def verified(
             finally:
                 await end_unsent(request.scope, response.status)
             if response.differs_from(page) and not response.is_personal(request):
-                check.differences += check.hits
+                check.note_difference(check.hits[0])
     await check.judge()
 
 

@@ -174,7 +174,7 @@ class Lookups:
         return entry
 
     def _all_valid(self) -> list[Entry] | None:
-        """A short cut for a long list in which every key holds a small entry, with the same valid tags."""
+        """A fast path for a long list in which every key holds a small entry, with the same valid tags."""
         if len(self.keys) < 16 or len(self._tag_keys) > 1:
             return None
         [((tags, _), tag_keys)] = self._tag_keys.items()

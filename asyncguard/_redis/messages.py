@@ -7,14 +7,14 @@ import msgspec
 
 from asyncguard._core.clock import Clock
 from asyncguard._core.memory import Memory
-from asyncguard._core.tags import filter_tag
+from asyncguard._core.tags import DATA, filter_tag
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.names import Names
 from asyncguard._tokens import new_token
 
 _NAMES_PER_MESSAGE = 500
 # An addition to a filter does not settle, and only the token of a data tag says whether it does.
-_UNSETTLED = (filter_tag(""), "$")
+_UNSETTLED = (filter_tag(""), DATA)
 
 
 class _Message(msgspec.Struct, array_like=True):

@@ -109,7 +109,10 @@ class Check:
         if loaded != stored and (
             loaded is None or not same(policy.decode(hit.entry, key), policy.codec.decode(loaded, key))
         ):
-            self.differences.append(hit)
+            self.note_difference(hit)
+
+    def note_difference(self, hit: Hit) -> None:
+        self.differences.append(hit)
 
     async def judge(self) -> None:
         for hit in self.differences:

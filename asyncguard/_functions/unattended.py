@@ -20,7 +20,7 @@ from asyncguard._keys import KeyPlan
 from asyncguard._options import Duration, seconds
 
 
-class HotFunction(CachedFunction):
+class FunctionWithJobs(CachedFunction):
     METHODS: ClassVar[dict[str, bool]] = CachedFunction.METHODS | {"keep_warm": True, "refresh_from": True}
 
     def __init__(
@@ -156,7 +156,7 @@ class HotFunction(CachedFunction):
 class BlockingFunction(BlockingEntries):
     """A cached function and its methods, for callers that cannot await."""
 
-    _entries: HotFunction
+    _entries: FunctionWithJobs
 
     def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         """Load again now, store the value and return it. Takes the function's own arguments.
