@@ -124,14 +124,41 @@ def test_a_write_is_seen(site, read, write):
     assert site.shows(lambda: site.write(*write.split(";")), read)
 
 
-def test_a_write_on_the_drivers_connection(path):
-    site = Site(Cache(), engine := open_engine(path, "default"))
+@pytest.fixture
+def plain(path):
+    yield Site(Cache(), engine := open_engine(path, "default"))
+    engine.dispose()
 
+
+def test_a_constraint_that_replaces(plain):
+    plain.write("CREATE TABLE seats (id INTEGER PRIMARY KEY, place INT UNIQUE ON CONFLICT REPLACE)")
+    plain.write("INSERT INTO seats VALUES (1, 5)")
+    assert plain.shows(
+        lambda: plain.write("INSERT INTO seats VALUES (2, 5)"), "SELECT * FROM seats WHERE id = 1"
+    )
+
+
+def test_a_write_on_the_drivers_connection(plain):
     def rename():
-        with engine.begin() as connection:
+        with plain.engine.begin() as connection:
             connection.connection.driver_connection.execute("UPDATE users SET name = 'Ann' WHERE id = 1")
 
-    assert site.shows(rename, "SELECT name FROM users WHERE id = 1")
+    assert plain.shows(rename, "SELECT name FROM users WHERE id = 1")
+
+
+def test_a_long_value(plain):
+    read, write = f"SELECT id FROM users WHERE name = '{'x' * 300}'", f"UPDATE users SET name = '{'x' * 300}'"
+    assert plain.shows(lambda: plain.write(f"{write} WHERE id = 1"), read)
+
+
+def test_a_connection_that_was_taken_before_the_watch(path):
+    with (engine := open_engine(path, "default")).connect() as held:
+        site = Site(Cache(), engine)
+        site.read("SELECT name FROM users WHERE id = 2")
+        held.exec_driver_sql("UPDATE users SET name = 'Ann' WHERE id = 1")
+        held.commit()
+        site.read("SELECT name FROM users WHERE id = 2")
+        assert site.loads == 1  # Had it no triggers, the commit would have dropped everything.
     engine.dispose()
 
 
@@ -162,6 +189,25 @@ def test_an_index_that_another_program_drops(site, path):
     assert site.shows(change, "SELECT id FROM users WHERE team = 7")
 
 
+def test_a_view_that_another_program_replaces_before_a_second_writer_starts(path):
+    site = Site(cache := Cache(), engine := open_engine(path, "default"))
+    site.read("SELECT * FROM names")
+    outside(path, "DROP VIEW names; CREATE VIEW names AS SELECT id FROM posts")
+    writer = Site(cache, second := open_engine(path, "default"))
+    assert site.shows(lambda: writer.write("DELETE FROM posts"), "SELECT count(*) FROM names")
+    engine.dispose(), second.dispose()
+
+
+def test_a_held_connection_gets_its_triggers_back_after_a_migration(plain):
+    with plain.engine.connect() as held:
+        for sql in ("ALTER TABLE users ADD COLUMN age", "DELETE FROM posts", "DELETE FROM main.log"):
+            held.exec_driver_sql(sql)
+            held.commit()
+            loads = plain.loads
+            plain.read("SELECT name FROM users WHERE id = 2")
+    assert plain.loads == loads
+
+
 def test_a_change_of_the_schema_that_is_rolled_back(site):
     with site.engine.connect() as connection:
         connection.exec_driver_sql("ALTER TABLE users ADD COLUMN age")
@@ -184,6 +230,13 @@ def test_a_write_still_waits_for_the_lock(site, path):
     assert site.read("SELECT * FROM main.log") == [("after",)]
 
 
+def test_a_commit_that_has_not_written_runs_no_statement(plain):
+    statements = []
+    with plain.engine.begin() as connection:
+        connection.connection.driver_connection.set_trace_callback(statements.append)
+    assert statements == []
+
+
 def test_the_file_is_left_as_it_was(site, path):
     site.write("DELETE FROM posts")
     outside(path, "UPDATE users SET name = 'Ann' WHERE id = 1")
@@ -194,6 +247,17 @@ def test_a_database_in_memory():
     site = Site(Cache(), engine := create_engine("sqlite://", poolclass=StaticPool))
     site.write("CREATE TABLE t (id INTEGER PRIMARY KEY)")
     assert site.shows(lambda: site.write("INSERT INTO t VALUES (1)"), "SELECT * FROM t WHERE id = 1")
+    engine.dispose()
+
+
+def test_a_checkout_does_not_commit_the_transaction_of_a_shared_connection():
+    site = Site(Cache(), engine := create_engine("sqlite://", poolclass=StaticPool))
+    site.write("CREATE TABLE t (id INTEGER PRIMARY KEY)")
+    with engine.connect() as writer:
+        writer.exec_driver_sql("INSERT INTO t VALUES (1)")
+        with engine.connect():
+            writer.rollback()
+    assert site.uncached("SELECT * FROM t") == []
     engine.dispose()
 
 

@@ -86,7 +86,7 @@ def parse(text: str, dialect_name: str) -> Parsed | None:
     finally:
         _IS_PARSING.reset(entered)
     kinds = [token.token_type for token in tokens]
-    # It takes `(TABLE users)` for an alias, and drops arguments, such as the third of `date_trunc`.
+    # It drops arguments, such as the third of `date_trunc`. sqlglot 26 takes `(TABLE users)` for an alias.
     selects = len(list(tree.find_all(exp.Select)))
     if TokenType.TABLE in kinds or kinds.count(TokenType.SELECT) > selects:
         return None

@@ -1,5 +1,7 @@
 """Watching SQLite. Its triggers are temporary ones of each connection, so the file is not changed, and
 other programs can write to it as before. Their writes are not seen.
+
+Virtual, temporary and attached tables have no triggers. What has read one goes with any write.
 """
 
 import re
@@ -18,8 +20,6 @@ from asyncguard._sql.watch.written import EVERYTHING, Report
 _HEARD = "asyncguard.heard"  # by watch, as several caches may watch one engine
 _IS_DISARMED = "asyncguard.is_disarmed"
 _HAS_WRITTEN = "asyncguard.has_written"
-# Virtual, temporary and attached tables have none. What has read one goes with any write.
-_NO_TRIGGER = Report("no trigger", (), (), ())
 _OTHER_DATABASES = "SELECT name FROM pragma_database_list WHERE name <> 'main'"
 _TRIGGERS = "SELECT name FROM sqlite_temp_master WHERE type = 'trigger' AND name GLOB 'asyncguard *'"
 _STATE = """
@@ -87,8 +87,6 @@ class Sqlite:
         if reports and (self._replaces or _REPLACES.search(code_of(sql))):
             # REPLACE deletes rows and fires no trigger, unless a pragma changes how all triggers work.
             reports += [Report(table) for table in {report.table for report in reports}]
-        if sql and not reports and classify(sql).writes:
-            reports.append(_NO_TRIGGER)
         if not sql and connection.info.pop((_HAS_WRITTEN, self), False):
             reports += self._missed(connection)
         return [(None, report) for report in reports]
