@@ -4,6 +4,7 @@ The context alone would miss some: one that was begun in another context, and a 
 """
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from asyncguard._codec.libraries import library_names
@@ -15,6 +16,7 @@ Finder: TypeAlias = Callable[[Any], Transaction | None]
 
 FINDERS: dict[str, Finder] = {}  # by "package.Class". The hooks into SQLAlchemy add theirs.
 _MOST_TYPES = 1024
+_POOLS = frozenset({"asyncpg.Pool", "psycopg_pool.BasePool", "psycopg2.AbstractConnectionPool"})
 
 
 class _Finders(dict[type, Finder | None]):
@@ -44,7 +46,7 @@ def join_transactions(values: Iterable[object]) -> None:
     for value in values:
         if _FINDERS[cls := type(value)] is not None:
             _join(value)
-        elif cls.__dictoffset__ and _join_attributes(value):
+        elif cls.__dictoffset__ and (_join_attributes(value) or _has_a_pool(value)):
             JOINERS[cls] = _join_attributes  # A miss comes first, so hits need not search every object.
 
 
@@ -65,3 +67,13 @@ def _join_attributes(holder: object) -> Any:
     for value in held:
         _join(value)
     return bool(held)
+
+
+def _has_a_pool(holder: object) -> bool:
+    """The next of its class may be given a connection in the pool's place."""
+    return any(map(_is_pool, set(map(type, list(vars(holder).values())))))
+
+
+@lru_cache(maxsize=_MOST_TYPES)
+def _is_pool(cls: type) -> bool:
+    return not _POOLS.isdisjoint(library_names(cls))

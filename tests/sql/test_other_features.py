@@ -4,6 +4,7 @@ import asyncio
 import functools
 import sqlite3
 
+import asyncpg
 import httpx
 import pytest
 from sqlalchemy import create_engine, text
@@ -140,3 +141,21 @@ async def test_a_page_is_answered_from_memory_inside_a_session_until_that_writes
         session.execute(text("INSERT INTO users VALUES (1)"))
         assert "bypass" in await status()
     engine.dispose()
+
+
+async def test_a_repository_that_had_a_pool_may_next_have_a_connection(postgres):
+    class Repository:
+        def __init__(self, database):
+            self.database = database
+
+        @Cache().cached(key="role", ttl=60, ignore="self")
+        async def role(self):
+            return await self.database.fetchval("SELECT role FROM users")
+
+    name = postgres.new_database()
+    postgres.execute(name, "CREATE TABLE users (role text); INSERT INTO users VALUES ('guest')")
+    async with asyncpg.create_pool(postgres.url(name), min_size=1, max_size=1) as pool:
+        assert await Repository(pool).role() == "guest"
+        async with pool.acquire() as connection, connection.transaction():
+            await connection.execute("UPDATE users SET role = 'admin'")
+            assert await Repository(connection).role() == "admin"
