@@ -222,3 +222,22 @@ def test_a_wrong_option_fails_where_it_is_written(options, message):
     for configure in (Cache, Cache().configure):
         with pytest.raises((TypeError, ValueError), match=message):
             configure(**options)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("first", "shorter"), [("old", {"ttl": 0.05}), (None, {"ttl": 600, "null_ttl": 0.05})]
+)
+async def test_a_shorter_ttl_of_get_or_load_applies_to_the_copy_in_memory(cache, first, shorter, is_nested):
+    values = iter([first, "new"])
+
+    async def load():
+        return next(values)
+
+    async def get(**options):
+        call = lambda: cache.get_or_load("key", load, **options)  # noqa: E731
+        return await (cache.get_or_load(f"outer:{options}", call, ttl=600) if is_nested else call())
+
+    assert await get(ttl=600) == await get(ttl=100) == first
+    await asyncio.sleep(0.07)
+    assert await get(**shorter) == "new"

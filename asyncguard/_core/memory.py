@@ -174,6 +174,13 @@ class Memory:
         # Another thread may have replaced the copy in between.
         return (make, copy.entry) if make and self._copies.get(key) is copy else None
 
+    def peek(self, key: str, owner: Owner, terms: Terms) -> Entry | None:
+        """The entry that a hit would come from, valid or not. It counts no hit."""
+        copy = self._copies.get(key)
+        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
+            copy = self._copies.get(terms.aside(key))
+        return None if copy is None else copy.entry
+
     def add_shortcut(
         self, shortcut: Hashable, key: str, owner: Owner, terms: Terms, make: Callable[[], Any]
     ) -> None:

@@ -36,6 +36,7 @@ class GetOrLoad:
         self._policies: dict[LoadOptions, Policy] = {}
         self._loaders = lru_cache(maxsize=256, typed=True)(self._make_loader)
         self._learnt: set[object] = set()
+        self._lifetimes_differ = False  # between calls that share a policy, and so its copies in memory
 
     async def get(
         self,
@@ -133,7 +134,7 @@ class GetOrLoad:
         self._databases.join_before_a_hit(held_by(func))
         key = text_key(key) if engine.partition is None else engine.prefix() + text_key(key)
         # With tags, the read path checks that the entry carries them.
-        if tags:
+        if tags or (self._lifetimes_differ and self._is_too_old(loader, key)):
             return loader, key, None
         frame = FRAME.get()
         if (
@@ -144,6 +145,13 @@ class GetOrLoad:
         ):
             loader.count_memory_hit()
         return loader, key, make
+
+    def _is_too_old(self, loader: Loader, key: str) -> bool:
+        """Whether a call with a longer `ttl` has left a copy that this one must not take."""
+        if (entry := self._engine.memory.peek(key, loader.policy, loader.terms)) is None:
+            return False
+        trimmed = loader.lifetimes.trim(entry, None)
+        return trimmed is not entry and trimmed.renew_at <= self._engine.clock.now()
 
     def _describe(
         self, policy: Policy, func: Any, tags: str | Iterable[str], id: object
@@ -167,6 +175,8 @@ class GetOrLoad:
             )
             self._limits[shared.max_loads] = policy.limit
             self._engine.register(policy)
+        else:
+            self._lifetimes_differ = True
         return Loader(self._engine, self._databases, policy, options)
 
     def _learn(self, func: Callable[..., Any]) -> None:
