@@ -128,4 +128,5 @@ def _row(info: FilterInfo) -> list[str]:
 
 
 def _error_rate(info: FilterInfo) -> str:
-    return f"{100 * (info.error_rate or 0):.2g}%"
+    percent = 100 * (info.error_rate or 0)
+    return f"{percent:.2g}%" if percent >= 0.0001 else "<0.0001%"

@@ -7,10 +7,12 @@ import typer
 
 from asyncguard._cache import Cache
 from asyncguard._cli import entries, pages
+from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, Wait, with_cache
 from asyncguard._keys import text_key
 
 _ASIDE = re.compile(r"\S+ [0-9a-f]{24}")  # the key of a variant, as this command and Redis show it
+_WHY_MISSING = "It has not been asked for, has expired or was invalidated. A tenant's key needs --partition"
 
 
 def inspect(
@@ -45,8 +47,10 @@ def inspect(
             return pages.show(await pages.find(cache, address, most, wait), json)
         if page:
             raise Failure(f'{name} is not a URL or a path, such as "/products/42"')
-        has_prefix = name.startswith(f"{namespace}:")
-        advice = "Leave the namespace out of the key" if has_prefix else "Check --namespace and --partition"
+        if name.startswith(f"{namespace}:"):
+            advice = "Leave the namespace out of the key"
+        else:
+            advice = await advice_if_mistyped(cache) or _WHY_MISSING
         raise Failure(f"there is no entry {key} in the namespace {namespace}. {advice}")
 
     with_cache(work, redis, namespace, partition)

@@ -8,10 +8,9 @@ import typer
 
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
+from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, with_cache
 from asyncguard._cli.output import print_json, print_rows
-from asyncguard._core.store import Change
-from asyncguard._core.tags import EVERYTHING
 
 
 class Kind(enum.StrEnum):
@@ -43,23 +42,11 @@ def invalidate(
             raise Failure(str(error).replace("literal=True", "--literal")) from None
         if not is_delivered:
             raise Failure(f"the {kind} {name} was not invalidated. {await trouble(cache)}")
-        await _check_namespace(cache, namespace)
+        if advice := await advice_if_mistyped(cache):
+            raise Failure(f"nothing is stored in the namespace {namespace}, so nothing was dropped. {advice}")
 
     with_cache(work, redis, namespace, partition)
     if json:
         print_json({"invalidated": kind.value, "name": name, "namespace": namespace, "partition": partition})
     else:
         print_rows([[f"Invalidated the {kind} {name} in the namespace {namespace}."]])
-
-
-async def _check_namespace(cache: Cache, namespace: str) -> None:
-    """An empty namespace beside others that are in use was probably mistyped."""
-    if await cache._engine.tiers.store.knows([Change("tag", EVERYTHING)]):
-        return
-    async with cache._backend.survey() as server:
-        others = await server.namespaces()
-    if others and namespace not in others:
-        raise Failure(
-            f"nothing is stored in the namespace {namespace}, so nothing was dropped. "
-            f"Check --namespace: this Redis has {', '.join(others[:10])}"
-        )

@@ -1,6 +1,7 @@
 """The stored copies of a page. Their keys are digests, so they are found by the tag of their path."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from msgspec import msgpack
 from asyncguard._cache import Cache
 from asyncguard._cli import entries
 from asyncguard._cli.fleet import look_up
+from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import Failure
 from asyncguard._cli.output import counted, print_json, print_rows
 from asyncguard._codec import Undecodable
@@ -24,6 +26,7 @@ from asyncguard._keys.ids import path_forms
 _IN_EVERY_KEY = "http:"
 _PAGE_KEY = re.compile(r"http:[0-9a-f]{32}")
 _MOST_ASKED = 5000
+_MOST_DIFFERENCES = 5
 _BEGINNING = 2048  # of an entry. A page's own paths are among its first tags
 _HOST_FIRST = re.compile(r"(localhost|[\w-]+(\.[\w-]+)+|\[[\w:]+\])(:\d+)?/")
 
@@ -57,6 +60,7 @@ class Copies(NamedTuple):
     path: str
     shown: list[Copy]
     left_out: int
+    differences: dict[str, int]  # if some are left out
 
 
 def address_in(text: str) -> Address | None:
@@ -82,6 +86,7 @@ def as_copy(info: EntryInfo) -> Copy | None:
 async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies:
     paths, copies = address.paths, list[Copy]()
     keys = await _keys(cache, paths)
+    known: dict[str, Asked] = {}
     if len(keys) > most:
         known = await _requests(cache, map(_page_key, keys[:_MOST_ASKED]), wait)
         keys.sort(key=lambda key: address.distance_to(known.get(_page_key(key))))
@@ -90,14 +95,31 @@ async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies
         if copy is not None and _is_own(copy.info.paths[0], paths):
             copies.append(copy)
     if not copies:
+        advice = await advice_if_mistyped(cache) or (
+            "It has not been asked for, has expired or cannot be stored: `asyncguard stats` and the"
+            " response's Cache-Status header say why requests go past the cache"
+        )
         raise Failure(
             f"no copy of {address.path} is stored in the namespace {cache._engine.options.namespace}."
-            " It was dropped, or never stored: `asyncguard stats` and the response's Cache-Status header"
-            " say why requests go past the cache"
+            f" {advice}"
         )
     copies = await with_requests(cache, copies, wait)
     copies.sort(key=lambda copy: (address.distance_to(copy.asked), copy.info.age))
-    return Copies(address.path, copies, len(keys))
+    return Copies(address.path, copies, len(keys), _differences(known.values()))
+
+
+def _differences(requests: Iterable[Asked]) -> dict[str, int]:
+    """The parts of these requests that have the most values, and how many each has."""
+    values: defaultdict[str, set[str]] = defaultdict(set)
+    for asked in requests:
+        values["host"].add(asked.host)
+        for pair in filter(None, asked.query.split("&")):
+            name, has_value, _ = pair.partition("=")
+            values[f"query:{name}" if has_value else "query"].add(pair)
+        for header in asked.headers:
+            values[f"header:{header.partition(':')[0]}"].add(header)
+    counts = Counter({name: len(each) for name, each in sorted(values.items()) if len(each) > 1})
+    return dict(counts.most_common(_MOST_DIFFERENCES))
 
 
 async def with_requests(cache: Cache, copies: list[Copy], wait: float) -> list[Copy]:
@@ -121,11 +143,18 @@ def _page_key(key: str) -> str:
 def show(copies: Copies, json: bool) -> None:
     if json:
         print_json(
-            {"path": copies.path, "copies": list(map(_document, copies.shown)), "left_out": copies.left_out}
+            {
+                "path": copies.path,
+                "copies": list(map(_document, copies.shown)),
+                "left_out": copies.left_out,
+                "differences": copies.differences,
+            }
         )
         return
     more = f" Raise --most to see {copies.left_out:,} more." if copies.left_out else ""
     print_rows([[f"{counted(len(copies.shown), 'copy', 'copies')} of {copies.path}.{more}"]])
+    if parts := [f"{name} ({count:,} values)" for name, count in copies.differences.items()]:
+        print_rows([[f"They differ in {', '.join(parts)}."]])
     for copy in copies.shown:
         print_rows([[""], *_rows(copy)])
 

@@ -10,6 +10,7 @@ import typer
 
 from asyncguard._cache import Cache
 from asyncguard._cli.fleet import Fleet
+from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, Wait, with_cache
 from asyncguard._cli.output import counted, print_json, print_rows, size
 from asyncguard._core.stats import LoaderStats, Stats
@@ -58,7 +59,8 @@ async def _ask(cache: Cache, over: float | None, wait: float) -> Fleet:
         advice = (
             f"{counted(fleet.silent, 'listener')} did not answer: {_WHY_SILENT}"
             if fleet.silent
-            else "Check --namespace and the database's number. A process listens once it has used the cache"
+            else await advice_if_mistyped(cache)
+            or "Check --namespace and the database's number. A process listens once it has used the cache"
         )
         raise Failure(f"no process of the namespace {cache._engine.options.namespace} answered. {advice}")
     return fleet
@@ -102,6 +104,7 @@ class _Table:
         print_rows(
             [
                 ["invalidations", self._reasons(stats.invalidations) or "none"],
+                *([["changed tables", tables]] if (tables := self._reasons(stats.changed_tables)) else []),
                 [
                     "memory",
                     f"{counted(stats.memory_entries, 'entry', 'entries')}, {size(stats.memory_bytes)}",

@@ -23,9 +23,10 @@ _SECRET = "_secret_value"  # pydantic's secrets are stored with this name, so no
 _EXTRA = "__pydantic_extra__"
 _STANDARD: dict[Tag, Shape] = dict(STANDARD.values())
 # A datetime cannot be built around a `Record`.
-_ZONES: dict[str, Callable[..., timezone]] = {
+_PLAIN_FORMS: dict[str, Callable[..., timezone | str]] = {
     "TzInfo": lambda seconds: timezone(timedelta(seconds=seconds)),
     "FixedOffset": timezone,
+    "quoted_name": lambda text, _quote: text,  # the keys of `row._asdict()`
 }
 
 
@@ -80,7 +81,7 @@ def outline(payload: bytes, known: Mapping[str, Layout]) -> tuple[Any, set[str]]
     def find(tag: Tag) -> Shape:
         if isinstance(tag, int):
             name = libraries.value_type_name(tag)
-            return Shape(tuple, _ZONES.get(name or "") or (lambda *parts: Record(name, list(parts))))
+            return Shape(tuple, _PLAIN_FORMS.get(name or "") or (lambda *parts: Record(name, list(parts))))
         if (layout := known.get(tag.hex())) is None:
             unknown.add(tag.hex())
         return Shape(tuple, partial(_record, layout))

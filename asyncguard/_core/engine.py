@@ -41,6 +41,7 @@ class Engine:
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
         self._invalidations: Counter[str] = Counter()
+        self._changed_tables: Counter[str] = Counter()
         self._times_opened = 0
 
     def use(self, options: CacheOptions, memory: Memory, store: Store, clock: Clock) -> None:
@@ -59,6 +60,7 @@ class Engine:
             clock,
             self._warm_keys,
             self._invalidations,
+            self._changed_tables,
             Waves(options.settle),
             Alarms(),
             self.tracing,
@@ -137,10 +139,12 @@ class Engine:
             queued=health.queued,
             memory_entries=len(self.memory),
             memory_bytes=self.memory.weight,
+            changed_tables=self._changed_tables,
         )
 
     def reset_policies(self) -> None:
         self._invalidations.clear()
+        self._changed_tables.clear()
         for policy in self._living_policies():
             policy.reset()
 

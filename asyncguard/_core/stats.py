@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
 
 LOAD_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
@@ -99,6 +99,7 @@ class Stats:
         queued: Invalidations and filter additions that wait for Redis now.
         memory_entries: The entries in the memory tier now.
         memory_bytes: Their size.
+        changed_tables: How often this process has invalidated a watched table or rows of it, by its name.
     """
 
     loaders: Mapping[str, LoaderStats]
@@ -108,10 +109,12 @@ class Stats:
     queued: int
     memory_entries: int
     memory_bytes: int
+    changed_tables: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "loaders", FrozenDict(self.loaders))
         object.__setattr__(self, "invalidations", FrozenDict(self.invalidations))
+        object.__setattr__(self, "changed_tables", FrozenDict(self.changed_tables))
 
 
 class Source(enum.Enum):

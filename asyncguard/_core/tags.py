@@ -82,6 +82,11 @@ def table_of(tag: str) -> str:
     return {"": "the schema", "*": "any table"}.get(name := tag[1:].partition(":")[0]) or unquote(name)
 
 
+def named_tables(tags: Iterable[str]) -> set[str]:
+    """Without the schema and "any table"."""
+    return set(map(table_of, {whole_table(tag) for tag in tags if is_data(tag)} - {"$", "$*"}))
+
+
 def is_family(tag: str) -> bool:
     return tag[:1] == "~"
 

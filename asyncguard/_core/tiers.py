@@ -21,7 +21,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
 from asyncguard._core.stats import MEMORY, RIVAL, STORE, Cause
 from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
-from asyncguard._core.tags import filter_tag, is_data
+from asyncguard._core.tags import filter_tag, is_data, named_tables
 from asyncguard._core.together import together
 from asyncguard._core.tracing import Tracing
 from asyncguard._core.transactions import TRANSACTIONS
@@ -40,6 +40,7 @@ class Tiers(Struct, frozen=True, eq=False):
     clock: Clock
     warm_keys: Collection[str]  # that this process keeps warm
     invalidations: Counter[str]  # that it has made, by kind
+    changed_tables: Counter[str]
     waves: Waves
     alarms: Alarms
     tracing: Tracing
@@ -174,6 +175,8 @@ class Tiers(Struct, frozen=True, eq=False):
                 settles_at = now + self.options.settle if settle is None else settle and now + settle
                 self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
                 self.invalidations["key" if kind == "key" else "table" if is_data(name) else "tag"] += 1
+        if tags := [change.name for change in changes if change.kind == "tag"]:
+            self.changed_tables.update(named_tables(tags))
         try:
             return not changes or await self.store.send(changes)
         finally:

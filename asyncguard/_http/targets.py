@@ -136,7 +136,7 @@ class Targets:
             if not security.admits_guests and not section.is_excluded:
                 logger.warning(
                     "the page %s is not cached, as a hit would skip its security dependency. Use"
-                    " @cache.cached on what it loads",
+                    " @cache.cached on what it loads or, if guests may see it, a Rule for its path",
                     leaf.path,
                 )
 

@@ -159,7 +159,7 @@ def test_an_unreachable_server_is_one_line(command, arguments):
 
 
 def test_mistakes_are_one_line(command, monkeypatch):
-    assert "--namespace" in command("inspect", "nothing", status=1)
+    assert "has not been asked for" in command("inspect", "nothing", status=1)
     assert "Leave the namespace out" in command("inspect", "asyncguard:k", status=1)
     assert 'begins with "/"' in command("invalidate", "path", "products", status=1)
     assert "--help" in command("invalidate", "everything", "now", status=2)
@@ -172,6 +172,9 @@ def test_an_invalidation_that_can_drop_nothing_fails(command, on_redis, redis):
     on_redis(namespace="shop").sync.get_or_load("user:1", lambda: 1, ttl=60)
     for _ in range(2):
         assert "has shop" in command("invalidate", "key", "user:1", "--namespace", "shpo", status=1)
+    for arguments in (["inspect", "user:1"], ["inspect", "/users/1"], ["stats"]):
+        assert "has shop" in command(*arguments, "--namespace", "shpo", status=1)
+    assert "--namespace" not in command("inspect", "user:2", "--namespace", "shop", status=1)
     assert "--literal" in command("invalidate", "key", "user:*", "--namespace", "shop", status=1)
     command("invalidate", "key", "user:*", "--namespace", "shop", "--literal")
     assert redis.client.exists("shop:user:1")
@@ -255,3 +258,8 @@ def test_a_filter_that_is_mistyped_or_not_whole_is_said_to_be(command, redis):
     assert "It has users" in command("filters", "add", "usres", "1", status=1)
     assert not redis.client.keys("*usres*")
     assert "an id" in command("filters", "add", "users", status=2)
+
+
+def test_a_nearly_empty_filter_has_a_readable_error_rate(command, on_redis):
+    on_redis().bloom("ids", capacity=100_000).sync.rebuild([1, 2])
+    assert "<0.0001%" in command("filters")

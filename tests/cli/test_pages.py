@@ -136,3 +136,13 @@ def test_a_key_that_looks_like_a_url_is_a_key_first(command, on_redis, get, redi
     assert command("inspect", url, "--json")["value"] == "fetched"
     assert "x-odd: \\x1b[2J" in command("inspect", url, "--page")
     assert "not a URL" in command("inspect", "user:1", "--page", status=1)
+
+
+def test_many_copies_are_summed_up_by_what_they_differ_in(command, on_redis, get):
+    app = site(on_redis())
+    for n in range(6):
+        get(app, f"http://a.test/list?size=9&_={n}&{n % 3}", accept_language=["en", "de"][n % 2])
+    found = command("inspect", "/list", "--json", "--most", "1", "--wait", "30")
+    assert found["differences"] == {"query:_": 6, "query": 3, "header:accept-language": 2}
+    assert "They differ in query:_ (6 values), " in command("inspect", "/list", "--most", "1", "--wait", "30")
+    assert "differ" not in command("inspect", "/list")

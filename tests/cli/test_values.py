@@ -92,6 +92,11 @@ def test_a_record_shows_its_fields(command, redis, value, shown):
     assert value_in(command("inspect", "k")).endswith(shown)
 
 
+def test_a_column_name_is_shown_as_text(command, redis):
+    store(redis.url, {Column("id").name: 1})
+    assert value_in(command("inspect", "k")) == "{'id': 1}"
+
+
 def test_names_come_from_a_running_process_and_secrets_stay_hidden_without_one(script, redis):
     def inspect(*options):
         arguments = ["asyncguard", "inspect", "k", *options]
@@ -168,4 +173,6 @@ def test_watched_tables_and_rows_are_named(command, on_redis, tmp_path):
     run("DELETE FROM posts")
     info = command("inspect", "post", "--json")
     assert info["depends_on"] == info["changed"] == ["rows of the table posts by id"]
+    assert cache.stats().changed_tables == {"posts": 2}
+    assert "changed tables  posts 2" in command("stats", "--wait", "30")
     engine.dispose()
