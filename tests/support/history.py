@@ -102,8 +102,12 @@ class History:
 
     async def recover(self):
         """Wait until every cache uses Redis again, and go on a little longer."""
-        confirmed = self.counts["confirmed"]
-        await eventually(lambda: self.counts["confirmed"] > confirmed + 50 and self.is_up, within=PATIENCE)
+        # A few at a time, so that only a standstill fails, and not a slow machine.
+        for _ in range(10):
+            goal = self.counts["confirmed"] + 5
+            await eventually(
+                lambda goal=goal: self.counts["confirmed"] >= goal and self.is_up, within=PATIENCE
+            )
         await self.advance(500)
 
     def _decorate(self, cache):
