@@ -17,7 +17,7 @@ Look up the others as you meet them:
 
     a cache and its functions   engine.py, policy.py, jobs.py, partition.py, transactions.py
     entries                     entry.py, lifetimes.py, waves.py, tags.py, variants.py, patterns.py
-    tiers                       tiers.py, memory.py, history.py, null_store.py, clock.py
+    tiers                       tiers.py, memory.py, copies.py, history.py, null_store.py, clock.py
     waits and limits            waiting.py, patience.py, delays.py, limits.py, holder.py
     what a user is told         stats.py, counters.py, tracing.py, inspection.py, tag_words.py,
                                 refusals.py, voids.py

@@ -4,31 +4,29 @@ import math
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from itertools import repeat
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from asyncguard._codec import Undecodable, copier, footprint
+from asyncguard._core.copies import Copies, Copy, Owner
 from asyncguard._core.entry import Entry
 from asyncguard._core.history import History
 from asyncguard._core.stats import Cause
 from asyncguard._core.tags import is_family, key_tag
-from asyncguard._core.variants import Rivalry, Terms
+from asyncguard._core.variants import Terms
 
 # What a copy costs beyond its payload, key and tags: two objects, their floats and two table slots.
 _OVERHEAD = 850
 _TAG_OVERHEAD = 80
-_SHORTCUT_OVERHEAD = 100  # a table slot
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
 _MOST_OUTDATED = 20_000
 _give_none = repeat(None).__next__
-_PROBATION, _PROTECTED, _ABSENT = range(3)
 
 # The source of a test that a copy which was found by its shortcut may be served: the case in which `hit`
 # would change nothing. It reads this module's clock, which a test may have replaced.
@@ -38,86 +36,18 @@ IS_A_HIT = (
 )
 
 
-class Owner(Protocol):
-    """The function or rule for which a copy was made."""
-
-    @property
-    def copy(self) -> bool: ...
-
-    @property
-    def tags(self) -> tuple[str, ...]: ...
-
-    @property
-    def rivalry(self) -> Rivalry: ...
-
-    @property
-    def shortcuts(self) -> "Shortcuts": ...
-
-    def decode(self, entry: Entry, key: str) -> Any: ...
-
-
-class Copy(Struct, eq=False):
-    """The garbage collector passes over a struct that holds no container. So a copy only names its owner
-    and its queue, and costs the collector nothing until it has a `make`.
-    """
-
-    entry: Entry
-    owner: Rivalry  # each owner has its own, which is no container
-    offset: float  # turns one of the entry's times into a monotonic one
-    hit_until: float  # monotonic, like the next
-    confirmed_until: float  # how long it is trusted, whenever it expires
-    checked: int  # the tick at which its tags were last known to be valid
-    epoch: object  # None if it is built on other keys: then any invalidation makes it check its tags
-    weight: int
-    queue: int = _PROBATION
-    hits: int = 0  # since its last review. Once it has a `make`, it only matters whether there were any
-    rest_until: float = 0.0  # on the entry's clock: served until then with no reload
-    make: Callable[[], Any] | None = None  # gives the value as the next caller should have it
-    shortcut: "tuple[Shortcuts, Hashable] | None" = None  # where else it can be found
-
-    @property
-    def trusted_until(self) -> float:
-        if self.entry.warm:
-            return self.confirmed_until
-        return min(self.confirmed_until, self.entry.kept_until + self.offset)
-
-    def use(self, key: str, owner: Owner) -> Any:
-        """Give the value, fresh or not, as a caller of `owner` should have it."""
-        value = self.make() if self.owner is owner.rivalry and self.make else owner.decode(self.entry, key)
-        self.hits += 1
-        return value
-
-
-# One function's hot copies by their arguments, so that a hit need not build its key.
-Shortcuts = dict[Hashable, Copy]
-
-
-class _Queue(OrderedDict[str, Copy]):
-    __slots__ = ("weight",)
-
-    def __init__(self) -> None:
-        self.weight = 0
-
-
 class Memory:
-    """A new copy is on probation, and is protected once it is hit or comes back (as in S3-FIFO).
-
-    Probation is emptied first, and absent rows before that, so neither a scan nor a flood of
-    missing ids pushes out what is hot.
-    """
+    """Says whether a copy may be served. copies.py holds them, and makes room."""
 
     def __init__(self, budget: int, trust: float, history: History | None = None) -> None:
         """`trust` is how many seconds a copy may be served before the store must confirm it."""
         self.is_on = budget > 0 and trust > 0
         self.history = history or History()
         self.lendable = budget // 4
-        self._budget = self._whole_budget = budget
+        self._whole_budget = budget
         self._trust = trust
-        self._copies: dict[str, Copy] = {}
-        self._queues = _Queue(), _Queue(), _Queue()
-        self._unreviewed = 0  # how many of the oldest copies on probation may have been hit
-        self._dismissed: set[int] = set()  # from probation, lately
-        self._dismissed_earlier: set[int] = set()
+        self._held = Copies(budget)
+        self._copies: Mapping[str, Copy] = self._held.by_key
         self._outdated: OrderedDict[int, None] = OrderedDict()  # by hash: keys that were invalidated lately
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
@@ -125,8 +55,7 @@ class Memory:
 
     @property
     def weight(self) -> int:
-        probation, protected, absent = self._queues
-        return probation.weight + protected.weight + absent.weight
+        return self._held.weight
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -192,14 +121,14 @@ class Memory:
             return
         if copy.owner is not owner.rivalry or not terms.suits(copy.entry):
             return
-        if (size := _size(shortcut)) > self._budget // 8:  # To keep a long text would evict all the rest.
+        if (
+            size := _size(shortcut)
+        ) > self._held.budget // 8:  # To keep a long text would evict all the rest.
             return
         with self._lock:
             # Since the hit, another thread may have dropped the copy, and nothing would drop its shortcut.
             if self._copies.get(key) is copy and copy.shortcut is None:
-                copy.shortcut = owner.shortcuts, shortcut
-                owner.shortcuts[shortcut] = copy
-                self._add_weight(copy, _SHORTCUT_OVERHEAD + sys.getsizeof(copy.shortcut) + size)
+                self._held.add_shortcut(copy, owner.shortcuts, shortcut, size)
 
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""
@@ -245,11 +174,10 @@ class Memory:
         if not owner.copy:  # before the lock is taken, as weighing a value may run its code
             rows = _weighed(rows)
         history, start, rivalry, tags = self.history, monotonic(), owner.rivalry, owner.tags
-        offset, until, added = start - now, start + self._trust, 0
+        offset, until, new = start - now, start + self._trust, []
         if confirmed_until < until:
             until = confirmed_until
         with self._lock:
-            copies, queues, budget = self._copies, self._queues, self._budget
             for key, entry, value in rows:
                 # We read v1 from the store; B invalidates, and its message overtakes our reply.
                 if history.latest > since and history.changed(key, entry.tags, since):
@@ -263,18 +191,12 @@ class Memory:
                 else:
                     _note_own_tags(copy)
                 if payload is None:
-                    copy.make, copy.queue = _give_none, _ABSENT
+                    copy.make = _give_none
                 elif not owner.copy:
                     copy.make, size = value
                     copy.weight += size
-                if key in copies or self._dismissed:
-                    self._take_over(key, copy)
-                if copy.weight <= budget:
-                    queue = queues[copy.queue]
-                    copies[key] = queue[key] = copy
-                    queue.weight += copy.weight
-                    added += 1
-            self._evict(added)
+                new.append((key, copy))
+            self._held.add_all(new)
 
     def copy_of(self, key: str, entry: Entry, owner: Owner) -> Copy | None:
         """The copy that was made of this very entry, however long ago."""
@@ -288,7 +210,7 @@ class Memory:
         with self._lock:
             if self._copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
                 copy.checked, copy.epoch = since, copy.epoch and self._epoch
-                self._count_hit(copy)
+                self._held.count_hit(copy)
                 start = monotonic()
                 copy.offset, copy.confirmed_until = start - now, start + self._trust
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
@@ -304,12 +226,11 @@ class Memory:
     def lend(self, weight: int) -> None:
         """Leave this much of the budget, up to `lendable`, to what is kept beside the copies."""
         with self._lock:
-            self._budget = self._whole_budget - min(weight, self.lendable)
-            self._evict(0)
+            self._held.resize(self._whole_budget - min(weight, self.lendable))
 
     def drop(self, key: str) -> None:
         with self._lock:
-            self._remove(key)
+            self._held.remove(key)
 
     def invalidate(self, name: str, settles_at: float, *, is_tag: bool) -> None:
         with self._lock:
@@ -331,7 +252,7 @@ class Memory:
         with self._lock:
             changed = self.history.changed(key, entry.tags, since)
             self._record(key_tag(key), voids_before=voids_before)
-            self._remove(key)
+            self._held.remove(key)
             if not changed:
                 self.admit(key, entry, owner, value, self.history.latest, now)
 
@@ -343,11 +264,7 @@ class Memory:
     def clear(self) -> None:
         with self._lock:
             self.history.distrust_the_past()
-            for copy in self._copies.values():
-                if copy.shortcut:
-                    _drop_shortcut(copy)
-            self._copies = {}
-            self._queues = _Queue(), _Queue(), _Queue()
+            self._held.clear()
 
     def _record(
         self, tag: str, settles_at: float = 0, *, voids_before: int | None = None, changes: bool = True
@@ -368,14 +285,9 @@ class Memory:
             copy.checked, copy.epoch = self.history.latest, copy.epoch and self._epoch
             return True
 
-    def _count_hit(self, copy: Copy) -> None:
-        copy.hits += 1
-        if copy.queue == _PROBATION:
-            self._unreviewed = len(self._queues[_PROBATION])
-
     def _prepare(self, key: str, copy: Copy, owner: Owner) -> Callable[[], Any] | None:
         """Count a hit, and give a function that returns the value."""
-        self._count_hit(copy)
+        self._held.count_hit(copy)
         if copy.make is not None:
             return copy.make
         try:
@@ -387,99 +299,20 @@ class Memory:
             return repeat(value).__next__
         make = copier(value)
         extra = footprint(value) if make else 0
-        if make is None or extra > self._budget // 8:
+        if make is None or extra > self._held.budget // 8:
             copy.make = partial(owner.decode, copy.entry, key)
             return repeat(value).__next__
         with self._lock:
             if self._copies.get(key) is copy and copy.make is None:
                 copy.make = make
-                self._add_weight(copy, extra)
+                self._held.add_weight(copy, extra)
         return make
 
-    def _add_weight(self, copy: Copy, extra: int) -> None:
-        copy.weight += extra
-        self._queues[copy.queue].weight += extra
-        self._evict(1)
-
-    def _take_over(self, key: str, copy: Copy) -> None:
-        """Remove the key's former copy. The new one is protected if that was in use, or left lately."""
-        if key in self._copies and (former := self._remove(key)) is not None:
-            is_wanted = former.hits > 0 or former.queue == _PROTECTED
-        else:
-            is_wanted = (code := hash(key)) in self._dismissed or code in self._dismissed_earlier
-        if is_wanted and copy.queue == _PROBATION:
-            copy.queue = _PROTECTED
-
-    def _dismiss(self, key: str) -> None:
-        if len(self._dismissed) > len(self._copies) // 2:
-            self._dismissed, self._dismissed_earlier = set(), self._dismissed
-        self._dismissed.add(hash(key))
-
-    def _remove(self, key: str) -> Copy | None:
-        copy = self._copies.pop(key, None)
-        if copy is not None:
-            queue = self._queues[copy.queue]
-            del queue[key]
-            queue.weight -= copy.weight
-            if copy.shortcut:
-                _drop_shortcut(copy)
-        return copy
-
     def _remove_outdated(self, key: str) -> None:
-        self._remove(key)
+        self._held.remove(key)
         self._outdated[hash(key)] = None
         if len(self._outdated) > _MOST_OUTDATED:
             self._outdated.popitem(last=False)
-
-    def _evict(self, added: int) -> None:
-        """Make room. The oldest copy of a queue goes, or has another round if it has been hit."""
-        (probation, protected, absent), budget = self._queues, self._budget
-        if self._unreviewed and probation.weight > budget // 5 and self.weight <= budget:
-            self._review(added)
-        while probation.weight + protected.weight + absent.weight > budget:
-            queue = (
-                absent
-                if absent.weight > budget // 10
-                else probation
-                if probation.weight > budget // 5
-                else protected
-            )
-            key, copy = queue.popitem(False)
-            queue.weight -= copy.weight
-            if copy.hits:
-                self._spare(key, copy)
-                continue
-            del self._copies[key]
-            if copy.shortcut:
-                _drop_shortcut(copy)
-            if queue is probation:
-                self._dismiss(key)
-
-    def _review(self, count: int) -> None:
-        """Review probation before memory is full too, or all that was ever hit would be protected at once."""
-        probation = self._queues[_PROBATION]
-        self._unreviewed = max(0, self._unreviewed - count)
-        while count and probation.weight > self._budget // 5:
-            count -= 1
-            if (copy := self._copies[key := next(iter(probation))]).hits:
-                del probation[key]
-                probation.weight -= copy.weight
-                self._spare(key, copy)
-            else:
-                probation.move_to_end(key)
-
-    def _spare(self, key: str, copy: Copy) -> None:
-        copy.hits, copy.queue = 0, _ABSENT if copy.queue == _ABSENT else _PROTECTED
-        queue = self._queues[copy.queue]
-        queue[key] = copy
-        queue.weight += copy.weight
-
-
-def _drop_shortcut(copy: Copy) -> None:
-    assert copy.shortcut is not None
-    (shortcuts, shortcut), copy.shortcut = copy.shortcut, None
-    if shortcuts.get(shortcut) is copy:  # A call may have a copy under its key, and another aside.
-        shortcuts.pop(shortcut, None)
 
 
 def _size(shortcut: object) -> int:

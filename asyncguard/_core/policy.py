@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from asyncguard._codec import BUILT_IN, Codec, decode_all
+from asyncguard._core.copies import Shortcuts
 from asyncguard._core.counters import Counters
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits import FunctionLimit
-from asyncguard._core.memory import Shortcuts
 from asyncguard._core.refusals import Refusals
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Change, Member

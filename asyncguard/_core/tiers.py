@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from asyncguard._codec import Undecodable
 from asyncguard._core.alarms import Alarms
 from asyncguard._core.clock import Clock
+from asyncguard._core.copies import Copy
 from asyncguard._core.delays import Delays
 from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST
-from asyncguard._core.memory import Copy, Memory
+from asyncguard._core.memory import Memory
 from asyncguard._core.patterns import OddNames
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
