@@ -1,9 +1,11 @@
 """One process's cache, and the ways in which a query is read through it."""
 
 import asyncio
+from functools import wraps
 from random import Random
 
 from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from asyncguard import Cache, CacheMiddleware, Rule
@@ -28,6 +30,21 @@ def engine_for(url):
     return engine
 
 
+def _again_after_a_conflict(load):
+    """A query that locks rows may lose to a writer: by a serialization failure, or in a deadlock."""
+
+    @wraps(load)
+    async def load_until_done(*args, **kwargs):
+        while True:
+            try:
+                return await load(*args, **kwargs)
+            except DBAPIError as error:
+                if getattr(error.orig, "sqlstate", None) not in ("40001", "40P01"):
+                    raise
+
+    return load_until_done
+
+
 class Site:
     def __init__(self, redis_url, database_url, **options):
         self.cache = cache = Cache(redis_url, redis_timeout=10, memory_ttl=_LONG, **options)
@@ -49,6 +66,7 @@ class Site:
             return await self._linger(await asyncio.create_task(call(query, id)))
 
         @cache.cached(key="snapshot:{query}:{id}", ttl=_LONG)
+        @_again_after_a_conflict
         async def snapshot(query: int, id: int) -> str:
             async with AsyncSession(self.engine) as session:
                 if self.engine.dialect.name == "sqlite":
@@ -87,6 +105,7 @@ class Site:
         await self.engine.dispose()
         await self._unwatched.dispose()
 
+    @_again_after_a_conflict
     async def _load(self, query, id):
         async with AsyncSession(self.engine) as session:
             value = await self._run(session, query, id)
