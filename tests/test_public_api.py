@@ -127,7 +127,9 @@ def test_help_shows_every_option_with_its_default(thing, options):
     page = pydoc.render_doc(thing, renderer=pydoc.plaintext)
     for parameter in parameters.values():
         assert parameter.kind is not parameter.VAR_KEYWORD
-        assert str(parameter) in page
+        # From Python 3.14, a type is shown as it was written.
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        assert re.search(rf"\b{parameter.name}: [^=]+{re.escape(default)}", page)
 
 
 @pytest.mark.parametrize(("record", "keywords"), [(CacheOptions, CacheKeywords), (LoadOptions, LoadKeywords)])
