@@ -19,12 +19,12 @@ from starlette.authentication import AuthCredentials, BaseUser, UnauthenticatedU
 from starlette.types import Scope
 
 from asyncguard._http.identity import session_state, unkeyed_credential, user_id
-from asyncguard._http.rules.fields import Header, Headers, decoded, field, without
+from asyncguard._http.rules.fields import Header, Headers, decoded, without
 from asyncguard._http.rules.freshness import Freshness
 from asyncguard._http.rules.sharing import CONDITIONS, IMPERSONAL
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.rules.tracing import Marks, ids_in_state, split_off_tracing
-from asyncguard._http.rules.variants import selector
+from asyncguard._http.rules.variants import selector, varying_on
 from asyncguard._http.section import Section
 from asyncguard._http.state import (
     LITESTAR,
@@ -149,7 +149,7 @@ class SharedRequest:
         answer = stored
         if getattr(self.scope.get("session"), "accessed", False) and self._session is not None:
             # Session middleware further out says this for a miss, and would not for a hit.
-            stored = replace(stored, headers=_varying_on_cookie(stored.headers))
+            stored = replace(stored, headers=tuple(varying_on(stored.headers, [b"cookie"])))
             answer = stored if "session" in self._changes else answer
         return stored, replace(answer, headers=(*answer.headers, *own)) if own else answer
 
@@ -211,11 +211,3 @@ def _report_state(rule: str, name: str) -> None:
         rule,
         name,
     )
-
-
-def _varying_on_cookie(headers: Headers) -> tuple[Header, ...]:
-    vary = field(headers, b"vary")
-    if vary is not None and b"cookie" in vary.lower():
-        return tuple(headers)
-    others = [header for header in headers if header[0] != b"vary"]
-    return (*others, (b"vary", b"Cookie" if vary is None else vary + b", Cookie"))

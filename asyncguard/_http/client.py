@@ -8,7 +8,8 @@ from time import monotonic, time
 
 from starlette.types import Message, Scope, Send
 
-from asyncguard._http.delivery import BODY, START, Delivery
+from asyncguard._http.delivery import Delivery
+from asyncguard._http.messages import BODY, START
 from asyncguard._http.rules.conditions import Excerpt, excerpt
 from asyncguard._http.rules.fields import Header, Headers, content_length, without
 from asyncguard._http.rules.stored import Stored, cache_tags, tag_header

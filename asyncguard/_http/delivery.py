@@ -11,6 +11,7 @@ from starlette.types import Scope, Send
 
 from asyncguard._http.browsers import BrowserLifetime
 from asyncguard._http.gzip_copies import copies_beside
+from asyncguard._http.messages import BODY, START
 from asyncguard._http.nesting import FILLING
 from asyncguard._http.outer_gzip import OuterGzip, find_outer_gzip, would_compress, would_show_itself
 from asyncguard._http.rule import Rule
@@ -27,8 +28,6 @@ from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, tag_header
 from asyncguard._http.rules.variants import varying_on
 from asyncguard._http.site import Site
-
-START, BODY = "http.response.start", "http.response.body"
 
 
 @dataclass(slots=True)

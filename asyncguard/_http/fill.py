@@ -21,12 +21,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.client import Client, NobodyListens
-from asyncguard._http.delivery import BODY, START
 from asyncguard._http.draft import Draft
 from asyncguard._http.failures import EVERYONE, RELOAD, Asker
 from asyncguard._http.hooks import end_unsent
 from asyncguard._http.line import Line
 from asyncguard._http.load import PageLoad
+from asyncguard._http.messages import BODY, START
 from asyncguard._http.nesting import FILLING, Filling
 from asyncguard._http.overload import is_overload, reports_overload
 from asyncguard._http.retry import GoOn, Retry

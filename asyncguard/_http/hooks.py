@@ -6,7 +6,7 @@ outside every middleware, so for such a call they have run too early, or on anot
 
 from starlette.types import Scope
 
-from asyncguard._http.delivery import BODY, START
+from asyncguard._http.messages import BODY, START
 
 
 async def end_unsent(scope: Scope, status: int) -> None:

@@ -15,8 +15,8 @@ from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import Found
 from asyncguard._core.slots import Slot
 from asyncguard._core.stats import FILTER
-from asyncguard._http.delivery import START
 from asyncguard._http.failures import Asker
+from asyncguard._http.messages import START, rereadable
 from asyncguard._http.overload import is_overload, reports_overload
 from asyncguard._http.rules.freshness import FAILED, MISSING, Freshness, is_passing
 from asyncguard._http.rules.stored import Stored, Unshared
@@ -130,6 +130,7 @@ class PageLoad:
         async def judged(scope: Scope, receive: Receive, send: Send) -> None:
             async def judge_and_send(message: Message) -> None:
                 if message["type"] == START:
+                    message = rereadable(message)
                     await judge(message["status"], reports_overload(message))
                 await send(message)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asyncguard._http.messages import START, rereadable
 from asyncguard._http.rules.fields import lower_cased
 from asyncguard._http.rules.stored import cache_tags
 
@@ -24,7 +25,9 @@ class Filling:
     def watching(self, app: ASGIApp) -> ASGIApp:
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
             async def note_tags(message: Message) -> None:
-                self.tags.update(cache_tags(lower_cased(message.get("headers", ()))))
+                if message["type"] == START:
+                    message = rereadable(message)
+                    self.tags.update(cache_tags(lower_cased(message["headers"])))
                 await send(message)
 
             await app(scope, receive, note_tags)

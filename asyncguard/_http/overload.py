@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.patience import Overloaded
 from asyncguard._http.client import labelled
-from asyncguard._http.delivery import BODY, START
 from asyncguard._http.listener import ClientLeft, Listener
+from asyncguard._http.messages import BODY, START, rereadable
 from asyncguard._http.refusals import Refusal
 from asyncguard._http.rules.fields import Header
 from asyncguard._http.section import Section
@@ -143,7 +143,7 @@ class _Passage:
             return self._send({**message, "body": b""} if is_blanked else message)
         if self._turn is not None:
             self._turn.end()
-        if message["status"] >= 500 and reports_overload(message):
+        if message["status"] >= 500 and reports_overload(message := rereadable(message)):
             return self._replace_response()
         self._has_started = True
         self.count_bypass()

@@ -5,6 +5,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from starlette.types import Message, Scope, Send
 
+from asyncguard._http.messages import START, rereadable
 from asyncguard._http.routes import below, route_path
 from asyncguard._http.site import Site
 from asyncguard._http.targets import Targets
@@ -19,8 +20,8 @@ def purging(site: Site, targets: Targets, scope: Scope, send: Send) -> Send:
 
     async def send_purged(message: Message) -> None:
         # Before the head leaves: a client follows a redirect without waiting for the body.
-        if message["type"] == "http.response.start" and message["status"] < 400:
-            message = {**message, "headers": list(message.get("headers", ()))}  # It may be an iterator.
+        if message["type"] == START and message["status"] < 400:
+            message = rereadable(message)
             if changes := path_changes(site.engine, partition, _paths(targets, asked, message)):
                 await site.engine.tiers.change(changes)
         await send(message)

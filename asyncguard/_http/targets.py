@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asyncguard._core.nesting import enclosing_loads
 from asyncguard._core.policy import Policy
 from asyncguard._http.dependants import Security
+from asyncguard._http.messages import START
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.routes import Leaf, first_match, is_more_literal, may_overlap, shape, without_names
 from asyncguard._http.rule import Rule
@@ -56,7 +57,7 @@ class Target(Struct, eq=False):
         before, was_known = tenants.present(), not tenants.are_unknown()
 
         async def send_checked(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"] == START:
                 has_switched = was_known and tenants.present() != before
                 if has_switched:
                     tenants.note_switch()

@@ -7,8 +7,8 @@ from starlette.types import ASGIApp, Message, Scope
 
 from asyncguard._core.request import Request
 from asyncguard._http.anonymous import SharedRequest
-from asyncguard._http.delivery import BODY, START
 from asyncguard._http.hooks import end_unsent
+from asyncguard._http.messages import BODY, START, rereadable
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
 from asyncguard._http.rules.sharing import IMPERSONAL
@@ -67,7 +67,7 @@ class _Response:
 
     async def send(self, message: Message) -> None:
         if message["type"] == START:
-            self._head = message
+            self._head = rereadable(message)
         elif message["type"] == BODY:
             self._body += message.get("body", b"")
             if len(self._body) > self._max_size:

@@ -130,6 +130,12 @@ async def test_classes_hosts_and_the_parameters_of_mounts(cache):
     assert await is_hit(app, "/en/1", {"host": "b.test:8000"})
 
 
+async def test_a_host_may_hold_a_number_of_any_size(cache):
+    route = Route("/", cache.page(ttl=60, tags=["{shop}"])(endpoint()))
+    app = CacheMiddleware(Router([Host("{shop:int}.test", Router([route]))]), cache)
+    assert await is_cached(app, "/", {"host": f"{2**64}.test"})
+
+
 async def test_a_parameter_hides_a_mounts_of_the_same_name(cache):
     route = Route("/{id:int}", cache.page(ttl=60, tags=["{id}"])(endpoint()))
     app = CacheMiddleware(Router([Mount("/{id}", routes=[route])]), cache)

@@ -183,3 +183,47 @@ async def test_outer_middleware_sees_the_route_of_a_miss_when_the_head_arrives(c
         return PlainTextResponse("page", headers={"cache-control": control})
 
     assert (await get(app, "/p/7")).headers["x-route"] == "/p/{id}"
+
+
+def with_header_iterator(status, *headers):
+    """ASGI lets an app give its headers as any iterable, which may be read only once."""
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": status, "headers": iter(headers)})
+        await send({"type": "http.response.body", "body": b"for one client"})
+
+    return app
+
+
+async def test_nested_middleware_keeps_headers_that_come_as_an_iterator(cache):
+    app = with_header_iterator(200, (b"cache-control", b"private"))
+    for _ in range(2):
+        app = CacheMiddleware(app, cache, [Rule("/", ttl=60)])
+    for _ in range(2):
+        response = await get(app, "/")
+        assert (response.outcome != "hit", response.headers.get("cache-control")) == (True, "private")
+
+
+async def test_a_503_that_passes_by_keeps_headers_that_come_as_an_iterator(cache):
+    app = CacheMiddleware(with_header_iterator(503, (b"retry-after", b"30")), cache, [Rule("/", ttl=60)])
+    assert (await get(app, "/", {"authorization": "Bearer a"})).headers.get("retry-after") == "30"
+
+
+async def test_a_hit_that_read_the_session_varies_on_cookie_beside_a_like_name(cache):
+    def respond(request):
+        return PlainTextResponse(request.session.get("name", "guest"), headers={"vary": "X-Cookie-Consent"})
+
+    app = SessionMiddleware(CacheMiddleware(Origin(respond), cache, [Rule("/", ttl=60)]), "secret")
+    await get(app, "/")
+    hit = await get(app, "/")
+    assert (hit.outcome, hit.headers["vary"]) == ("hit", "X-Cookie-Consent, Cookie")
+
+
+async def test_an_echo_is_found_in_a_later_member_of_a_gzip_body(cache):
+    def respond(request):
+        parts = [b"request ", request.headers.get("x-request-id", "").encode()]
+        return PlainTextResponse(b"".join(map(gzip.compress, parts)), headers={"content-encoding": "gzip"})
+
+    app = CacheMiddleware(Origin(respond), cache, [Rule("/", ttl=60)])
+    await get(app, "/", {"x-request-id": "first-12345678"})
+    assert b"first" not in gzip.decompress((await get(app, "/", {"x-request-id": "other-87654321"})).body)

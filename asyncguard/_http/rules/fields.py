@@ -6,7 +6,10 @@ Every parser takes any bytes, runs in linear time, and answers `None` or nothing
 import re
 import zlib
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from gzip import GzipFile
+from io import BytesIO
 
 Header = tuple[bytes, bytes]
 Headers = Sequence[Header]
@@ -15,6 +18,7 @@ Headers = Sequence[Header]
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 _LONGEST_DELTA = 2**31
+_PIECE_BYTES = 1 << 16
 _MEMBER = re.compile(rb'(?:[^,"]++|"(?:[^"\\]++|\\.)*+"?)++', re.DOTALL)
 _RESTRICTION = re.compile(rb"(?<![^;\s])(?:no-cache|no-store|private)(?![^;\s=])")
 _MONTHS = b"jan feb mar apr may jun jul aug sep oct nov dec".split()
@@ -90,12 +94,16 @@ def decoded(headers: Headers, body: bytes, at_most: int) -> bytes | None:
     """The body without its content coding, unless that is not gzip or the result is too large."""
     if (coding := field(headers, b"content-encoding")) is None:
         return body
-    inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
-    try:
-        content = inflater.decompress(body, at_most) if coding.lower() == b"gzip" else None
-    except zlib.error:
+    if coding.lower() != b"gzip":
         return None
-    return content if inflater.eof else None
+    content = bytearray()
+    # Not zlib by itself, which stops after the first of a body's members.
+    with suppress(OSError, EOFError, zlib.error), GzipFile(fileobj=BytesIO(body)) as file:
+        while len(content) <= at_most:
+            if not (piece := file.read(_PIECE_BYTES)):
+                return bytes(content)
+            content += piece
+    return None
 
 
 def http_date(value: bytes | None, now: float) -> int | None:

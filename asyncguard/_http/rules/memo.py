@@ -30,5 +30,5 @@ class Memo(dict[K, V]):
 def _is_short(key: object) -> bool:
     try:
         return len(msgpack.encode(key)) <= _MOST_BYTES
-    except UnicodeEncodeError:
+    except (OverflowError, TypeError, UnicodeEncodeError):  # A route's converter may give any value.
         return False
