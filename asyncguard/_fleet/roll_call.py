@@ -4,7 +4,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Raw, Struct, msgpack
 
@@ -17,11 +17,17 @@ STATS, CLASSES = "stats", "classes"
 # Two containers can have the same host name and process id. The children of a fork differ in the latter.
 _INTERPRETER = new_token()
 
-# The middleware adds one.
-TOPICS: dict[str, Callable[[Engine, Sequence[str]], object]] = {
+Tell: TypeAlias = Callable[[Engine, Sequence[str]], object]
+
+_TOPICS: dict[str, Tell] = {
     STATS: lambda engine, _: engine.stats(),
     CLASSES: lambda _, fingerprints: layouts(fingerprints),
 }
+
+
+def add_topic(topic: str, tell: Tell) -> None:
+    """For the middleware, which a process that serves no pages never imports."""
+    _TOPICS[topic] = tell
 
 
 class Answer(Struct):
@@ -44,6 +50,6 @@ class Respondent:
 
     def answer(self, topic: str, names: Sequence[str]) -> Answer:
         """Its body is nil for a topic of a later release."""
-        engine, tell, pid = self._engine(), TOPICS.get(topic), os.getpid()
+        engine, tell, pid = self._engine(), _TOPICS.get(topic), os.getpid()
         body = msgpack.encode(None if engine is None or tell is None else tell(engine, names))
         return Answer(f"{_INTERPRETER}:{pid}", f"{socket.gethostname()}:{pid}", id(engine), Raw(body))

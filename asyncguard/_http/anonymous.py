@@ -23,7 +23,7 @@ from asyncguard._http.rules.fields import Header, Headers, decoded, without
 from asyncguard._http.rules.freshness import Freshness
 from asyncguard._http.rules.sharing import CONDITIONS, IMPERSONAL
 from asyncguard._http.rules.stored import Stored
-from asyncguard._http.rules.tracing import Marks, ids_in_state, split_off_tracing
+from asyncguard._http.rules.tracing import Echoes, ids_in_state, split_off_tracing
 from asyncguard._http.rules.variants import selector, varying_on
 from asyncguard._http.section import Section
 from asyncguard._http.state import (
@@ -127,11 +127,11 @@ class SharedRequest:
         """Whether the response may show a tracing header that is not in its key."""
         in_the_key = {*self._varied, *(name for name, _ in self._keyed)}
         shown = [header for header in self._headers if header[0] not in in_the_key]
-        if not (marks := Marks(shown, self._ids.values())):
+        if not (echoes := Echoes(shown, self._ids.values())):
             return False
         content = decoded(headers, body, self._section.engine.options.max_size)
         values = b"\n".join(value for _, value in split_off_tracing(headers)[0])
-        return content is None or marks.are_in(content) or marks.are_in(values)
+        return content is None or echoes.are_in(content) or echoes.are_in(values)
 
     def page(self, status: int, headers: Headers, body: bytes, freshness: Freshness) -> tuple[Stored, Stored]:
         """The response as it is stored, and as this request's own client gets it."""

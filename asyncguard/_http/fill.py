@@ -72,7 +72,7 @@ class Fill:
         self._is_held = False  # the draft is being held back
         self._is_decided = False  # it is too late for an older response to stand in
         self._has_served_its_own = False  # the client got this call's response, by way of the store
-        self._turn = asyncio.Lock()  # between the app's messages and the timer's release
+        self._lock = asyncio.Lock()  # between the app's messages and the timer's release
         self._timer: asyncio.TimerHandle | None = None
         self._release: asyncio.Task[None] | None = None
 
@@ -109,7 +109,7 @@ class Fill:
             self._show_routing()
 
     async def _is_too_late(self) -> bool:
-        async with self._turn:
+        async with self._lock:
             return self._is_decided
 
     async def _call(self, app: ASGIApp) -> None:
@@ -117,18 +117,18 @@ class Fill:
             with self._load.running():
                 await app(self._request.scope, self._line.for_the_fill(), self._send)
         except Exception as error:
-            async with self._turn:
+            async with self._lock:
                 if not await self._recover(error):
                     raise
         else:
-            async with self._turn:
+            async with self._lock:
                 await self._finish()
 
     def _show_routing(self) -> None:
         self._request.show_routing(but=FILLING)
 
     async def _send(self, message: Message) -> None:
-        async with self._turn:
+        async with self._lock:
             if message["type"] == START and not self._retry.is_due:
                 await self._on_head({**message, "headers": lower_cased(message.get("headers", ()))})
             elif message["type"] == BODY and self._is_held:
@@ -318,7 +318,7 @@ class Fill:
 
     def _release_in(self, seconds: float) -> None:
         async def release() -> None:
-            async with self._turn:
+            async with self._lock:
                 if self._is_held:
                     with suppress(OSError):  # The client is gone, as the app's next send will tell it.
                         await self._refuse("slow")

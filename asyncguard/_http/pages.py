@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
@@ -17,15 +17,19 @@ from asyncguard._http.rule import Rule
 
 logger = logging.getLogger("asyncguard")
 
-_MARK = "_asyncguard_page"
+_ATTRIBUTE = "_asyncguard_page"
 
 
 class _RouteRule(Rule):
-    """The rule of one route. With no `names`, its templates may name anything."""
+    """The rule of one route. With no `leaf` it only checks the options, and templates may name anything."""
 
-    def __init__(self, path: str, names: Collection[str] | None, options: dict[str, Any]) -> None:
-        self._names = names
-        super().__init__(path, **options)
+    def __init__(self, leaf: Leaf | None, options: dict[str, Any]) -> None:
+        self._names = None
+        if leaf is not None:
+            self._types = Types(leaf.dependant)
+            self._of_hosts = tuple(name for host in leaf.hosts for name in host.param_convertors)
+            self._names = [*self._of_hosts, *leaf.compiled[2]]
+        super().__init__("/{id}" if leaf is None else leaf.path, **options)
 
     def _compile_path(self) -> None:
         self._regex, self._format, self._converters = compile_path(self.path)
@@ -41,13 +45,10 @@ class Page:
         self._is_reported = False
 
     def rule(self, leaf: Leaf) -> Rule:
-        of_hosts = tuple(name for host in leaf.hosts for name in host.param_convertors)
         try:
-            rule = _RouteRule(leaf.path, [*of_hosts, *leaf.compiled[2]], self._options)
+            return _RouteRule(leaf, self._options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"@cache.page on {self.name} ({leaf.path}): {error}") from None
-        rule._types, rule._of_hosts = Types(leaf.dependant), of_hosts
-        return rule
 
     def note_served(self) -> None:
         self._is_served = True
@@ -66,7 +67,7 @@ class Page:
 def declaring(engine: Engine, options: dict[str, Any], note: Callable[[Page], None]) -> Callable[[Any], Any]:
     # Each route of the endpoint reads them again.
     options = {name: tuple(each) if isinstance(each, Iterator) else each for name, each in options.items()}
-    _RouteRule("/{id}", None, options)  # so that a wrong option fails where it is written
+    _RouteRule(None, options)  # so that a wrong option fails where it is written
 
     def declare(endpoint: Any) -> Any:
         is_class = isinstance(endpoint, type) and issubclass(endpoint, HTTPEndpoint)
@@ -74,11 +75,11 @@ def declaring(engine: Engine, options: dict[str, Any], note: Callable[[Page], No
             raise TypeError(
                 f"@cache.page goes on a function, or on an HTTPEndpoint that has a get, not on {endpoint!r}"
             )
-        if _MARK in vars(endpoint):
+        if _ATTRIBUTE in vars(endpoint):
             raise ValueError(f"{endpoint.__qualname__} already has @cache.page: merge the two")
         note(page := Page(engine, options, endpoint))
         # On the original, which a route already holds if this decorator stands above `@app.get`.
-        setattr(endpoint, _MARK, page)
+        setattr(endpoint, _ATTRIBUTE, page)
         if not is_class:
             return _reporting(endpoint, page)
         endpoint.get = _reporting(endpoint.get, page)
@@ -91,9 +92,9 @@ def page_of(endpoint: Any) -> Page | None:
     while isinstance(endpoint, partial):
         endpoint = endpoint.func
     if isinstance(endpoint, type):  # A subclass is another page, unless it inherits a declared `get`.
-        found = vars(endpoint).get(_MARK) or getattr(getattr(endpoint, "get", None), _MARK, None)
+        found = vars(endpoint).get(_ATTRIBUTE) or getattr(getattr(endpoint, "get", None), _ATTRIBUTE, None)
     else:
-        found = getattr(endpoint, _MARK, None)
+        found = getattr(endpoint, _ATTRIBUTE, None)
     return found if isinstance(found, Page) else None
 
 

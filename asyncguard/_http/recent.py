@@ -57,7 +57,13 @@ class _Section(Protocol):
     keys: Memo[Any, str]
 
 
-SECTIONS: WeakSet[_Section] = WeakSet()
+_SECTIONS: WeakSet[_Section] = WeakSet()
+
+
+def answer_for(section: _Section) -> None:
+    """From now on, this process tells the command of the section's recent requests."""
+    _SECTIONS.add(section)
+    roll_call.add_topic(PAGES, _recall)
 
 
 def _recall(engine: Engine, digests: Sequence[str]) -> dict[str, Asked]:
@@ -67,7 +73,7 @@ def _recall(engine: Engine, digests: Sequence[str]) -> dict[str, Asked]:
         for (_, *request), selector in SELECTORS.copy().items()
         if selector in wanted
     }
-    for section in list(SECTIONS):
+    for section in list(_SECTIONS):
         if section.site.engine is engine:
             found |= {
                 key: _asked(section, parts) for parts, key in section.keys.copy().items() if key in wanted
@@ -99,6 +105,3 @@ def _told(headers: Iterable[Header]) -> list[str]:
     return [
         (name + b": " + (value if name in _TOLD else _HIDDEN)).decode("latin-1") for name, value in headers
     ]
-
-
-roll_call.TOPICS[PAGES] = _recall

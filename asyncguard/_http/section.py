@@ -16,7 +16,7 @@ from asyncguard._http.delivery import Delivery
 from asyncguard._http.hints import Hints
 from asyncguard._http.identity import user_id
 from asyncguard._http.nesting import FILLING, Filling
-from asyncguard._http.recent import SECTIONS
+from asyncguard._http.recent import answer_for
 from asyncguard._http.routes import route_path
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules.fields import Headers
@@ -85,7 +85,7 @@ class Section:
         # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
         names = sorted(rule._vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
         self._sharing = digest([rule._format, self.is_anonymous, rule._anyone, *names])
-        SECTIONS.add(self)
+        answer_for(self)
 
     @cached_property
     def terms(self) -> Terms:

@@ -8,6 +8,8 @@ from starlette.types import ASGIApp, Message, Scope
 from asyncguard._core.request import Request
 from asyncguard._http.anonymous import SharedRequest
 from asyncguard._http.hooks import end_unsent
+from asyncguard._http.line import after_an_empty_request
+from asyncguard._http.listener import DISCONNECT
 from asyncguard._http.messages import BODY, START, rereadable
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
@@ -50,7 +52,7 @@ async def verified(
 class _Response:
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
-        self._request: list[Message] = [{"type": "http.request", "body": b"", "more_body": False}]
+        self.receive = after_an_empty_request(self._leave_at_the_end)
         self._head: Message = {}
         self._body = bytearray()
         self._has_ended = asyncio.Event()
@@ -59,11 +61,9 @@ class _Response:
     def status(self) -> int:
         return int(self._head.get("status", 500))
 
-    async def receive(self) -> Message:
-        if self._request:
-            return self._request.pop()
+    async def _leave_at_the_end(self) -> Message:
         await self._has_ended.wait()
-        return {"type": "http.disconnect"}
+        return {"type": DISCONNECT}
 
     async def send(self, message: Message) -> None:
         if message["type"] == START:

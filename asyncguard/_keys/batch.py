@@ -15,7 +15,7 @@ from asyncguard._keys.template import Field, Template
 class BatchKeyPlan:
     """Pairs the template's one free field with the one parameter that holds the ids.
 
-    `single` is the plan of an stand_in function that takes one id, named as the free field, in
+    `single` is the plan of a stand-in function that takes one id, named as the free field, in
     that parameter's place. Its member is that id, unless `member` says otherwise.
     """
 

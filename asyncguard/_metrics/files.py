@@ -25,7 +25,7 @@ from asyncguard._tokens import new_token
 
 DEAD_AFTER = 5.0
 
-_MARK = "asyncguard-"
+_NAME_PREFIX = "asyncguard-"
 _NOT_SUMMED = {"asyncguard_redis_away": "gauge_livemax"}
 
 Values = dict[str, float]  # by the key that a sample has in a file
@@ -37,7 +37,7 @@ class Files:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         # Not the process id alone: it is used again, and containers may share the directory.
-        self._name = f"{_MARK}{os.getpid()}-{new_token()}.db"
+        self._name = f"{_NAME_PREFIX}{os.getpid()}-{new_token()}.db"
         self._files: dict[str, _File] = {}
         self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
 
@@ -56,12 +56,12 @@ class Files:
 
     def read_all(self) -> Iterable[Metric]:
         """The totals of all processes, without the application's own metrics."""
-        paths = [str(path) for path in self._directory.glob(f"*_{_MARK}*.db")]
+        paths = [str(path) for path in self._directory.glob(f"*_{_NAME_PREFIX}*.db")]
         merged: Iterable[Metric] = MultiProcessCollector.merge(paths)  # type: ignore[no-untyped-call]
         return merged
 
     def drop_dead_gauges(self) -> None:
-        for path in self._directory.glob(f"gauge_*_{_MARK}*.db"):
+        for path in self._directory.glob(f"gauge_*_{_NAME_PREFIX}*.db"):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # gone already, or another user's
                 if time.time() - path.stat().st_mtime > DEAD_AFTER:
                     path.unlink()

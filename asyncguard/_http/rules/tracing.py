@@ -10,11 +10,11 @@ from asyncguard._http.rules.fields import Header, Headers
 _SHORTEST_VALUE = 6  # below that it is a flag, such as `x-b3-sampled: 1`, and any page may contain it
 _ID = re.compile(rb"[0-9A-Za-z]{8,}")
 _OPAQUE = re.compile(rb"[\w.,:;=@/+|~-]*")
-_MOST_MARKS = 48
+_MOST_ECHOES = 48
 _IDS_IN_STATE = ("correlation_id", "request_id", "trace_id")
 
 
-class Marks:
+class Echoes:
     """The texts by which a response would betray the request: each whole value, and each id in one."""
 
     def __init__(self, request: Headers, ids: Iterable[bytes] = ()) -> None:
@@ -30,7 +30,7 @@ class Marks:
 
     def are_in(self, content: bytes) -> bool:
         """A client chooses how many there are, so too many count as found."""
-        return len(self._texts) > _MOST_MARKS or any(text in content for text in self._texts)
+        return len(self._texts) > _MOST_ECHOES or any(text in content for text in self._texts)
 
 
 def ids_in_state(state: Mapping[str, object]) -> dict[str, bytes]:
