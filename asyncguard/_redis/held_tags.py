@@ -17,18 +17,18 @@ _HOLD_EVERY = 15
 class HeldTags:
     """Its fields are set once its pipeline is done."""
 
-    __slots__ = ("_asked_at", "_items", "_lately", "_life_ms", "is_in_doubt", "settles_in", "tokens")
+    __slots__ = ("_asked_at", "_holder", "_items", "_life_ms", "is_in_doubt", "settles_in", "tokens")
 
     def __init__(
-        self, pipeline: Pipeline, tags: Tags, keys: list[str], life_ms: int, lately: "TagHolder"
+        self, pipeline: Pipeline, tags: Tags, keys: list[str], life_ms: int, holder: "TagHolder"
     ) -> None:
         self.tokens: bytes | None = None  # None if Redis is away or full
         self.settles_in = math.inf
         self.is_in_doubt = False  # a token that was only read has changed, and nothing holds the new one
-        self._asked_at, self._life_ms, self._lately = monotonic(), life_ms, lately
+        self._asked_at, self._life_ms, self._holder = monotonic(), life_ms, holder
         self._items: list[tuple[str, str, Item | bytes]] = []
         for tag, key in zip(tags, keys, strict=True):
-            token, until = lately.get((key, life_ms), (b"", 0))
+            token, until = holder.get((key, life_ms), (b"", 0))
             if self._asked_at < until:
                 pipeline.reads[key] = UNREAD
                 self._items.append((tag, key, token))
@@ -46,7 +46,7 @@ class HeldTags:
                 tokens.append(token := pipeline.reads[key] or b"")
                 if token != item:
                     self.is_in_doubt = True
-                    self._lately.pop((key, self._life_ms), None)
+                    self._holder.pop((key, self._life_ms), None)
             elif not item.reply:
                 return
             else:
@@ -55,7 +55,7 @@ class HeldTags:
                 if settle_ms >= 0:
                     self.settles_in = min(self.settles_in, settle_ms / 1000)
                 elif is_broad(tag):
-                    self._lately[key, self._life_ms] = token, self._asked_at + _HOLD_EVERY
+                    self._holder[key, self._life_ms] = token, self._asked_at + _HOLD_EVERY
         self.tokens = b"".join(tokens)
 
 

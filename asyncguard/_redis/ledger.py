@@ -38,7 +38,7 @@ class Ledger:
     def __init__(self) -> None:
         self.queued: dict[Change, Owed] = {}
         self.held: Counter[int] = Counter()
-        self.silent_since = math.inf  # when a primary that is away was last heard, while others go on
+        self._silent_since = math.inf  # when a primary that is away was last heard, while others go on
         self._keys_of: Callable[[Change], frozenset[str]] | None = None
         self._recent: OrderedDict[Change, float] = OrderedDict()
         self._crowded_out: dict[Change, float] = {}
@@ -106,8 +106,18 @@ class Ledger:
             while recent and (len(recent) > MOST_CHANGES or next(iter(recent.values())) <= now - _RECENT):
                 oldest, when = recent.popitem(last=False)
                 self._aged_out.add(widened := oldest.widened())
-                if when > min(now, self.silent_since) - _RECENT:
+                if when > min(now, self._silent_since) - _RECENT:
                     self._crowded_out[widened] = when
+
+    def note_silence(self, last_heard: float) -> None:
+        self._silent_since = min(self._silent_since, last_heard)
+
+    def end_silence(self) -> None:
+        self._silent_since = math.inf
+
+    def all_last_heard(self, last_heard: float) -> float:
+        """When every primary was last heard, given when the link last heard them."""
+        return min(last_heard, self._silent_since)
 
     def queue_again(self, *, last_heard: float, restored: bool) -> None:
         """Another server has taken over: a replica lacks the last moments, and a snapshot any amount."""

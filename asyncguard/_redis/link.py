@@ -51,7 +51,7 @@ class Link:
         self._connections: Connections | None = None  # while up
         self.blocking_reads: BlockingReads | Cluster | None = None  # likewise
         self._pipeline = Pipeline(loop)
-        self._pipeline.is_sealed = True
+        self._pipeline.finish(False)  # so that the first caller opens another
         self._lookups: Lookups | None = None
         self._deferred: deque[Callable[[], None]] = deque(maxlen=_MOST_DEFERRED)
         self._task = loop.create_task(

@@ -55,7 +55,7 @@ class Listener:
             self.wake(key)
 
     async def subscribe(self, connections: Connections, wire: Wire) -> None:
-        wire.on_message = self._on_message
+        wire.listen(self._on_message)
         try:
             await connections.ask(wire, "SUBSCRIBE", self._tier.names.channel)
             self.is_subscribed = True

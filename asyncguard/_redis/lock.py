@@ -102,6 +102,10 @@ class RedisLock:
                 else:  # the claim may wait for an earlier stage, or be redirected, and must not be overtaken
                     claiming.then(lambda _: self._send_release(link, rest))
 
+    def on_committed(self) -> None:
+        """A commit has released it in Redis."""
+        self._may_be_held = False
+
     def _send_release(self, link: Link, rest: bool = False) -> None:
         pipeline, keys = link.pipeline(), link.tier.names.entry_lock_fence(self.key)
         item = pipeline.run(script.RELEASE, keys[1:], (self.token, milliseconds(REST) if rest else 0))
@@ -158,10 +162,8 @@ class RedisFence:
     async def hold_again(self) -> None:
         """A broad tag was invalidated or lost since it was last held."""
         while self.held.is_in_doubt and self.held.tokens is not None:
-            self.held, self._asked_at = (
-                self._hold(pipeline := self._link.pipeline(), self._tags),
-                self._link.tier.clock.now(),
-            )
+            pipeline = self._link.pipeline()
+            self.held, self._asked_at = self._hold(pipeline, self._tags), self._link.tier.clock.now()
             await pipeline.wait()
 
     def take(self, reply: int | list[Any]) -> bool:
@@ -242,7 +244,8 @@ class RedisFence:
         if families and any(item.reply is None for item in families):
             verdict = AWAY
         if verdict is not AWAY:
-            self.has_committed, self._lock._may_be_held = True, False
+            self.has_committed = True
+            self._lock.on_committed()
             if self._refreshed_scope:
                 # A server that lost this would bring the former value back, as after an invalidation.
                 link.tier.ledger.confirm([Change("key", key, self._refreshed_scope)])

@@ -43,8 +43,7 @@ class Primaries:
         # The nodes that are kept connected, each with the outcome of its first attempt.
         self._kept: dict[Node, asyncio.Future[Exception | None]] = {}
         self._has_news = asyncio.Event()
-        cluster.held, cluster.is_always_safe = tier.ledger.held, _is_always_safe
-        cluster.on_redirected = self._keep
+        cluster.supervise(held=tier.ledger.held, is_always_safe=_is_always_safe, on_redirected=self._keep)
 
     @property
     def are_all_trusted(self) -> bool:
@@ -96,8 +95,8 @@ class Primaries:
 
     def _adopt(self, ranges: Ranges) -> None:
         cluster, former = self._cluster, self._cluster.primaries
-        self._ranges, cluster.owners = ranges, owners_in(ranges, SLOTS)
-        cluster.primaries = {node for _, _, node in ranges}
+        self._ranges = ranges
+        cluster.route_to(owners_in(ranges, SLOTS))
         for node in cluster.primaries:
             self._keep(node)
         for node in former - cluster.primaries:
@@ -148,7 +147,7 @@ class Primaries:
     async def _use(self, part: Part, node: Node, first: "asyncio.Future[Exception | None]") -> None:
         tier, wire = self._tier, part.wires[node]
         tier.on_server(node, wire.info)  # which holds the slots of what this server may lack
-        self._cluster.parts[node] = part
+        self._cluster.admit(part)
         self._has_news.set()
         if not first.done():
             first.set_result(None)
@@ -156,7 +155,7 @@ class Primaries:
             tier.on_node_away(node, ConnectionError("another server has taken over"))
             await part.pause(left)
         tier.on_node_up(node)
-        part.is_trusted = True
+        part.trust()
         self._on_trusted()
         while True:
             # A server's `timeout` closes an idle connection, and a NAT forgets it without a word.

@@ -46,10 +46,8 @@ class RedisConsumer:
         """Wait briefly for messages, new or a dead consumer's. Raises if Redis is away or refuses."""
         try:
             if self._connections is None:
-                self._connections, self._tended_at = (
-                    Connections(self._tier.address, self._tier.timeout + 2 * _BLOCK),
-                    0.0,
-                )
+                self._connections = Connections(self._tier.address, self._tier.timeout + 2 * _BLOCK)
+                self._tended_at = 0.0
                 await discover(self._connections)
             return await self._tend(self._connections, unfinished) or await self._read(
                 self._connections, most

@@ -90,7 +90,7 @@ class Survey:
         connections, channel, message = self._connections, self._tier.names.channel, new_token().encode()
         heard = asyncio.Event()
         listener = await connections.dial(self._wires[0].node)
-        listener.on_message = lambda data: heard.set() if data == message else None
+        listener.listen(lambda data: heard.set() if data == message else None)
         try:
             await connections.ask(listener, "SUBSCRIBE", channel)
             await connections.ask(self._wires[-1], "PUBLISH", channel, message)
@@ -131,7 +131,7 @@ class Survey:
         connections, question = self._connections, Question(secrets.token_hex(8), topic, names)
         heard: list[bytes] = []
         listener = await connections.dial(self._wires[0].node)
-        listener.on_message = heard.append
+        listener.listen(heard.append)
         await connections.ask(listener, "SUBSCRIBE", self._tier.names.answers(question.id))
         expected = await self._listeners()
         await connections.ask(self._wires[0], "PUBLISH", self.channel, msgpack.encode(question))

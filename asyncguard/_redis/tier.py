@@ -210,7 +210,7 @@ class RedisTier:
         name = node if is_blind else info["run_id"]
         is_stranger = name not in list(self._servers.values())
         if self.has_answered and (is_stranger or is_blind):
-            last_heard = min(self.last_heard, self.ledger.silent_since)
+            last_heard = self.ledger.all_last_heard(self.last_heard)
             uptime = math.inf if is_blind else float(info.get("uptime_in_seconds", "inf"))
             self.ledger.queue_again(last_heard=last_heard, restored=uptime <= monotonic() - last_heard + 1)
             if is_blind:
@@ -231,7 +231,7 @@ class RedisTier:
 
     def on_node_away(self, node: Node, error: Exception) -> None:
         last_heard = self.last_heard if self.has_answered else monotonic()
-        self.ledger.silent_since = min(self.ledger.silent_since, last_heard)
+        self.ledger.note_silence(last_heard)
         if node not in self.away_nodes:
             self.outages += not (self.is_away or self.away_nodes)
             self.away_nodes.add(node)
@@ -254,7 +254,8 @@ class RedisTier:
 
     def on_heard(self) -> None:
         """From every primary."""
-        self.last_heard, self.ledger.silent_since = monotonic(), math.inf
+        self.last_heard = monotonic()
+        self.ledger.end_silence()
 
     def on_missed_messages(self) -> None:
         self._memory.clear()

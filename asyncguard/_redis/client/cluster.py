@@ -34,10 +34,13 @@ class Part(Connections):
     def __init__(self, cluster: "Cluster", node: Node) -> None:
         super().__init__(cluster.address, cluster.timeout)
         self.owners = [node]
-        self.is_trusted = False  # until then it takes only what `Cluster.is_always_safe`
+        self.is_trusted = False  # until then it takes only commands that are always safe
         self.blocking_reads = BlockingReads(self)
         self._cluster = cluster
         cluster.opened.add(self)
+
+    def trust(self) -> None:
+        self.is_trusted = True
 
     def send(self, commands: list[Command]) -> None:
         self.wires[self.owners[0]].send(commands)
@@ -68,9 +71,22 @@ class Cluster(Connections):
         super().__init__(address, timeout)
         self.parts: dict[Node, Part] = {}
         self.opened: set[Part] = set()
-        self.held: Container[int] = ()  # slots that take only what `is_always_safe`
-        self.is_always_safe: Callable[[Command], bool] = lambda _: False
-        self.on_redirected: Callable[[Node], None] = lambda _: None
+        self._held: Container[int] = ()
+        self._is_always_safe: Callable[[Command], bool] = lambda _: False
+        self._on_redirected: Callable[[Node], None] = lambda _: None
+
+    def supervise(
+        self,
+        *,
+        held: Container[int],
+        is_always_safe: Callable[[Command], bool],
+        on_redirected: Callable[[Node], None],
+    ) -> None:
+        """The slots in `held`, which may change, take only commands that are always safe."""
+        self._held, self._is_always_safe, self._on_redirected = held, is_always_safe, on_redirected
+
+    def admit(self, part: Part) -> None:
+        self.parts[part.owners[0]] = part
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
@@ -86,7 +102,7 @@ class Cluster(Connections):
         values: dict[str, Any] = {}
         for slot, some in by_slot(names, str):
             part = self.parts.get(self.owners[slot])
-            if part is None or not part.is_trusted or slot in self.held:
+            if part is None or not part.is_trusted or slot in self._held:
                 return None
             if (reply := part.blocking_reads.mget(some)) is None:
                 return None
@@ -135,7 +151,7 @@ class Cluster(Connections):
             if part is None and command.args[0] in _ANY_NODE:
                 part = next(iter(self.parts.values()), None)
             if part is None or not (
-                (part.is_trusted and command.slot not in self.held) or self.is_always_safe(command)
+                (part.is_trusted and command.slot not in self._held) or self._is_always_safe(command)
             ):
                 refused.append(command)
             else:
@@ -176,5 +192,5 @@ class Cluster(Connections):
             [Command((b"MGET", key), partial(on_reply, at), command.slot) for at, key in enumerate(keys)]
         )
 
-    def _meet(self, node: Node, is_owner: bool) -> None:
-        self.on_redirected(node)
+    def _on_redirection(self, node: Node, is_owner: bool) -> None:
+        self._on_redirected(node)

@@ -18,8 +18,6 @@ MOST_REDIRECTS = 8
 _REDIRECTS = (AskError, TryAgainError)  # MovedError is an AskError
 USE_CLUSTER = "the server is part of a cluster: use redis+cluster://"
 _TICKS = 5
-# A server is silent while a large command is still on its way to it.
-_SLOWEST_UPLOAD = 4e6
 
 
 class Connections:
@@ -52,6 +50,9 @@ class Connections:
     def may_read(self) -> bool:
         """Whether a read may leave now. From any thread."""
         return self.failure is None and not self._queue
+
+    def route_to(self, owners: list[Node]) -> None:
+        self.owners, self.primaries = owners, set(owners)
 
     def takes_writes(self, slot: int) -> bool:
         return True
@@ -97,7 +98,6 @@ class Connections:
         connecting = self._spawn(wire.connect, is_vital=False)
         await self.unless_failed(connecting)
         if error := connecting.result():
-            wire.is_connecting = False
             raise error
         return wire
 
@@ -153,7 +153,7 @@ class Connections:
         if self._watchdog is not None:
             self._watchdog.cancel()
         for wire in self._all_wires:
-            wire.is_closed = True
+            wire.stop_reading()
         for task in self._tasks:
             task.cancel()
         for pipeline in list(self._unfinished):
@@ -279,14 +279,14 @@ class Connections:
         if not self._is_cluster:
             raise ConnectionError(USE_CLUSTER)
         target = self.node(reply.host, reply.port, self.owners[command.slot])
-        self._meet(target, isinstance(reply, MovedError))
+        self._on_redirection(target, isinstance(reply, MovedError))
         if isinstance(reply, MovedError):
             self.owners[command.slot] = target
         else:
             command.node = target
         self._enqueue([command])
 
-    def _meet(self, node: Node, is_owner: bool) -> None:
+    def _on_redirection(self, node: Node, is_owner: bool) -> None:
         """A redirection has named this node."""
         if is_owner and node not in self.primaries:
             raise ConnectionError("the cluster has a new primary")
@@ -304,11 +304,9 @@ class Connections:
         step = self.timeout / _TICKS
         elapsed = step if self.loop.time() - due < step else step / 4
         for wire in self._all_wires:
-            if wire.is_connecting or wire.unanswered:
-                upload = wire.unanswered[0].size / _SLOWEST_UPLOAD if wire.unanswered else 0
-                if wire.silence >= self.timeout + upload - step / 2:
+            if wire.is_waiting:
+                if wire.count_silence(elapsed) >= self.timeout - step / 2:
                     self.fail(TimeoutError(f"no answer for {self.timeout:g} s"))
-                wire.silence += elapsed
                 self._watch()
 
 

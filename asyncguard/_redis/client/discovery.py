@@ -15,11 +15,10 @@ async def discover(connections: Connections) -> Wire | None:
     """Connect to every primary. Returns the connection to the sentinel or node that named them, if any."""
     address, witness = connections.address, None
     if address.kind == "single":
-        connections.owners = [address.given[0]]
+        connections.route_to([address.given[0]])
     else:
         witness, ranges = await find_primaries(connections)
-        connections.owners = owners_in(ranges, SLOTS if address.kind == "cluster" else 1)
-    connections.primaries = set(connections.owners)
+        connections.route_to(owners_in(ranges, SLOTS if address.kind == "cluster" else 1))
     for node in connections.primaries:
         info = (await connections.wire_to(node)).info
         mode = info.get("redis_mode") or info.get("server_mode")

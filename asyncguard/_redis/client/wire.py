@@ -15,6 +15,8 @@ from asyncguard._redis.client import sockets
 from asyncguard._redis.client.address import Dialer, Node
 from asyncguard._redis.client.credentials import Credentials
 
+# A server is silent while a large command is still on its way to it.
+_SLOWEST_UPLOAD = 4e6
 _READ_SIZE = 1 << 18
 _MOST_KEPT = 4 << 20  # of the parser's buffer, which it would otherwise free and grow for each large value
 
@@ -54,20 +56,20 @@ class Wire(asyncio.BufferedProtocol):
 
             def on_connect(self, connection: Any) -> None:
                 super().on_connect(connection)
-                wire.silence = 0.0
+                wire._silence = 0.0
 
             async def read_from_socket(self) -> Any:
                 more = await super().read_from_socket()
-                wire.silence = 0.0
+                wire._silence = 0.0
                 return more
 
         self.node = node
         self.info: dict[str, str] = {}
         self.unanswered: deque[Command] = deque()
-        self.silence = 0.0
-        self.is_connecting = True
-        self.is_closed = False
-        self.on_message: Callable[[bytes], None] | None = None
+        self._silence = 0.0
+        self._is_connecting = True
+        self._is_closed = False
+        self._on_message: Callable[[bytes], None] | None = None
         self._on_error = on_error
         self._fail = fail
         self._reader = Reader(replyError=DefaultParser.parse_error)
@@ -86,16 +88,38 @@ class Wire(asyncio.BufferedProtocol):
     def run_id(self) -> str:
         return self.info.get("run_id", "")[:40].ljust(40, "-")
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the server owes it anything."""
+        return self._is_connecting or bool(self.unanswered)
+
+    def count_silence(self, seconds: float) -> float:
+        """Gives the silence before these seconds, less the time that its oldest command takes to send."""
+        upload = self.unanswered[0].size / _SLOWEST_UPLOAD if self.unanswered else 0
+        before = self._silence
+        self._silence += seconds
+        return before - upload
+
+    def listen(self, on_message: Callable[[bytes], None]) -> None:
+        """Call it before subscribing."""
+        self._on_message = on_message
+
+    def stop_reading(self) -> None:
+        """Its commands have been given up, so a late reply must reach none of them."""
+        self._is_closed = True
+
     async def connect(self) -> None:
-        await sockets.connect(self._connection, self._allow)
-        self._transport = sockets.take_over(self._connection, self)
-        self.is_connecting = False
+        try:
+            await sockets.connect(self._connection, self._allow)
+            self._transport = sockets.take_over(self._connection, self)
+        finally:
+            self._is_connecting = False
         if isinstance(self._provider, StreamingCredentialProvider):
             self._renewing = asyncio.create_task(self._keep_signed_in(), name="asyncguard credentials")
 
     def send(self, commands: list[Command]) -> None:
         if not self.unanswered:
-            self.silence = 0.0
+            self._silence = 0.0
         pieces = []
         for command in commands:
             args: Any = (*command.args, self.run_id) if command.wants_run_id else command.args
@@ -110,19 +134,19 @@ class Wire(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.silence = 0.0  # part of a large reply is a sign of life too
+        self._silence = 0.0  # part of a large reply is a sign of life too
         reader = self._reader
         try:
             reader.feed(self._buffer, 0, nbytes)  # type: ignore[arg-type]  # it takes any buffer
-            while not self.is_closed and (reply := reader.gets()) is not False:
+            while not self._is_closed and (reply := reader.gets()) is not False:
                 if isinstance(reply, Exception):
                     if isinstance(reply, RedisConnectionError):  # such as LOADING
                         raise reply
                     self._on_error(self.unanswered.popleft(), reply)
                     continue
-                if self.on_message is not None and type(reply) is list and reply:
+                if self._on_message is not None and type(reply) is list and reply:
                     if reply[0] == b"message":
-                        self.on_message(reply[2])
+                        self._on_message(reply[2])
                         continue
                     if reply[0] == b"subscribe":
                         self._channel = reply[1]
@@ -131,7 +155,7 @@ class Wire(asyncio.BufferedProtocol):
             self._fail(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self.is_closed:
+        if not self._is_closed:
             self._fail(exc or ConnectionError("Connection closed by server."))
 
     async def disconnect(self) -> None:
@@ -156,4 +180,4 @@ class Wire(asyncio.BufferedProtocol):
 
     def _allow(self, seconds: float = 0.0) -> None:
         """Count silence afresh, and only after `seconds`."""
-        self.silence = -seconds
+        self._silence = -seconds
