@@ -1,13 +1,17 @@
 """Promise 1, where the loader hangs or fails."""
 
 import asyncio
+import os
 from time import monotonic
 
 import pytest
+from redis import Redis
 
 from asyncguard import Cache
+from asyncguard._core.contest import Contest
 from tests.redis.app import running
-from tests.support import Barrier, Event, Worker, fleet
+from tests.support import Barrier, Event, Worker, eventually, fleet
+from tests.support.waiting import PATIENCE
 
 OPTIONS = {"ttl": 600, "takeover": 0.6}
 
@@ -64,19 +68,29 @@ def test_one_waiter_of_the_fleet_takes_over_a_hung_load(redis):
         assert sum(waiters.results()) == 1
 
 
-async def time_to_error(url, everybody):
+async def fail_in_turn(url, the_rest):
+    """The first two loads last until every other process has seen them. The other ten must run at once."""
+    wait_for, holders = Contest.wait_for, set()
+
+    def note_holder(contest, held, leader):
+        holders.add(held.holder)
+        client.sadd(f"saw {len(holders)}", os.getpid())
+        return wait_for(contest, held, leader)
+
     async def load():
-        await asyncio.sleep(0.5)
+        if (turn := client.incr("loads")) <= 2:
+            await eventually(lambda: client.scard(f"saw {turn}") == 12 - turn, within=PATIENCE)
+        else:
+            await the_rest.wait()
         raise LookupError
 
-    async with running(url) as app:
-        await everybody.wait()
-        started = monotonic()
-        with pytest.raises(LookupError):
-            await app.cache.get_or_load("k", load, ttl=600)
-        return monotonic() - started
+    Contest.wait_for = note_holder
+    with Redis.from_url(url) as client, pytest.raises(LookupError):
+        async with running(url) as app:
+            await app.cache.get_or_load("k", load, ttl=600, takeover=600)
+    return len(holders)
 
 
-def test_twelve_processes_on_a_failing_loader_all_have_their_error_within_two_seconds(redis):
-    with fleet(12, time_to_error, redis.url, Barrier(12)) as workers:
-        assert max(workers.results()) < 2
+def test_twelve_processes_on_a_failing_loader_wait_through_two_loads_at_most(redis):
+    with fleet(12, fail_in_turn, redis.url, Barrier(10)) as workers:
+        assert sorted(workers.results()) == [0, 1, 2, *[3] * 9]

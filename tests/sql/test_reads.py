@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import sys
 from collections import Counter
 from contextlib import contextmanager
 from random import Random
@@ -182,7 +183,11 @@ def whole_tables(tags):
     return {"*"} if ANY_WRITE in tags else {tag[1:] for tag in tags - {SCHEMA} if ":" not in tag}
 
 
-@on("asyncpg", "psycopg", "psycopg2", "sqlite qmark", "sqlite named", "sqlite numeric")
+# From Python 3.12, sqlite3 no longer takes ":1" with a sequence.
+NUMERIC = ["sqlite numeric"] if sys.version_info < (3, 12) else []
+
+
+@on("asyncpg", "psycopg", "psycopg2", "sqlite qmark", "sqlite named", *NUMERIC)
 async def test_each_table_that_is_read_is_tagged_and_by_its_rows_where_it_can_be(on_database, caplog):
     def check(database):
         missed, coarse = [], []
