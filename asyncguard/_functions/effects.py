@@ -44,13 +44,14 @@ class Effects:
 
     def __init__(self, databases: Databases, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.databases = databases
-        self._before = []
-        self.connections = []  # those of a driver, on which it may leave writes
+        # Tuples, as two empty lists for each load under way make the garbage collector run more often.
+        self._before: tuple[tuple[object, Callable[[Any], list[object]], list[object]], ...] = ()
+        self.connections: tuple[object, ...] = ()  # those of a driver, on which it may leave writes
         for item in within_reach(func, args, kwargs):
             if read := _state_reader(type(item)):  # type: ignore[arg-type]
-                self._before.append((item, read, read(item)))
+                self._before += ((item, read, read(item)),)
             elif databases.is_driver(type(item)):
-                self.connections.append(item)
+                self.connections += (item,)
 
     def obstacle(self) -> ResponseChanged | None:
         for item, read, before in self._before:
