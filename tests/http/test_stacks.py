@@ -214,9 +214,10 @@ async def test_a_hit_that_read_the_session_varies_on_cookie_beside_a_like_name(c
         return PlainTextResponse(request.session.get("name", "guest"), headers={"vary": "X-Cookie-Consent"})
 
     app = SessionMiddleware(CacheMiddleware(Origin(respond), cache, [Rule("/", ttl=60)]), "secret")
+    uncached = await get(SessionMiddleware(Origin(respond), "secret"), "/")  # Older Starlettes add no Cookie.
     await get(app, "/")
     hit = await get(app, "/")
-    assert (hit.outcome, hit.headers["vary"]) == ("hit", "X-Cookie-Consent, Cookie")
+    assert (hit.outcome, hit.headers["vary"]) == ("hit", uncached.headers["vary"])
 
 
 async def test_an_echo_is_found_in_a_later_member_of_a_gzip_body(cache):

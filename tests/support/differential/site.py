@@ -4,7 +4,7 @@ import asyncio
 from functools import wraps
 from random import Random
 
-from sqlalchemy import event
+from sqlalchemy import AsyncAdaptedQueuePool, event
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
@@ -19,7 +19,7 @@ _LONG = 3600  # It outlasts the run, so expiry hides no stale value.
 
 
 def engine_for(url):
-    engine = create_async_engine(url, pool_size=10)
+    engine = create_async_engine(url, poolclass=AsyncAdaptedQueuePool, pool_size=10)
     if engine.dialect.name == "sqlite":
 
         @event.listens_for(engine.sync_engine, "connect")
