@@ -129,7 +129,7 @@ class Bundle:
         tiers, policy = self._reader.tiers, self._policy
         pause, now = renewal_pause(policy, policy.options.takeover), monotonic()
         causes = list(map(tiers.memory.why_missing, self._tokens))
-        self._begun = Begun(tick(), now, now + pause, causes[0] if causes else "cold")
+        self._begun = Begun(tick(), now, now + pause, causes[0])
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)
         policy.counters.count_loads(causes)
         tiers.odd_names.note(self._tokens)

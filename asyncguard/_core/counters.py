@@ -73,7 +73,7 @@ class ClientNames:
 
 
 class Counters:
-    """A call is counted as it comes in: in `memory_hits` if a short cut answers it, in `bypassed`, or else
+    """A call is counted as it comes in: in `memory_hits` if a fast path answers it, in `bypassed`, or else
     in `reads`. So no call is left out, however it ends. Every other event is counted once it is certain.
     """
 
@@ -152,12 +152,12 @@ def total(group: Sequence[Counters], limits: set[FunctionLimit[Any]]) -> LoaderS
     # Endings are read before beginnings, so that a call in another thread cannot make a difference negative.
     ended = {name: summed(name) for name in ("redis_hits", "merged", "stale", "rejected", "shed")}
     from_memory, waits_ended = summed("reads_from_memory"), summed("waits_ended")
-    short_cuts, reads, bypassed = summed("memory_hits"), summed("reads"), split("bypassed")
+    fast_hits, reads, bypassed = summed("memory_hits"), summed("reads"), split("bypassed")
     times = [sum(bucket) for bucket in zip(*(counters.load_times for counters in group), strict=True)]
     causes, size = split("load_causes"), sum(limit.size for limit in limits)
     return LoaderStats(
-        calls=short_cuts + reads + sum(bypassed.values()),
-        memory_hits=short_cuts + from_memory,
+        calls=fast_hits + reads + sum(bypassed.values()),
+        memory_hits=fast_hits + from_memory,
         **ended,
         bypassed=bypassed,
         missed=reads - from_memory - sum(ended.values()),

@@ -105,25 +105,20 @@ class Memory:
 
     def peek(self, key: str, owner: Owner, terms: Terms) -> Entry | None:
         """The entry that a hit would come from, valid or not. It counts no hit."""
-        copy = self._copies.get(key)
-        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
-            copy = self._copies.get(terms.aside(key))
+        _, copy = self._locate(key, owner, terms)
         return None if copy is None else copy.entry
 
     def add_shortcut(
         self, shortcut: Hashable, key: str, owner: Owner, terms: Terms, make: Callable[[], Any]
     ) -> None:
         """Follows a hit that gave `make`. The shortcut goes with the copy, and counts in its weight."""
-        copy = self._copies.get(key)
-        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
-            copy = self._copies.get(key := terms.aside(key))
+        key, copy = self._locate(key, owner, terms)
         if copy is None or copy.make is not make or copy.shortcut is not None:
             return
         if copy.owner is not owner.rivalry or not terms.suits(copy.entry):
             return
-        if (
-            size := _size(shortcut)
-        ) > self._held.budget // 8:  # To keep a long text would evict all the rest.
+        # To keep a long text would evict all the rest.
+        if (size := _size(shortcut)) > self._held.budget // 8:
             return
         with self._lock:
             # Since the hit, another thread may have dropped the copy, and nothing would drop its shortcut.
@@ -307,6 +302,13 @@ class Memory:
                 copy.make = make
                 self._held.add_weight(copy, extra)
         return make
+
+    def _locate(self, key: str, owner: Owner, terms: Terms) -> tuple[str, Copy | None]:
+        """The key or the place aside of it, whichever a call on these terms reads, and what is there."""
+        copy = self._copies.get(key)
+        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
+            copy = self._copies.get(key := terms.aside(key))
+        return key, copy
 
     def _remove_outdated(self, key: str) -> None:
         self._held.remove(key)

@@ -91,8 +91,7 @@ async def forward(
         if not is_overload(error) or not await passage.shed():
             raise
     finally:
-        if passage.uncounted is not None:
-            passage.count_bypass()
+        passage.count_bypass()
         if listener is not None:
             listener.close()
 
@@ -108,7 +107,7 @@ class _Passage:
         "_section",
         "_send",
         "_turn",
-        "uncounted",
+        "_uncounted",
     )
 
     def __init__(
@@ -116,7 +115,7 @@ class _Passage:
     ) -> None:
         self._section = section
         self._send = send
-        self.uncounted: Refusal | None = why if isinstance(why, Refusal) else None
+        self._uncounted: Refusal | None = why if isinstance(why, Refusal) else None
         self._cache_status = why.status if isinstance(why, Refusal) else why
         self._is_head = is_head
         self._turn = turn
@@ -157,13 +156,14 @@ class _Passage:
 
     def count_bypass(self) -> None:
         """Only once it cannot be shed any more, as each request has one outcome."""
-        if (refusal := self.uncounted) is not None:
-            self.uncounted, (_, reason, name), counters = None, refusal, self._section.policy.counters
+        if (refusal := self._uncounted) is not None:
+            self._uncounted = None
+            (_, reason, name), counters = refusal, self._section.policy.counters
             counters.count_bypass(reason if name is None else counters.client_names.label(reason, name))
 
     def _count_as_a_read(self) -> None:
-        if self.uncounted is not None:
-            self.uncounted = None
+        if self._uncounted is not None:
+            self._uncounted = None
             self._section.policy.counters.reads.add()
 
     async def _replace_response(self) -> None:

@@ -64,7 +64,7 @@ class Publisher:
                 self._files.drop_dead_gauges()
             except Exception:
                 self._failures += 1
-                # Once may be a race with a thread that is declaring a function.
+                # Only a failure that lasts is logged, and only once.
                 if self._failures == 2:
                     logger.exception("Metrics cannot be written to %s", self._directory)
             else:

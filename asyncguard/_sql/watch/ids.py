@@ -69,10 +69,11 @@ class Ids(LiveSource):
     def _id(self, text: str) -> object:
         """As the application knows it, which the column's type may have converted, as it does a UUID."""
         dialect, kind = self._engine.dialect, self._column.type
-        convert = kind.dialect_impl(dialect).result_processor(dialect, None)
-        for stored in (str, int, UUID) if convert else ():
+        if (convert := kind.dialect_impl(dialect).result_processor(dialect, None)) is None:
+            return text
+        for stored in (str, int, UUID):
             try:
-                return convert(stored(text)) if convert else text
+                return convert(stored(text))
             except (AttributeError, TypeError, ValueError):
                 continue
         return text

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Engine, event
 
+from asyncguard._sql.drivers import raw_rows
 from asyncguard._sql.schema import Schema
 from asyncguard._sql.watch.database import Heard
 from asyncguard._sql.watch.postgres import catalog
@@ -127,9 +128,7 @@ class Postgres:
         # If the connection is dead or its transaction has failed, the caller's own statement says so.
         with suppress(Exception):
             if not self._driver.application_name(raw).endswith(LISTENER):
-                cursor = connection.cursor()
-                cursor.execute(_ASK)
-                cursor.close()
+                raw_rows(connection, _ASK)
                 if and_commit:
                     connection.commit()
         heard: list[str] = connection.info[_HEARD].setdefault(self, [])
