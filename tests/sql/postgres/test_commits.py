@@ -207,8 +207,10 @@ async def test_a_commit_that_takes_effect_after_its_client_has_given_up(
 ):
     database.execute("""
         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
-            BEGIN PERFORM pg_advisory_xact_lock(1);
-            EXCEPTION WHEN query_canceled THEN PERFORM pg_advisory_xact_lock(1); END;
+            LOOP  -- a second cancel signal must not abort the commit either
+                BEGIN PERFORM pg_advisory_xact_lock(1); EXIT;
+                EXCEPTION WHEN query_canceled THEN NULL; END;
+            END LOOP;
             RETURN NULL;
         END$$;
         CREATE CONSTRAINT TRIGGER slow AFTER UPDATE ON users INITIALLY DEFERRED
