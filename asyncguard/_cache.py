@@ -51,6 +51,7 @@ class CacheKeywords(TypedDict, total=False):
     redis_timeout: Duration
     max_size: int
     partition: Callable[[], Any] | None
+    tenants: bool
     enabled: bool
     max_loads: int | None
     max_wait: Duration | None
@@ -80,6 +81,9 @@ class Cache:
         max_size: A value of more bytes is returned, but not stored. Default: 8 MiB.
         partition: A function, such as `current_tenant.get`, whose value is part of every key and tag.
             Default: None.
+        tenants: False says that no database session's settings or listeners choose whose rows it sees,
+            as with soft deletes or an audit setting. Calls with such sessions are then cached, and share
+            their values. Default: True.
         enabled: False calls the loaders directly, and still sends invalidations. Default: True.
         max_loads: Loads at once in this process, over all functions and all rules with a `ttl` or a
             `max_loads`. Default: None, no limit.
@@ -197,7 +201,9 @@ class Cache:
             stale_if_error: Serve an expired value this much longer if its load raises, hangs or
                 has to queue. It hides no exception that has a 4xx status, or whose `response` has.
                 Default: 0.
-            version: Each version has its own value under the same key. Default: None.
+            version: Each version has its own value under the same key, and one invalidation drops them
+                all. Default: None, a digest of the function's code. So an edit to the function starts
+                afresh, but not one to what it calls.
             track: A value goes when a cached call that its loader made is invalidated. With False it
                 lives by its own `ttl` and tags alone. Default: True.
             copy: False hands all callers the same object, which they must not change. Default: True.

@@ -32,6 +32,7 @@ class CacheOptions:
     redis_timeout: float = 0.5
     max_size: int = 8 << 20
     partition: Callable[[], Any] | None = None
+    tenants: bool = True
     enabled: bool = True
     max_loads: int | None = None
     max_wait: float | None = None
@@ -52,6 +53,7 @@ class CacheOptions:
             raise TypeError(
                 f"partition must be a plain function, such as current_tenant.get, not {partition!r}"
             )
+        switch("tenants", self.tenants)
         switch("enabled", self.enabled)
         share("verify", self.verify, allow_all=True)
         if self.max_loads is not None:

@@ -29,7 +29,7 @@ MAY_USE = {
     "_sql": ["_bloom", "_sync"],
 }
 CLIENT = "_redis.client"
-CLIENT_MAY_IMPORT = [CLIENT, "_tokens", "_threads"]
+CLIENT_MAY_IMPORT = [CLIENT, "_bounded", "_tokens", "_threads"]
 
 
 def is_within(module, packages):
@@ -158,7 +158,8 @@ def sample(tmp_path, monkeypatch):
 
     def make(files):
         folders = ["", "_redis", "_redis/client", *WITHOUT_REDIS, *FEATURES]
-        empty = ["_tokens.py", "_threads.py", *(f"./{folder}/__init__.py" for folder in folders)]
+        empty = ["_bounded.py", "_tokens.py", "_threads.py"]
+        empty += [f"./{folder}/__init__.py" for folder in folders]
         for name, source in (dict.fromkeys(empty, "") | files).items():
             path = tmp_path / "sample" / name
             path.parent.mkdir(parents=True, exist_ok=True)
