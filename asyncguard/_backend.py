@@ -18,7 +18,7 @@ from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.memory import Memory
 from asyncguard._core.null_store import NullStore
-from asyncguard._fleet.roll_call import Respondent
+from asyncguard._fleet.roll_call import Respondent, add_topic
 from asyncguard._fleet.survey import Survey
 from asyncguard._options import CacheOptions
 from asyncguard._redis.bitmap import RedisBitmap
@@ -29,11 +29,13 @@ from asyncguard._redis.stream import RedisConsumer
 from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
+from asyncguard._secrets import SECRETS, SHAPES
 from asyncguard._sql.activation import activate
 from asyncguard._sql.port import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
 from asyncguard._threads import green_threads
+from asyncguard._tokens import new_token
 from asyncguard._verify.referee import REFEREE, WatchedHistory
 
 _BACKENDS: "weakref.WeakSet[Backend]" = weakref.WeakSet()
@@ -184,6 +186,7 @@ def _at_exit() -> None:
     report_unsent()
 
 
+add_topic(SECRETS, lambda *_: {new_token(): list(SHAPES)})
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

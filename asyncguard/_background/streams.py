@@ -8,6 +8,7 @@ from typing import TypeAlias
 from asyncguard._background.ports import Consumer, Coordination, Message
 from asyncguard._core.engine import Engine
 from asyncguard._core.policy import Policy
+from asyncguard._secrets import masked
 
 logger = logging.getLogger("asyncguard")
 
@@ -97,7 +98,7 @@ class StreamRefresher:
                 await consumer.run_in_turn(key, refresh)
             except Exception:
                 logger.exception(
-                    "%s could not be refreshed from %r, and will be tried again", key, self._stream
+                    "%s could not be refreshed from %r, and will be tried again", masked(key), self._stream
                 )
             else:
                 consumer.acknowledge(ids)

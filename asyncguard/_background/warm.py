@@ -12,6 +12,7 @@ from asyncguard._core.engine import Engine
 from asyncguard._core.jobs import cancel_once
 from asyncguard._core.request import Request
 from asyncguard._core.stats import FILTER
+from asyncguard._secrets import masked
 from asyncguard._tokens import new_token
 
 logger = logging.getLogger("asyncguard")
@@ -116,7 +117,7 @@ class Keeper:
         try:
             await self._reload(self._new_request())
         except Exception:
-            logger.exception("the warm key %s could not be reloaded", self._key)
+            logger.exception("the warm key %s could not be reloaded", masked(self._key))
 
     def _count(self, is_keeping: bool) -> None:
         if is_keeping != self._is_counted:

@@ -1,5 +1,6 @@
 """One entry, read without any of the application's code."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,8 +18,10 @@ from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.policy import Policy
 from asyncguard._fleet.roll_call import CLASSES
 from asyncguard._options import LoadOptions
+from asyncguard._secrets import HIDDEN, SECRETS, Shape, masked
 
-_NO_NAMES = "no running process has named the class of a <record>, so its stored values are shown in order"
+_LONG_WORD = re.compile(r"(?<=:)[^\s:]{16,}")
+_NO_NAMES = "no running process has named the class of a <record>, so its fields are in order, text hidden"
 
 
 class _Untouched:
@@ -46,6 +49,7 @@ async def read(cache: Cache, key: str) -> EntryInfo:
 
 
 async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
+    info = await _without_secret_names(cache, info, wait)
     if info.value is None:
         return Shown(info)
     try:
@@ -57,6 +61,28 @@ async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
         with suppress(Undecodable):  # The bare values will do.
             value, unknown = outline(info.value, layouts)
     return Shown(replace(info, value=value), _NO_NAMES if unknown else None)
+
+
+async def _without_secret_names(cache: Cache, info: EntryInfo, wait: float) -> EntryInfo:
+    """Only the application has the templates. If it does not answer, any long word may be a token."""
+    if not (info.tags or info.depends_on):
+        return info
+    answers = await look_up(cache, SECRETS, (), dict[str, list[Shape]], wait)
+    shapes = {shape for each in answers.values() for shape in each}
+
+    def hide(name: str) -> str:
+        return masked(name, shapes) if answers else _LONG_WORD.sub(HIDDEN, name)
+
+    def hide_change(change: str) -> str:
+        return re.sub(r"(?<=^the key |^the tag ).+", lambda name: hide(name[0]), change)
+
+    return replace(
+        info,
+        key=masked(info.key, shapes),
+        tags=tuple(map(hide, info.tags)),
+        depends_on=tuple(map(hide, info.depends_on)),
+        changed=tuple(map(hide_change, info.changed)),
+    )
 
 
 def show(shown: Shown, json: bool) -> None:

@@ -10,6 +10,7 @@ from asyncguard._cli import entries, pages
 from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, Wait, with_cache
 from asyncguard._keys import text_key
+from asyncguard._secrets import masked
 
 _ASIDE = re.compile(r"\S+ [0-9a-f]{24}")  # the key of a variant, as this command and Redis show it
 _WHY_MISSING = "It has not been asked for, has expired or was invalidated. A tenant's key needs --partition"
@@ -51,6 +52,6 @@ def inspect(
             advice = "Leave the namespace out of the key"
         else:
             advice = await advice_if_mistyped(cache) or _WHY_MISSING
-        raise Failure(f"there is no entry {key} in the namespace {namespace}. {advice}")
+        raise Failure(f"there is no entry {masked(key)} in the namespace {namespace}. {advice}")
 
     with_cache(work, redis, namespace, partition)

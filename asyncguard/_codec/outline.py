@@ -4,6 +4,7 @@ A payload names a class only by its fingerprint. A process that has the class ca
 """
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta, timezone
 from enum import Enum
@@ -12,12 +13,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncguard._codec import libraries
-from asyncguard._codec.contract import Shape, Undecodable
+from asyncguard._codec import BUILT_IN, libraries
+from asyncguard._codec.contract import Shape, Undecodable, Unencodable
 from asyncguard._codec.payload import decoder
 from asyncguard._codec.signed_pickle import is_signed_pickle
 from asyncguard._codec.standard import STANDARD
 from asyncguard._codec.table import TABLE, Tag
+from asyncguard._secrets import HIDDEN, is_secret
 
 _SECRET = "_secret_value"  # pydantic's secrets are stored with this name, so no layout is needed to find one
 _EXTRA = "__pydantic_extra__"
@@ -46,7 +48,7 @@ class Label(str):
         return str(self)
 
 
-_HIDDEN = Label("<hidden>")
+_HIDDEN = Label(HIDDEN)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -89,9 +91,31 @@ def outline(payload: bytes, known: Mapping[str, Layout]) -> tuple[Any, set[str]]
     if is_signed_pickle(payload):
         raise Undecodable("it is pickled")
     try:
-        return decoder(_STANDARD, find)(payload), unknown
+        return _without_secrets(decoder(_STANDARD, find)(payload)), unknown
     except Exception:
         raise Undecodable("it is not in the built-in codec") from None
+
+
+def outline_of(value: Any) -> Any:
+    """The same for a value that this process holds."""
+    try:
+        payload = BUILT_IN.encode(value, "")
+        return outline(payload, layouts(list(outline(payload, {})[1])))[0]
+    except (Unencodable, Undecodable):
+        return Label(f"<{type(value).__qualname__}>")
+
+
+def _without_secrets(value: Any, is_nameless: bool = False) -> Any:
+    """Any text in a field whose name is not known may be a secret."""
+    if isinstance(value, Record):
+        is_nameless = value.name is None
+        return Record(value.name, _without_secrets(value.fields, is_nameless))
+    if isinstance(value, dict):
+        hidden = {name for name in value if isinstance(name, str) and is_secret(name)}
+        return {name: _HIDDEN if name in hidden else _without_secrets(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return type(value)(_without_secrets(item, is_nameless) for item in value)
+    return _HIDDEN if is_nameless and isinstance(value, str | bytes | bytearray) else value
 
 
 def _record(layout: Layout | None, *parts: Any) -> Record | Label:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from asyncguard._codec import Undecodable
+from asyncguard._codec.outline import outline_of
 from asyncguard._core import tag_words
 from asyncguard._core.entry import Entry
 from asyncguard._core.policy import Policy
@@ -12,6 +13,7 @@ from asyncguard._core.read import Reader
 from asyncguard._core.store import Contents
 from asyncguard._core.tags import key_tag
 from asyncguard._core.variants import home_of
+from asyncguard._secrets import masked
 
 State = Literal["fresh", "stale", "invalidated", "unreadable", "missing", "Redis is away"]
 
@@ -21,7 +23,8 @@ class EntryInfo:
     """What the cache holds for one key, as `f.inspect` gives it. Times are in seconds.
 
     Attributes:
-        key: With the partition, and without the namespace.
+        key: With the partition, and without the namespace. Secrets are hidden in it, and in other keys
+            and tags.
         state: `fresh`; `stale` once past its `ttl`; `invalidated` if one of its tags or something that it
             was built from has changed; `unreadable` if it is of another version or class; `missing`; or
             `Redis is away`.
@@ -34,7 +37,8 @@ class EntryInfo:
         tags: The tags that drop it, with those of the entries that it was built from.
         size: The bytes of its encoded value.
         absent: Whether it is a stored None, which stands for a row that does not exist.
-        value: A copy of the value. None too if this process cannot decode it.
+        value: A copy of the value. None too if this process cannot decode it. Printing the
+            `EntryInfo` hides its secrets.
         depends_on: What it was built from: keys such as `price:1` and, in words, watched tables and rows,
             and filters. Where there were too many keys to list, their family: `any key like price:...`.
         paths: The paths for which `invalidate_path` drops it: a page's own, and those of pages inside it.
@@ -58,6 +62,10 @@ class EntryInfo:
     paths: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        fields = vars(self) | {"value": outline_of(self.value)}
+        return f"EntryInfo({', '.join(f'{name}={item!r}' for name, item in fields.items())})"
+
 
 async def inspect(reader: Reader, policy: Policy, key: str, *, any_version: bool = False) -> EntryInfo:
     """Never loads, and fills no tier."""
@@ -65,8 +73,8 @@ async def inspect(reader: Reader, policy: Policy, key: str, *, any_version: bool
     if info.state == "unreadable" and not any_version:
         aside = await _describe(reader, policy, policy.terms.aside(key), any_version)
         if aside.state != "missing":
-            return replace(aside, key=key)
-    return info
+            info = aside
+    return replace(info, key=masked(key))
 
 
 async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool) -> EntryInfo:

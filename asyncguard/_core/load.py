@@ -40,6 +40,7 @@ from asyncguard._core.tags import Tags
 from asyncguard._core.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.tracing import Outcome, Span, Subject
+from asyncguard._secrets import masked
 from asyncguard._threads import call_soon
 from asyncguard._tokens import tick
 
@@ -236,7 +237,7 @@ class Load:
         try:
             key, times = self.request.home, policy.counters.times_unstored(reason)
             if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
-                logger.error("%s is not cached: %s (key %r)", policy.name, error, key)
+                logger.error("%s is not cached: %s (key %r)", policy.name, error, masked(key))
             await self._commit().note_unstored(reason)
             self.release_waiters()
         finally:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 from asyncguard._core.tags import ANYTHING, EVERYTHING, is_data, is_users, table_of, unsplit
+from asyncguard._secrets import masked
 
 _FAMILIES = {
     "~#": "any key like {}...",
@@ -16,7 +17,7 @@ _FAMILIES = {
 
 def user_tags(tags: Iterable[str]) -> tuple[str, ...]:
     """As they were written, each after its partition."""
-    return tuple(unquote(tag[1:]) for tag in tags if is_users(tag))
+    return tuple(masked(unquote(tag[1:])) for tag in tags if is_users(tag))
 
 
 def paths(tags: Iterable[str]) -> tuple[str, ...]:
@@ -36,9 +37,9 @@ def changes(tags: Iterable[str]) -> tuple[str, ...]:
 
 def _source(tag: str) -> str | None:
     if tag[:1] == "#":
-        return tag[1:]
+        return masked(tag[1:])
     if not is_data(data := tag.removeprefix("~")):
-        return _FAMILIES[tag[:2]].format(tag[2:]) if tag[:2] in _FAMILIES else None
+        return _FAMILIES[tag[:2]].format(masked(tag[2:])) if tag[:2] in _FAMILIES else None
     if data == "$" or data.endswith(":"):  # these come with every table, and with every row
         return None
     if rows := data.partition(":")[2]:
@@ -48,7 +49,7 @@ def _source(tag: str) -> str | None:
 
 def _change(tag: str) -> str:
     if tag[:1] == "#":
-        return f"the key {tag[1:]}"
+        return f"the key {masked(tag[1:])}"
     if is_users(tag):
         return f"the tag {user_tags([tag])[0]}"
     if tag[:1] == "/":

@@ -16,6 +16,7 @@ from asyncguard._keys.escaping import (
 )
 from asyncguard._keys.scalars import scalar_of
 from asyncguard._keys.typed import enum_suffix, plain, typed_text
+from asyncguard._secrets import note_template
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
 
@@ -74,6 +75,7 @@ class Template:
             if names is not None and field.name not in names:
                 choices = f"Use one of: {', '.join(names)}." if names else "There are none: remove the field."
                 raise self.error(f"names {field.name!r}, which is not a parameter. {choices}")
+        note_template(self.literals, [str(field) for field in self.fields])
         self.is_one_field = self.literals == ["", ""]
 
     def render(self, values: Mapping[str, Any]) -> str:

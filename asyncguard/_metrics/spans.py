@@ -1,11 +1,13 @@
 """An OpenTelemetry span for each load."""
 
 import logging
+from traceback import format_exception
 
 from opentelemetry import context, trace
 
 from asyncguard._core.tracing import Outcome, Subject
 from asyncguard._core.transactions import Borrowed
+from asyncguard._secrets import masked_text
 
 logger = logging.getLogger("asyncguard")
 
@@ -54,7 +56,11 @@ class LoadSpan:
             if outcome == "error" and error is not None:
                 self._span.set_attribute("error.type", type(error).__qualname__)
                 self._span.set_status(trace.StatusCode.ERROR)
-                self._span.record_exception(error)
+                texts = {
+                    "exception.message": str(error),
+                    "exception.stacktrace": "".join(format_exception(error)),
+                }
+                self._span.record_exception(error, {name: masked_text(text) for name, text in texts.items()})
             self._span.end()
         except Exception:  # the load has yet to release its lock and its waiters
             logger.exception("The span of a load could not be ended")

@@ -15,6 +15,7 @@ from asyncguard._core.nesting import FRAME, Frame, Running, leave
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.together import together
+from asyncguard._secrets import masked
 from asyncguard._tokens import random_share, tick
 from asyncguard._verify.compare import same
 from asyncguard._verify.referee import REFEREE, own_calls
@@ -62,7 +63,7 @@ class Check:
 
         def sort(_: Request, located: tuple[Request, Found]) -> None:
             request, found = located
-            entry, key = found.entry, request.home
+            entry, key = found.entry, masked(request.home)
             if entry is None or entry.id in checked or entry.id in IN_GRACE or entry.warm:
                 return
             is_fresh = entry.stored_at <= self._began and tiers.clock.now() < entry.fresh_until

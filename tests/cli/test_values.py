@@ -110,8 +110,38 @@ def test_names_come_from_a_running_process_and_secrets_stay_hidden_without_one(s
     value = msgspec.json.decode(named)["value"]
     assert (value["class"], value["fields"]["seen"]) == ("User", "2027-01-04 09:00:00+02:00")
     bare = inspect()
-    assert value_in(bare).startswith("<record>('Ann', datetime.datetime(2027, 1, 4, 9, 0")
+    assert value_in(bare).startswith("<record>(<hidden>, datetime.datetime(2027, 1, 4, 9, 0")
     assert "no running process" in bare
+    assert SECRET not in named + bare
+
+
+@dataclasses.dataclass
+class Account:
+    name: str
+    hashed_password: str
+
+
+def log_in(url, token, stored, may_end):
+    cache = Cache(url, redis_timeout=10)
+
+    @cache.cached(ttl=60, key="pass-of:{token}", tags="device:{token}")
+    def account(token: str):
+        return Account("Ann", token)
+
+    cache.sync.get_or_load("k", lambda: account(token), ttl=60)
+    stored.set()
+    may_end.wait_sync()
+
+
+def test_tokens_and_password_hashes_are_hidden_with_or_without_a_running_process(command, redis):
+    stored, may_end, token = Event(), Event(), SECRET * 3
+    with Worker(log_in, redis.url, token, stored, may_end):
+        stored.wait_sync()
+        named = command("inspect", "k") + command("inspect", f"pass-of:{token}")
+        may_end.set()
+    bare = command("inspect", "k")
+    assert "Account(name='Ann', hashed_password=<hidden>)" in named
+    assert all(text in each for text in ["pass-of:<hidden>", "device:<hidden>"] for each in (named, bare))
     assert SECRET not in named + bare
 
 
