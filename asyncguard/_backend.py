@@ -186,7 +186,8 @@ def _at_exit() -> None:
     report_unsent()
 
 
-add_topic(SECRETS, lambda *_: {new_token(): list(SHAPES)})
+# The command asks itself too, and has no functions.
+add_topic(SECRETS, lambda engine, _: {new_token(): list(SHAPES)} if engine.stats().loaders else {})
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -141,7 +141,8 @@ def test_tokens_and_password_hashes_are_hidden_with_or_without_a_running_process
         may_end.set()
     bare = command("inspect", "k")
     assert "Account(name='Ann', hashed_password=<hidden>)" in named
-    assert all(text in each for text in ["pass-of:<hidden>", "device:<hidden>"] for each in (named, bare))
+    for output in (named, bare):
+        assert "pass-of:<hidden>" in output and "device:<hidden>" in output, output
     assert SECRET not in named + bare
 
 
