@@ -3,6 +3,8 @@
 import time
 from time import monotonic
 
+MOST_SKEW = 2.0  # between the clocks of two healthy processes
+
 
 class Clock:
     def __init__(self) -> None:

@@ -73,7 +73,7 @@ class Flight(Struct, eq=False):
     lock: Lock
     is_renewal: bool = False  # there may be a value to serve meanwhile
     is_refresh: bool = False
-    began_at: float = field(default_factory=monotonic)
+    began_at: float = field(default_factory=lambda: monotonic())  # which a test may replace
     leader: Head | None = None  # None between two leaders
     waiters: dict[Waiter[Outcome], None] = field(default_factory=dict)
     # The slots of the loads inside which its waiters wait.
@@ -122,8 +122,10 @@ class Flights(dict[str, Flight]):
             if (flight := self.get(key)) is None:
                 flight = self[key] = Flight(key, request.terms, self._store.lock(key), is_renewal)
                 return flight, None
-            if not wait or not flight.terms.is_like(request.terms):
+            if not wait:
                 return None
+            if not flight.terms.is_like(request.terms):  # Aside, there is nowhere else to go.
+                return (self.alone(request), None) if request.is_aside else None
             waiter: Waiter[Outcome] = Waiter()
             flight.waiters[waiter] = None
             return flight, waiter

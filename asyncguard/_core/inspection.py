@@ -12,7 +12,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.store import Contents
 from asyncguard._core.tags import key_tag
-from asyncguard._core.variants import home_of
+from asyncguard._core.variants import home_of, is_default
 from asyncguard._secrets import masked
 
 State = Literal["fresh", "stale", "invalidated", "unreadable", "missing", "Redis is away"]
@@ -104,7 +104,7 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         age=now - entry.stored_at,
         life_left=entry.fresh_until - now,
         warm=entry.warm,
-        version=entry.version or None,
+        version=None if is_default(entry.version) else entry.version,
         tags=tag_words.user_tags(entry.tags),
         depends_on=tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key))),
         paths=tag_words.paths(entry.tags),
@@ -120,4 +120,4 @@ def _suits(policy: Policy, key: str, entry: Entry) -> bool:
         policy.decode(entry, key)
     except Undecodable:
         return False
-    return entry.version == policy.terms.version
+    return policy.terms.accepts(entry.version)

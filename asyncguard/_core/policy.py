@@ -103,15 +103,17 @@ class Policy:
         audit: Audit | None = None,
         limit: FunctionLimit[Slot] | None = None,
         trim: Trim | None = None,
+        default_version: str = "",
     ) -> "Policy":
         """Each of `scopes` names a set of entries that this policy's belong to, the narrowest last."""
+        version = default_version if options.version is None else ascii(str(options.version))[1:-1]
         return cls(
             name,
             options,
             tags=(EVERYTHING, *[scope_tag(scope) for scope in scopes if scope]),
             late_tags=LateTags(has_late_tags),
             audit=audit,
-            terms=Terms("" if options.version is None else ascii(str(options.version))[1:-1], None, trim),
+            terms=Terms(version, None, trim),
             rivalry=Rivalry(),
             shortcuts={},
             misses=Misses(),

@@ -199,7 +199,7 @@ class Reader:
         if found.source is FILTER and not is_known and _is_turned_away(request.policy):
             return found
         now = self.tiers.clock.now()
-        if (request.purpose is READ and found.is_young(now)) or now < found.rest_until:
+        if (request.purpose is READ and found.is_young(now)) or found.is_resting(now):
             return found.as_answer(now)
         return await self._join(request, found, now, patience, needs_slot, on_wait)
 
@@ -337,7 +337,11 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
     assert found.entry is not None
     # A loads v1 and sends its commit; B writes v2 and invalidates; we begin, and join A's flight before
     # the commit's answer arrives. v1 was current for A, but is not for us.
-    if request.began > found.since or not request.has_tags_of(found.entry):
+    if (
+        request.began > found.since
+        or not request.has_tags_of(found.entry)
+        or not request.terms.suits(found.entry)
+    ):
         return _LOOK_AGAIN
     try:
         value = (

@@ -78,6 +78,9 @@ class Found(Struct, frozen=True, gc=False):
         """So young that nobody needs to reload it."""
         return self.entry is not None and now < self.entry.renew_at
 
+    def is_resting(self, now: float) -> bool:
+        return self.entry is not None and now < self.rest_until
+
     def is_servable(self, now: float) -> bool:
         return self.entry is not None and now < self.entry.stale_until
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from asyncguard._codec import Undecodable
 from asyncguard._core.alarms import Alarms
-from asyncguard._core.clock import Clock
+from asyncguard._core.clock import MOST_SKEW, Clock
 from asyncguard._core.copies import Copy
 from asyncguard._core.delays import Delays
 from asyncguard._core.entry import Entry
@@ -109,6 +109,8 @@ class Tiers(Struct, frozen=True, eq=False):
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
         if (entry.variant != terms.variant or entry.version != terms.version) and not terms.suits(entry):
             return None
+        if entry.stored_at > self.clock.now() + MOST_SKEW:  # by a clock that has jumped, so of unknown age
+            return Found(entry_id=entry.id)
         if entry.variant is None and terms.variant is not None:
             # Its tags were checked for this call alone, so in memory it must not suit every variant.
             entry = replace(entry, variant=terms.variant)
@@ -136,8 +138,8 @@ class Tiers(Struct, frozen=True, eq=False):
         now, version, variant = self.clock.now(), terms.version, terms.variant
         taken = [
             type(each) is Entry
-            and now < each.renew_at
-            and each.version == version
+            and each.stored_at - MOST_SKEW < now < each.renew_at
+            and (each.version == version or terms.accepts(each.version))
             and each.variant == variant
             for each in replies
         ]

@@ -12,10 +12,12 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from asyncguard._core.entry import Entry
 
+CODE_VERSION = "\t"  # begins a default version, and none that a user gives
 _MOST_KEPT = 1024
 _LONGEST_KEPT = 200
 
@@ -28,25 +30,41 @@ class Trim(Protocol):
 class Terms(Struct, frozen=True):
     """What one reader asks of an entry, beyond its key and tags."""
 
-    version: str
+    version: str  # the user's; a digest of the loader's code; or empty, for a reader with neither
     variant: str | None = None  # None if the reader's calls have only one. Such an entry suits any call
     trim: Trim | None = None
+    siblings: set[str] = field(default_factory=set)  # the default versions of functions with its template
+
+    def accepts(self, version: str) -> bool:
+        """Among readers with no version of the user's, an empty one suits all, and all suit an empty one."""
+        if version == self.version or version in self.siblings:
+            return True
+        return not (version and self.version) and is_default(version) and is_default(self.version)
 
     def suits(self, entry: Entry) -> bool:
-        return entry.version == self.version and (
+        return (entry.version == self.version or self.accepts(entry.version)) and (
             entry.variant is None or entry.variant == (self.variant or "")
         )
 
     def is_like(self, other: "Terms") -> bool:
-        return self is other or (self.version, self.variant or "") == (other.version, other.variant or "")
+        """Whether what is loaded on these terms suits the other reader."""
+        return self is other or (
+            (self.variant or "") == (other.variant or "") and other.accepts(self.version)
+        )
 
     def of_variant(self, variant: str) -> "Terms":
         """Any text names a variant. The entry keeps only a digest of it."""
-        return Terms(self.version, variant and _digest(variant), self.trim)
+        return replace(self, variant=variant and _digest(variant))
 
     def aside(self, key: str) -> str:
-        """No other key holds a space."""
-        return key + _suffix(self.version, self.variant or "")
+        """No other key holds a space. A variant has one place for all default versions, which may share."""
+        return key + _suffix(
+            "" if self.variant and is_default(self.version) else self.version, self.variant or ""
+        )
+
+
+def is_default(version: str) -> bool:
+    return version[:1] in CODE_VERSION
 
 
 class TermsByVariant(dict[str, Terms]):

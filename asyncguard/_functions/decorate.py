@@ -11,6 +11,7 @@ from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.policy import Policy
 from asyncguard._functions.cached_many import CachedBatch
+from asyncguard._functions.code_version import code_version
 from asyncguard._functions.entries import BlockingEntries
 from asyncguard._functions.loader import Loader
 from asyncguard._functions.not_found import NotFound
@@ -47,11 +48,12 @@ class Decorators:
                     f"bloom= answers None for a rejected id, but the return annotation of {_name(func)}"
                     " excludes None: add `| None`, or give not_found="
                 )
+            loader = self._loader(func, plan, options)
             if plan.is_default:
                 self._reserve(plan.scope, func)
             else:
-                self._share(keys["key"], func, plan, options, is_batch=False)
-            entries = FunctionWithJobs(func, plan, self._loader(func, plan, options), self._coordination)
+                self._share(keys["key"], func, plan, loader.policy, is_batch=False)
+            entries = FunctionWithJobs(func, plan, loader, self._coordination)
             return _equipped(target, entries, BlockingFunction)
 
         return decorator
@@ -66,10 +68,9 @@ class Decorators:
         def decorator(target: Any) -> Any:
             func = _function_in(target)
             plan = BatchKeyPlan(func, **keys, guarded=is_guarded)
-            self._share(keys["key"], func, plan.single, options, is_batch=True)
-            return _equipped(
-                target, CachedBatch(func, plan, self._loader(func, plan.single, options)), BlockingEntries
-            )
+            loader = self._loader(func, plan.single, options)
+            self._share(keys["key"], func, plan.single, loader.policy, is_batch=True)
+            return _equipped(target, CachedBatch(func, plan, loader), BlockingEntries)
 
         return decorator
 
@@ -80,15 +81,17 @@ class Decorators:
         self._by_default_key[scope] = func
 
     def _share(
-        self, key: str, func: Callable[..., Any], plan: KeyPlan, options: LoadOptions, *, is_batch: bool
+        self, key: str, func: Callable[..., Any], plan: KeyPlan, policy: Policy, *, is_batch: bool
     ) -> None:
-        new = Sharer.of(_name(func), func, plan.field_annotations(), is_batch=is_batch)
-        sharers = self._by_template.setdefault((plan.scope, str(options.version)), [])
+        new = Sharer.of(_name(func), func, plan.field_annotations(), policy.terms, is_batch=is_batch)
+        sharers = self._by_template.setdefault((plan.scope, str(policy.options.version)), [])
         # A function that is not a closure replaces its namesake: its module has been loaded again.
-        others = [each for each in sharers if each != new and (each.name != new.name or "<" in new.name)]
+        others = [each for each in sharers if each.name != new.name or "<" in new.name][-_MOST_SHARERS:]
         for other in others:
             new.check(other, key)
-        sharers[:] = [*others[-_MOST_SHARERS:], new]
+        for other in others:
+            new.share_with(other)
+        sharers[:] = [*others, new]
 
     def _loader(self, func: Callable[..., Any], plan: KeyPlan, options: LoadOptions) -> Loader:
         # A reader cannot tell which tags a result would have given. So a scope names the templates of
@@ -100,6 +103,7 @@ class Decorators:
             has_late_tags=plan.result_tags is not None,
             trim=LifetimeRule(options).trim,
             audit=filter_of(self._engine, options.bloom),
+            default_version=code_version(func),
         )
         return Loader(self._engine, self._databases, self._engine.register(policy), options, plan.result_tags)
 

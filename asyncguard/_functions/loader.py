@@ -9,6 +9,8 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
+from msgspec.structs import replace
+
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.load import Load
@@ -105,7 +107,7 @@ class Loader:
         self.count_memory_hit = policy.counters.memory_hits.add
         self.lifetimes = LifetimeRule(options)
         self._result_tags = result_tags
-        self.terms = Terms(policy.terms.version, None, self.lifetimes.trim)
+        self.terms = replace(policy.terms, trim=self.lifetimes.trim)
 
     def answer(self, value: Any) -> Any:
         if value is None and self.not_found is not None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from asyncguard._annotations import UNIONS, Scope, Unresolved, bare, forward_text, return_annotation
 from asyncguard._codec.contract import name_of
+from asyncguard._core.variants import Terms
 
 _MAX_DEPTH = 6  # an alias may hold itself
 
@@ -26,15 +27,24 @@ class Sharer(NamedTuple):
     name: str
     fields: list[list[Kind]]
     value: list[Kind]
+    terms: Terms
 
     @classmethod
-    def of(cls, name: str, func: Callable[..., Any], fields: Sequence[Any], *, is_batch: bool) -> "Sharer":
+    def of(
+        cls, name: str, func: Callable[..., Any], fields: Sequence[Any], terms: Terms, *, is_batch: bool
+    ) -> "Sharer":
         hint, scope = return_annotation(func)
         value = _kinds(hint, scope)
         if is_batch:
             maps = [kind for kind in value if issubclass(kind.cls, Mapping)]
             value = [row for kind in maps if len(kind.arguments) == 2 for row in kind.arguments[1]]
-        return cls(name, [_kinds(field, scope) for field in fields], value)
+        return cls(name, [_kinds(field, scope) for field in fields], value, terms)
+
+    def share_with(self, other: "Sharer") -> None:
+        """Have each accept the other's entries, unless one is the other before an edit."""
+        if self.name != other.name or "<lambda>" in self.name:
+            self.terms.siblings.add(other.terms.version)
+            other.terms.siblings.add(self.terms.version)
 
     def check(self, other: "Sharer", template: str) -> None:
         if not _agree(self.value, other.value):

@@ -42,7 +42,6 @@ class Ledger:
         self._keys_of: Callable[[Change], frozenset[str]] | None = None
         self._recent: OrderedDict[Change, float] = OrderedDict()
         self._crowded_out: dict[Change, float] = {}
-        self._aged_out: set[Change] = set()
         self._lock = threading.Lock()
 
     def hold_slots(self, keys_of: Callable[[Change], frozenset[str]]) -> None:
@@ -105,9 +104,8 @@ class Ledger:
                 recent.move_to_end(change)
             while recent and (len(recent) > MOST_CHANGES or next(iter(recent.values())) <= now - _RECENT):
                 oldest, when = recent.popitem(last=False)
-                self._aged_out.add(widened := oldest.widened())
                 if when > min(now, self._silent_since) - _RECENT:
-                    self._crowded_out[widened] = when
+                    self._crowded_out[oldest.widened()] = when
 
     def note_silence(self, last_heard: float) -> None:
         self._silent_since = min(self._silent_since, last_heard)
@@ -119,11 +117,9 @@ class Ledger:
         """When every primary was last heard, given when the link last heard them."""
         return min(last_heard, self._silent_since)
 
-    def queue_again(self, *, last_heard: float, restored: bool) -> None:
-        """Another server has taken over: a replica lacks the last moments, and a snapshot any amount."""
+    def queue_again(self, last_heard: float) -> None:
+        """Another server has taken over, and may lack the last moments."""
         with self._lock:
             confirmed = (self._crowded_out | self._recent).items()
-            changes = [change for change, when in confirmed if restored or when > last_heard - _RECENT]
-            # A filter knows by its run_id that it was restored.
-            changes += [change for change in self._aged_out if restored and change.kind == "tag"]
+            changes = [change for change, when in confirmed if when > last_heard - _RECENT]
         self.queue(changes)

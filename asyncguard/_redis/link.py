@@ -30,6 +30,7 @@ from asyncguard._redis.lone_lookup import LoneLookup
 from asyncguard._redis.lookups import Lookups
 from asyncguard._redis.primaries import PROBE_EVERY, Primaries
 from asyncguard._redis.replay import replay
+from asyncguard._redis.restarts import Marker
 from asyncguard._redis.shards import look_for_shards
 from asyncguard._redis.tier import RedisTier
 from asyncguard._threads import call_soon
@@ -146,8 +147,10 @@ class Link:
                 await self._use_cluster(connections)
             else:
                 witness = await discover(connections)
-                subscription = await self._come_up(connections)
-                await self._keep_watch(connections, subscription, witness)
+                wire = await connections.wire_to(connections.owners[0])
+                marker = Marker(connections, wire, self.tier.names.marker(0), self.tier.ledger)
+                subscription = await self._come_up(connections, marker)
+                await self._keep_watch(connections, subscription, witness, marker)
         except asyncio.CancelledError:
             # Send the releases and invalidations of the tasks that ended along with this one.
             await asyncio.sleep(0)
@@ -172,7 +175,7 @@ class Link:
                 if isinstance(reads, BlockingReads):
                     reads.close()
 
-    async def _come_up(self, connections: Connections) -> Wire:
+    async def _come_up(self, connections: Connections, marker: Marker) -> Wire:
         tier, node = self.tier, connections.owners[0]
         subscription = await connections.dial(node)
         await self.listener.subscribe(connections, subscription)
@@ -186,7 +189,9 @@ class Link:
         tier.on_server(node, connections.wires[node].info)
         tier.keep_only([node])
         await self._read_clock(connections)
+        await marker.check()
         await self._replay(connections)
+        await marker.renew_if_due()
         while (left := tier.distrusts_for(node)) > 0:
             self._go_away()
             tier.on_away(ConnectionError("another server has taken over"))
@@ -248,13 +253,16 @@ class Link:
         cluster.submit(pipeline)
         return pipeline
 
-    async def _keep_watch(self, connections: Connections, subscription: Wire, witness: Wire | None) -> None:
+    async def _keep_watch(
+        self, connections: Connections, subscription: Wire, witness: Wire | None, marker: Marker
+    ) -> None:
         for beat in itertools.count(1):
             await connections.pause(HEARTBEAT)
             connections.check_queue()
             # redis-py's own health check does not wait for the answer.
             await connections.ping(subscription)
             self.tier.on_heard()
+            await marker.renew_if_due()
             if witness is not None and await has_new_primary(connections, witness):
                 raise ConnectionError("there is a new primary")
             if beat % _BEATS_PER_CLOCK_READING == 0:
@@ -272,7 +280,7 @@ class Link:
         reading = pipeline.send(self.tier.names.tag_log, b"TIME")
         await connections.execute(pipeline)
         whole, micros = map(int, reading.reply)
-        self.tier.clock.observe(whole + micros / 1e6, asked, monotonic())
+        self.tier.on_time(whole + micros / 1e6, asked)
 
     async def _replay(self, connections: Connections) -> None:
         if (refusal := await replay(self.tier, connections)) is not None:

@@ -31,6 +31,10 @@ class Names:
         """The channel on which the command hears the answers to one question."""
         return f"{self.prefix}answers:{question_id}"
 
+    def marker(self, number: int) -> str:
+        """See restarts.py. A primary of a cluster has the first that is in one of its slots."""
+        return f"{self.prefix}{{server-{number}}}"
+
     def entry_lock_fence(self, key: str) -> tuple[str, str, str]:
         prefix = self.prefix
         entry = prefix + key

@@ -6,7 +6,7 @@ Apart from that, a slot is not read while the ledger owes it a change.
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from redis.exceptions import RedisError, ResponseError
 
@@ -18,6 +18,7 @@ from asyncguard._redis.client.discovery import Ranges, find_primaries, owners_in
 from asyncguard._redis.client.pipeline import slot_of
 from asyncguard._redis.client.wire import Command
 from asyncguard._redis.replay import replay
+from asyncguard._redis.restarts import CLEAR, Marker
 from asyncguard._redis.tier import RedisTier
 from asyncguard._tokens import new_token, random_share
 
@@ -146,6 +147,9 @@ class Primaries:
 
     async def _use(self, part: Part, node: Node, first: "asyncio.Future[Exception | None]") -> None:
         tier, wire = self._tier, part.wires[node]
+        key = self._first_on(node, map(tier.names.marker, range(8 * SLOTS))) or tier.names.marker(0)
+        marker = Marker(part, wire, key, tier.ledger)
+        await marker.check()
         tier.on_server(node, wire.info)  # which holds the slots of what this server may lack
         self._cluster.admit(part)
         self._has_news.set()
@@ -157,7 +161,10 @@ class Primaries:
         tier.on_node_up(node)
         part.trust()
         self._on_trusted()
+        while CLEAR in tier.ledger.queued:
+            await part.pause(PROBE_EVERY / 10)
         while True:
+            await marker.renew_if_due()
             # A server's `timeout` closes an idle connection, and a NAT forgets it without a word.
             await part.pause(_PING_EVERY)
             await part.ping(wire)
@@ -165,7 +172,9 @@ class Primaries:
     def _test_key_on(self, node: Node) -> str | None:
         """Another each time, as its slot may be moving."""
         start = self._tier.names.write_test.removesuffix("}") + new_token()
-        keys = (f"{start}{n}}}" for n in range(8 * SLOTS))
+        return self._first_on(node, (f"{start}{n}}}" for n in range(8 * SLOTS)))
+
+    def _first_on(self, node: Node, keys: Iterable[str]) -> str | None:
         return next((key for key in keys if self._cluster.owners[slot_of(key)] == node), None)
 
 

@@ -11,7 +11,7 @@ from time import monotonic
 
 from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgainError
 
-from asyncguard._core.clock import Clock
+from asyncguard._core.clock import MOST_SKEW, Clock
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.memory import Memory
 from asyncguard._core.store import Change
@@ -28,6 +28,7 @@ from asyncguard._redis.ledger import Ledger
 from asyncguard._redis.lookups import Guard
 from asyncguard._redis.messages import Channel
 from asyncguard._redis.names import Names
+from asyncguard._redis.restarts import CLEAR
 
 logger = logging.getLogger("asyncguard")
 
@@ -75,6 +76,7 @@ class RedisTier:
         self.filters_trusted_from = 0.0
         self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
         self._memory = memory
+        self._last_reading = 0.0
         self._has_reported_loss = False
         self._servers: dict[Node, str | Node] = {}  # the run_id of each, if it tells it
         self._trusted_from: dict[Node, float] = {}
@@ -210,9 +212,7 @@ class RedisTier:
         name = node if is_blind else info["run_id"]
         is_stranger = name not in list(self._servers.values())
         if self.has_answered and (is_stranger or is_blind):
-            last_heard = self.ledger.all_last_heard(self.last_heard)
-            uptime = math.inf if is_blind else float(info.get("uptime_in_seconds", "inf"))
-            self.ledger.queue_again(last_heard=last_heard, restored=uptime <= monotonic() - last_heard + 1)
+            self.ledger.queue_again(self.ledger.all_last_heard(self.last_heard))
             if is_blind:
                 self.ledger.queue(Change("filter", name) for name in self.filters)
             if is_stranger or self.is_away or node in self.away_nodes:
@@ -248,6 +248,13 @@ class RedisTier:
             self.away_nodes.discard(node)
             self.filters_trusted_from = monotonic() + _FILTER_GRACE
             logger.warning("The primary %s:%d of Redis at %s is back", *node, self.address)
+
+    def on_time(self, reading: float, asked: float) -> None:
+        """Entries and their expiry go by Redis's clock. If that is set back, they would all last too long."""
+        if reading < self._last_reading - MOST_SKEW:
+            self.ledger.queue([CLEAR])
+        self._last_reading = reading
+        self.clock.observe(reading, asked, monotonic())
 
     def on_log_read(self, position: bytes | None) -> None:
         self.log_position = position or b""

@@ -172,7 +172,7 @@ async def keep(url, every, stop):
     db = SharedDatabase(url)
     async with Cache(url) as cache:
 
-        @cache.cached(key="row:{id}", ttl=0.1, lock_ttl=0.5)
+        @cache.cached(key="row:{id}", ttl=0.1, lock_ttl=0.5, version=1)
         async def get(id: int):
             value = db.read()
             if value == f"hang {len(db.loaders())}":
@@ -198,7 +198,7 @@ async def test_a_warm_key_survives_the_death_of_the_process_that_was_reloading_i
     shared = SharedDatabase(redis.url)
     shared.write("hang 3")
     async with Cache(redis.url, memory_bytes=0) as cache:
-        read = Subject(cache, db).one(ttl=0.1)
+        read = Subject(cache, db).one(ttl=0.1, version=1)
         with fleet(2, keep, redis.url, 0.2, Event()) as workers:
             await eventually(lambda: len(shared.loaders()) == 3, within=10)
             victim, survivor = sorted(workers, key=lambda worker: worker.pid != shared.loaders()[2])

@@ -157,7 +157,7 @@ async def test_get_or_load_shares_a_key_and_its_invalidation(cache):
 async def _read_invoice(url):
     async with Cache(url) as cache:
 
-        @cache.cached(ttl=60, key="invoice")
+        @cache.cached(ttl=60, key="invoice", version=1)
         async def get() -> Invoice:
             raise AssertionError("it is cached")
 
@@ -167,7 +167,7 @@ async def _read_invoice(url):
 async def test_a_model_keeps_its_types_on_a_hit_and_in_another_process(redis):
     async with Cache(redis.url) as cache:
 
-        @cache.cached(ttl=60, key="invoice")
+        @cache.cached(ttl=60, key="invoice", version=1)
         async def get() -> Invoice:
             return INVOICE
 

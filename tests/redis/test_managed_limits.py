@@ -5,7 +5,19 @@ import asyncio
 from asyncguard import Cache
 
 MOST_ARGUMENTS = 3999
-ALLOWED = {"INFO", "CLIENT SETINFO", "SUBSCRIBE", "PING", "TIME", "MGET", "EVAL", "PUBLISH", "UNLINK"}
+ALLOWED = {
+    "INFO",
+    "CLIENT SETINFO",
+    "SUBSCRIBE",
+    "PING",
+    "TIME",
+    "GET",
+    "SET",
+    "MGET",
+    "EVAL",
+    "PUBLISH",
+    "UNLINK",
+}
 
 
 async def exercise(url, count, **options):

@@ -148,8 +148,8 @@ async def test_a_caller_does_not_wait_for_an_id_that_is_invalidated(here, db, by
 
 
 async def test_a_load_that_outlasts_lock_ttl_keeps_its_locks(here, there, db):
-    hold, batch = await held(db, here.many(lock_ttl=0.6)(IDS[:20]))
-    other = asyncio.create_task(there.one(lock_ttl=0.6)(10))
+    hold, batch = await held(db, here.many(lock_ttl=0.6, version=1)(IDS[:20]))
+    other = asyncio.create_task(there.one(lock_ttl=0.6, version=1)(10))
     await asyncio.wait([other], timeout=1)
     hold.release()
     assert (await other, len(await batch)) == ("old", 20)
