@@ -11,13 +11,11 @@ from redis.exceptions import AuthenticationError
 
 from asyncguard import Cache
 from tests.redis.app import App, logged, running, timed
+from tests.redis.test_acl import LEAST_RULES
 from tests.support import AclRedisServer, RedisServer, TlsRedisServer, UnixRedisServer, eventually
 from tests.support.waiting import PATIENCE
 
 # As docs/redis.md gives them.
-LEAST_RULES = (
-    "~asyncguard:* resetchannels &asyncguard:* +@read +@write +@scripting +@pubsub +time +ping +info"
-)
 
 
 async def assert_works(redis):
