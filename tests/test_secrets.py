@@ -33,6 +33,23 @@ async def test_the_log_hides_a_token_in_a_key(key, token, caplog):
     assert SECRET not in caplog.text
 
 
+async def test_a_loader_that_calls_itself_and_a_lost_invalidation_hide_it(script):
+    @Cache().cached(ttl=60, key="circle:{token}")
+    async def circle(token: str):
+        return await circle(token)
+
+    with pytest.raises(RecursionError, match="circle:<hidden>"):
+        await circle(SECRET)
+    source = f"""
+        from asyncguard import Cache
+        cache = Cache(namespace="unconfigured")
+        login = cache.cached(ttl=60, key="login:{{token}}", tags="device:{{token}}")(lambda token: 1)
+        login.invalidate("{SECRET}")
+        cache.sync.invalidate_tags("device:{SECRET}")
+        """
+    assert "key 'login:<hidden>', tag 'device:<hidden>'" in script(source).stderr
+
+
 async def test_inspect_hides_secrets_and_the_key_stays_as_it_is(cache):
     @cache.cached(ttl=60, key="grant:{api_key}")
     async def grant(api_key: str):

@@ -15,6 +15,7 @@ from asyncguard._core.request import Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.transactions import TRANSACTIONS, Borrowed, Transaction
+from asyncguard._secrets import masked
 from asyncguard._tokens import tick
 
 _HANGS_IN_A_BATCH = 4
@@ -183,8 +184,8 @@ def refuse_recursion(tiers: Tiers, request: Request) -> None:
         is_same_key = load.request.home == key or key in load.batch_keys
         if is_same_key and load.tiers is tiers and load.request.terms.is_like(request.terms):
             raise RecursionError(
-                f"the loader of {key!r} calls the cache for that same key, so it would wait for itself."
-                " Give the inner call a key of its own"
+                f"the loader of {masked(key)!r} calls the cache for that same key, so it would wait for"
+                " itself. Give the inner call a key of its own"
             )
 
 

@@ -14,9 +14,11 @@ import enum
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
+from urllib.parse import unquote
 
 from asyncguard._core.entry import Entry
 from asyncguard._core.tags import EVERYTHING, Tags, family_of, filter_tag, is_broad, is_family, key_tag
+from asyncguard._secrets import masked
 
 Member: TypeAlias = tuple[str, bytes]
 """The name of a filter, and the digests of an id's spellings, of which it needs to hold one."""
@@ -186,7 +188,8 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "members":
             return f"additions to the filter {self.name!r}"
-        return f"{self.kind} {self.name.removeprefix('=') if self.kind == 'tag' else self.name!r}"
+        name = unquote(self.name.removeprefix("=")) if self.kind == "tag" else self.name
+        return f"{self.kind} {masked(name)!r}"
 
 
 class Contents(NamedTuple):

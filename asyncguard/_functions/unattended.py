@@ -18,6 +18,7 @@ from asyncguard._functions.entries import BlockingEntries
 from asyncguard._functions.loader import Args, Kwargs, Loader, SingleRun, run_async
 from asyncguard._keys import KeyPlan
 from asyncguard._options import Duration, seconds
+from asyncguard._secrets import masked
 
 
 class FunctionWithJobs(CachedFunction):
@@ -60,7 +61,9 @@ class FunctionWithJobs(CachedFunction):
         job = self._keepers.get(asked)
         if job is None or job not in self.engine.jobs:
             keeper = partial(Keeper, self.engine, self._coordination, key, period, new_request, reload)
-            job = self._keepers[asked] = self.engine.jobs.add(f"keep_warm({key!r})", lambda: keeper().run())
+            job = self._keepers[asked] = self.engine.jobs.add(
+                f"keep_warm({masked(key)!r})", lambda: keeper().run()
+            )
         return job
 
     def refresh_from(self, /, *args: Any, stream: str | None = None) -> Job:
@@ -123,8 +126,9 @@ class FunctionWithJobs(CachedFunction):
         def call() -> Any:
             if self.whole_key(args, kwargs) != key:
                 raise RuntimeError(
-                    f"{self.policy.name} would load another value than that of {key}: keep the partition in a"
-                    " ContextVar, configure it first, and do not change the arguments of background work"
+                    f"{self.policy.name} would load another value than that of {masked(key)}: keep the"
+                    " partition in a ContextVar, configure it first, and do not change the arguments of"
+                    " background work"
                 )
             return self.func(*args, **kwargs)
 

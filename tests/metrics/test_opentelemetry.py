@@ -294,3 +294,14 @@ os.wait()
 """)
     parent, child = result.stdout.split()
     assert parent != child
+
+
+async def test_a_span_hides_a_token_that_an_error_quotes(cache, spans):
+    @cache.cached(key="profile:{token}", ttl=600)
+    async def profile(token: str):
+        raise ConnectionError(f"no answer from /me?token={token}")
+
+    with pytest.raises(ConnectionError):
+        await profile("hunter" + str(2))
+    assert "/me?token=<hidden>" in spans.loads[0].to_json()
+    assert "hunter2" not in spans.loads[0].to_json()
