@@ -30,6 +30,7 @@ from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
 from asyncguard._secrets import SECRETS, SHAPES
+from asyncguard._siblings import shared_file
 from asyncguard._sql.activation import activate
 from asyncguard._sql.port import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
@@ -38,6 +39,7 @@ from asyncguard._threads import green_threads
 from asyncguard._tokens import new_token
 from asyncguard._verify.referee import REFEREE, WatchedHistory
 
+_SHORTEST_TRUST = 0.05
 _BACKENDS: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 # Closing the parent's sockets in the child of a fork would take them out of the selector that they share.
 _INHERITED: list[object] = []
@@ -72,8 +74,7 @@ class Backend:
                 or CacheOptions().memory_bytes,  # the only tier that is left
             )
         former, clock = self.store, Clock()
-        trust = math.inf if address is None else options.memory_ttl
-        memory = Memory(options.memory_bytes, trust, WatchedHistory() if REFEREE.is_on else None)
+        memory = _memory(options, is_alone=address is None)
         where = self._now_or_later(address)
         redis = (
             None
@@ -150,6 +151,8 @@ class Backend:
 
     def _send_queued_changes(self) -> None:
         """A link sends or logs them as it closes. A script that leaves its loop open never closes it."""
+        for filter in self.filters.values():
+            filter.drop_if_outdated()
         if isinstance(store := self.store, RedisStore) and store.tier.has_unreported_changes:
 
             async def open_another_link() -> None:
@@ -158,6 +161,17 @@ class Backend:
 
             PORTAL.run(open_another_link())
             PORTAL.end_tasks()
+
+
+def _memory(options: CacheOptions, *, is_alone: bool) -> Memory:
+    history = WatchedHistory() if REFEREE.is_on else None
+    if not is_alone:
+        return Memory(options.memory_bytes, options.memory_ttl, history)
+    if ISOLATION.mode is not None:
+        return Memory(options.memory_bytes, math.inf, history)
+    # As the only tier, it is not switched off by memory_ttl=0.
+    trust = max(options.memory_ttl, _SHORTEST_TRUST)
+    return Memory(options.memory_bytes, trust, history, shared_file(options.namespace))
 
 
 def _connect(store: RedisStore) -> None:

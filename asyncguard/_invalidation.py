@@ -1,9 +1,13 @@
 """A key, tag or path as a user has typed it, and the changes that drop all that it may mean."""
 
 import asyncio
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from urllib.parse import unquote, urlsplit
 
+from asyncguard._bloom.arithmetic import digests
+from asyncguard._bloom.filter import Filter
 from asyncguard._core.engine import Engine
 from asyncguard._core.partition import ANY_PARTITION
 from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
@@ -19,7 +23,21 @@ async def invalidate_key(engine: Engine, text: str, literal: bool) -> bool:
     keys = spellings(text)
     if text.startswith(namespace) and (pasted := text.removeprefix(namespace).removeprefix(prefix)):
         keys |= spellings(pasted)
-    return await _send(engine, "key", {text: [Change("key", prefix + key) for key in keys]}, literal)
+    named = {text: [Change("key", prefix + key) for key in keys]}
+    return await _send(engine, "key", named, literal, _additions(engine, keys))
+
+
+def _additions(engine: Engine, keys: set[str]) -> list[Change]:
+    """As `f.invalidate` does, tell a filter of the id in a key that reads like its function's template."""
+    changes = []
+    for policy in engine._living_policies():
+        if isinstance(filter := policy.audit, Filter):
+            *literals, last = map(re.escape, unquote(policy.tags[-1][1:]).split("%s"))
+            template = "".join(f"{literal}([^:]+)" for literal in literals) + last
+            fits = [found for key in keys if (found := re.fullmatch(template, key))]
+            if ids := {unquote(field) for found in fits for field in found.groups()}:
+                changes += filter.additions(digests(sorted(ids)))
+    return changes
 
 
 async def invalidate_tags(engine: Engine, names: Iterable[str], literal: bool) -> bool:
@@ -53,7 +71,9 @@ def _prefixes(engine: Engine, own: str) -> tuple[str, ...]:
     return (own,) if engine.partition is None else (own, ANY_PARTITION)
 
 
-async def _send(engine: Engine, kind: str, named: dict[str, list[Change]], literal: bool) -> bool:
+async def _send(
+    engine: Engine, kind: str, named: dict[str, list[Change]], literal: bool, first: Sequence[Change] = ()
+) -> bool:
     """Send the changes for each name. A pattern raises, but is sent like the others.
 
     It may be a real tag after all, which a load in another process is about to take from its result.
@@ -62,9 +82,9 @@ async def _send(engine: Engine, kind: str, named: dict[str, list[Change]], liter
     try:
         mistakes = [name for name in patterns if not await engine.tiers.is_real(named[name])]
     except asyncio.CancelledError:  # an invalidation goes out even if its caller leaves
-        engine.jobs.spawn(_send(engine, kind, named, literal=True))
+        engine.jobs.spawn(_send(engine, kind, named, True, first))
         raise
-    is_delivered = await engine.tiers.change([change for changes in named.values() for change in changes])
+    is_delivered = await engine.tiers.change([*first, *chain.from_iterable(named.values())])
     if mistakes:
         raise not_a_pattern(kind, mistakes[0])
     return is_delivered

@@ -1,4 +1,4 @@
-"""The life of a filter: who builds it and when, and the audit of its rejections."""
+"""The life of a filter: who builds it and when, and what follows when it has rejected a row."""
 
 import asyncio
 import logging
@@ -20,20 +20,24 @@ from asyncguard._bloom.arithmetic import (
     members_per_step,
     split_digests,
 )
+from asyncguard._bloom.audit import Audit
 from asyncguard._bloom.bitmap import AWAY, CHANGES_PER_STEP, Bitmap, Build, OpenBitmap, Refusal
 from asyncguard._bloom.build import carry_out
 from asyncguard._bloom.scan import LiveSource, Scan, Source
 from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
+from asyncguard._core.entry import Entry
 from asyncguard._core.store import Change, Member
-from asyncguard._core.tags import filter_tag
+from asyncguard._core.tags import EVERYTHING, Tags, filter_tag
 from asyncguard._core.waiter import Waiter
 from asyncguard._options import Duration, seconds, whole_number
+from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
 _CHECK_EVERY = 5.0
 _RETRY = 0.25
+_REST_PER_SCAN = 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 # A long list goes in parts, so that it neither stalls the event loop nor fills Redis's buffers.
 _PART = 1024
@@ -117,7 +121,9 @@ class Filter:
     def attach(self, clock: Clock) -> None:
         """Use the store that the cache has now."""
         self.bitmap = self._open_bitmap(self.name, clock, self._on_due)
-        self._audited_at = self._paused_until = 0.0
+        self._audit = Audit(self.engine, self._audit_every, is_fed=isinstance(self._source, LiveSource))
+        self._is_outdated = False  # an invalidation may have been for rows that the bitmap lacks
+        self._paused_until = self._build_seconds = 0.0
         self._pause = _FIRST_PAUSE
         self._suspect_ms: int | None = None  # names the bitmap that rejected a row
         self._reported_ms = 0  # names the bitmap whose loss was logged
@@ -133,6 +139,7 @@ class Filter:
         return [Change("members", self.name, digests=part) for part in parts]
 
     async def add(self, ids: Sequence[object]) -> bool:
+        self.engine.memory.tell_siblings()
         if len(ids) <= _PART:
             return await self.engine.tiers.change(self.additions(digests(ids)))
         check_types(ids)
@@ -157,21 +164,46 @@ class Filter:
         self._start_keeper()
         return await describe(self.name, self.bitmap, self.engine.clock)
 
-    def lets_one_through(self) -> bool:
-        """The audit: now and then a rejected id is looked up anyway."""
-        now, every = monotonic() + self.engine.clock.offset, self._audit_every
-        if now < self._audited_at + every or now < self.bitmap.built_ms / 1000 + every:
-            return False
-        self._audited_at = now
-        return True
+    def lets_through(self, key: str, tags: Tags, member: Member) -> bool:
+        """Whether an id that the bitmap has rejected is looked up anyway."""
+        self.engine.memory.ask_siblings()
+        self._audit.note_bitmap(self.bitmap.built_ms)
+        if self._audit.has_news_of(tags):
+            if self._source is None:
+                self._on_due()
+            elif not self._is_outdated:
+                self._is_outdated = True
+                self._wake_keeper()
+            return True
+        is_voided = self._audit.has_news_of_key(key) or self._audit.has_news_of_any_table()
+        return is_voided or self._audit.picks(member[1], self.bitmap.built_ms)
 
-    async def on_false_rejection(self, member: Member) -> None:
+    def note_stored(self, entry: Entry) -> None:
+        self._audit.note_stored(entry)
+
+    async def on_false_rejection(self, key: str, tags: Tags, member: Member) -> None:
         # The row may have been written, and properly added, since it was rejected.
         if not (await self.bitmap.check([member[1]]))[0]:
-            logger.warning("filter %r rejected an id that exists: some write does not add its id", self.name)
-            self._suspect_ms = self.bitmap.built_ms
+            if not (self._audit.has_news_of(tags) or self._audit.has_news_of_key(key)):
+                logger.warning(
+                    "filter %r rejected an id that exists: some write does not add its id", self.name
+                )
+                self._suspect_ms = self.bitmap.built_ms
             await self.engine.tiers.change(self.additions(member[1]))
             self._wake_keeper()
+
+    def drop_if_outdated(self) -> None:
+        """At exit. A process that starts later would not know that the bitmap may lack ids."""
+        if self._source and (
+            self._audit.has_news_of(self._broad_tags()) or self._audit.has_news_of_any_table()
+        ):
+            self.engine.tiers.store.queue([Change("filter", self.name)])
+
+    def _broad_tags(self) -> Tags:
+        return (
+            EVERYTHING,
+            *(tag for each in self.engine._living_policies() if each.audit is self for tag in each.tags),
+        )
 
     async def rebuild(self, source: Source | None) -> bool:
         source = source or self._source
@@ -183,10 +215,14 @@ class Filter:
         return not isinstance(build, Refusal) and await self._build(build, source)
 
     async def _build(self, build: Build, source: Source, delay: float = 0, pause: float = 0) -> bool:
+        began, started = tick(), monotonic()
         is_installed = await carry_out(build, self._scan_for(build), source, delay=delay, pause=pause)
         if is_installed:
             # It may have found rows that a former bitmap rejected.
             await self.engine.invalidate_tags([filter_tag(self.name)])
+            self._audit.note_scan(began)
+            self._build_seconds = monotonic() - started - delay
+            self._is_outdated = False
         return is_installed
 
     async def _add_parts(self, ids: Sequence[object], starts: deque[int]) -> bool:
@@ -210,6 +246,8 @@ class Filter:
             header = await self.bitmap.header() if may_build else AWAY
             if isinstance(header, Header):
                 self._has_existed = True
+                if self._audit.note_bitmap(header.built_ms):
+                    self._is_outdated = False
                 if (left := self._seconds_until_due(header)) > 0:
                     self._pause = _FIRST_PAUSE
                     await keeper.wait(min(left, _CHECK_EVERY))
@@ -226,7 +264,11 @@ class Filter:
         is_too_small = header.bits < self._least_bits or header.counted > header.capacity
         if is_too_small or header.built_ms == self._suspect_ms:
             return 0
-        return header.built_ms / 1000 + self._rebuild_every - self.engine.clock.now()
+        is_outdated = self._is_outdated or self._audit.has_news_of(self._broad_tags())
+        # A table that is written all the time must not be scanned all the time.
+        soonest = max(self._audit_every, _REST_PER_SCAN * self._build_seconds)
+        every = min(soonest, self._rebuild_every) if is_outdated else self._rebuild_every
+        return header.built_ms / 1000 + every - self.engine.clock.now()
 
     async def _build_or_pause(self, build: Build, source: Source) -> None:
         # A adds an id, Redis loses the journal, we scan, and only then does A commit its row.
@@ -263,8 +305,8 @@ class Filter:
         if self._source is None and self.bitmap.built_ms != self._reported_ms:
             self._reported_ms = self.bitmap.built_ms
             logger.warning(
-                "filter %r is lost or over its capacity, and lets absent ids through until it is rebuilt."
-                " It has no source here: call rebuild(ids)",
+                "filter %r is lost or over its capacity, or an invalidation has outdated it. It lets absent"
+                " ids through until it is rebuilt, and has no source here: call rebuild(ids)",
                 self.name,
             )
 

@@ -3,20 +3,33 @@
 import enum
 from collections.abc import Awaitable, Callable
 from typing import Annotated
+from urllib.parse import unquote
 
 import typer
 
+from asyncguard._bloom.arithmetic import digests
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
 from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, with_cache
 from asyncguard._cli.output import print_json, print_rows
+from asyncguard._core.store import Change
 
 
 class Kind(enum.StrEnum):
     key = "key"
     tag = "tag"
     path = "path"
+
+
+async def _tell_filters(cache: Cache, ids: list[str]) -> None:
+    """Running processes hear of the invalidation, but one that starts later would reject a new row.
+
+    Without the templates, any part of the name may be an id in any filter.
+    """
+    async with cache._backend.survey() as server:
+        names = await server.filter_names()
+    await cache._engine.tiers.change([Change("members", name, digests=digests(ids)) for name in names])
 
 
 def invalidate(
@@ -42,6 +55,8 @@ def invalidate(
             raise Failure(str(error).replace("literal=True", "--literal")) from None
         if not is_delivered:
             raise Failure(f"the {kind} {name} was not invalidated. {await trouble(cache)}")
+        if kind is not Kind.path and (ids := [unquote(part) for part in name.split(":")[1:]]):
+            await _tell_filters(cache, ids)
         if advice := await advice_if_mistyped(cache):
             raise Failure(f"nothing is stored in the namespace {namespace}, so nothing was dropped. {advice}")
 

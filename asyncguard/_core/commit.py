@@ -131,6 +131,8 @@ class Commit(Struct, frozen=True, eq=False):
     def _remember(self, value: Any, entry: Entry, verdict: Verdict) -> None:
         memory, request, now = self._tiers.memory, self._request, self._tiers.clock.now()
         request.policy.voids.on_stored()
+        if request.policy.audit is not None:
+            request.policy.audit.note_stored(entry)
         if request.purpose is not REFRESH:
             # Where the store has not confirmed what it was built on, each level would add a `memory_ttl`.
             until = self._dependencies.confirmed_until if self._dependencies and verdict is AWAY else math.inf

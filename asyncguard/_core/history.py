@@ -69,6 +69,10 @@ class History:
                 return True
         return False
 
+    def remembers(self, tags: Iterable[str], since: int) -> bool:
+        """As `changed`, but what it has forgotten does not count."""
+        return self.latest > since and any(self._last(tag).changed > since for tag in tags)
+
     def settles_at(self, tags: Iterable[str], started: float) -> float:
         """When what a load that `started` then has read may no longer be served."""
         if self.last_settles_at <= started:

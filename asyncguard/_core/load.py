@@ -212,7 +212,7 @@ class Load:
             if is_absent:
                 policy.counters.count_absent()
             elif self.former.source is FILTER and policy.audit and request.member:
-                await policy.audit.on_false_rejection(request.member)
+                await policy.audit.on_false_rejection(request.key, request.tags, request.member)
             try:
                 payload = None if value is None else policy.codec.encode(value, request.key)
             except Unencodable as error:

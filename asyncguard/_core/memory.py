@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from itertools import repeat
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import force_setattr
 
@@ -17,7 +17,7 @@ from asyncguard._core.copies import Copies, Copy, Owner
 from asyncguard._core.entry import Entry
 from asyncguard._core.history import History
 from asyncguard._core.stats import Cause
-from asyncguard._core.tags import is_family, key_tag
+from asyncguard._core.tags import EVERYTHING, is_family, key_tag
 from asyncguard._core.variants import Terms
 
 # What a copy costs beyond its payload, key and tags: two objects, their floats and two table slots.
@@ -36,11 +36,23 @@ IS_A_HIT = (
 )
 
 
+class Siblings(Protocol):
+    """The other workers of a cache that has no store. They know only that one of them has written."""
+
+    def tell(self) -> None: ...
+
+    def news(self) -> int: ...
+
+    def advise(self) -> None: ...
+
+
 class Memory:
     """Says whether a copy may be served. copies.py holds them, and makes room."""
 
-    def __init__(self, budget: int, trust: float, history: History | None = None) -> None:
-        """`trust` is how many seconds a copy may be served before the store must confirm it."""
+    def __init__(
+        self, budget: int, trust: float, history: History | None = None, siblings: Siblings | None = None
+    ) -> None:
+        """`trust` is how many seconds a copy may be served before the store or `siblings` confirm it."""
         self.is_on = budget > 0 and trust > 0
         self.history = history or History()
         self.lendable = budget // 4
@@ -52,6 +64,8 @@ class Memory:
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
         self._lock = threading.RLock()
+        self._siblings = siblings
+        self._asked_at, self._news = monotonic(), siblings.news() if siblings else 0
 
     @property
     def weight(self) -> int:
@@ -69,7 +83,9 @@ class Memory:
     def hit(self, key: str, owner: Owner) -> Callable[[], Any] | None:
         """Give a function that returns the value, if a fresh one needs no further thought."""
         copy = self._copies.get(key)
-        if copy is None or copy.hit_until <= monotonic() or copy.owner is not owner.rivalry:
+        if copy is None or copy.owner is not owner.rivalry:
+            return None
+        if copy.hit_until <= monotonic() and not self._renew(key, copy):
             return None
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
             return None
@@ -82,7 +98,7 @@ class Memory:
             copy is None
             or copy.entry.variant != terms.variant
             or copy.owner is not owner.rivalry
-            or copy.hit_until <= monotonic()
+            or (copy.hit_until <= monotonic() and not self._renew(key, copy))
         ):
             return self.hit_aside(key, owner, terms)
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
@@ -128,8 +144,12 @@ class Memory:
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""
         copy = self._copies.get(key)
-        if copy is None or (copy.trusted_until <= monotonic() and not even_unconfirmed):
+        if copy is None:
             return None
+        if copy.trusted_until <= monotonic() and not even_unconfirmed:
+            self._renew(key, copy)
+            if copy.trusted_until <= monotonic():
+                return None
         return copy if copy.epoch is self._epoch or self._check_tags(key, copy) else None
 
     def why_missing(self, key: str) -> Cause:
@@ -168,6 +188,8 @@ class Memory:
             return
         if not owner.copy:  # before the lock is taken, as weighing a value may run its code
             rows = _weighed(rows)
+        if self._siblings is not None:
+            confirmed_until = min(confirmed_until, self.ask_siblings())
         history, start, rivalry, tags = self.history, monotonic(), owner.rivalry, owner.tags
         offset, until, new = start - now, start + self._trust, []
         if confirmed_until < until:
@@ -234,9 +256,29 @@ class Memory:
                 self._remove_outdated(name)
             elif not is_family(name):
                 self._epoch = object()
+        if not (is_tag and is_family(name)):
+            self.tell_siblings()
+
+    def tell_siblings(self) -> None:
+        if self._siblings is not None:
+            self._siblings.tell()
+
+    def ask_siblings(self) -> float:
+        """Drop everything if one of them has written. Gives the time until which what is left is trusted."""
+        now = monotonic()
+        if self._siblings is not None and not 0 <= now - self._asked_at < self._trust / 2:
+            with self._lock:
+                if has_news := (news := self._siblings.news()) != self._news:
+                    self._record(EVERYTHING)  # for the filters, which may lack a new id
+                    self.clear()
+                self._asked_at, self._news = now, news
+            if has_news:
+                self._siblings.advise()
+        return self._asked_at + self._trust
 
     def outdate_dependents(self, key: str) -> None:
         """Drop what is built on the key, and leave the key itself alone."""
+        self.tell_siblings()
         with self._lock:
             self._record(key_tag(key), voids_before=0)
 
@@ -244,6 +286,7 @@ class Memory:
         self, key: str, entry: Entry, owner: Owner, value: Any, since: int, now: float, voids_before: int
     ) -> None:
         """Admit a refreshed entry. No read or load that began before tick `voids_before` can follow it."""
+        self.tell_siblings()
         with self._lock:
             changed = self.history.changed(key, entry.tags, since)
             self._record(key_tag(key), voids_before=voids_before)
@@ -267,6 +310,16 @@ class Memory:
         if self.history.record(tag, settles_at, voids_before=voids_before, changes=changes):
             # Checking at least once a generation keeps hot copies ahead of what history forgets.
             self._epoch = object()
+
+    def _renew(self, key: str, copy: Copy) -> bool:
+        """Trust it for longer if no sibling has written. True if that makes it a hit."""
+        if self._siblings is None or copy.confirmed_until > monotonic():
+            return False
+        until = self.ask_siblings()
+        if self._copies.get(key) is not copy:
+            return False
+        copy.confirmed_until, copy.hit_until = until, min(copy.entry.renew_at + copy.offset, until)
+        return copy.hit_until > monotonic()
 
     def _check_tags(self, key: str, copy: Copy) -> bool:
         if copy.epoch is None and copy.checked >= self.history.latest:

@@ -79,7 +79,7 @@ class Reader:
         else:
             lookups = tiers.store.lookups()
             reply = await lookups.one(key, tags, member)
-            if reply is REJECTED and _is_turned_away(policy):
+            if reply is REJECTED and _is_turned_away(policy, key, tags, member):
                 policy.counters.rejected.add()
                 return TURNED_AWAY
             found = tiers.decoded(policy, terms, key, reply, lookups.since) if type(reply) is Entry else None
@@ -196,7 +196,11 @@ class Reader:
             or self.flights.is_rival(request)
         ):
             request, found = await self.place(request, found)
-        if found.source is FILTER and not is_known and _is_turned_away(request.policy):
+        if (
+            found.source is FILTER
+            and not is_known
+            and _is_turned_away(request.policy, request.key, request.tags, request.member)
+        ):
             return found
         now = self.tiers.clock.now()
         if (request.purpose is READ and found.is_young(now)) or found.is_resting(now):
@@ -322,9 +326,11 @@ class Reader:
         return _take(request, outcome)
 
 
-def _is_turned_away(policy: Policy) -> bool:
+def _is_turned_away(policy: Policy, key: str, tags: Tags, member: Member | None) -> bool:
     """Whether an id that the filter has rejected ends here, or goes on to be audited."""
-    return policy.audit is not None and not policy.audit.lets_one_through()
+    return (
+        policy.audit is not None and member is not None and not policy.audit.lets_through(key, tags, member)
+    )
 
 
 def _take(request: Request, outcome: Outcome) -> Found | Next:
