@@ -5,6 +5,7 @@ import enum
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, cast, overload
 from weakref import WeakSet
 
@@ -108,6 +109,7 @@ class Cache:
         self._get_or_load = GetOrLoad(self._engine, self._backend.databases)
         self._pages: WeakSet[Page] = WeakSet()
         self._loaders: WeakSet[Any] = WeakSet()  # A route that holds one of these goes around its cache.
+        self._context = copy_context()  # What is set by now describes no visitor of a page.
         self.sync = BlockingCache(self)
 
     def __repr__(self) -> str:
@@ -225,7 +227,7 @@ class Cache:
         ttl: Duration | None = None,
         null_ttl: Duration | None = None,
         browser_ttl: Duration | None = None,
-        vary: Iterable[str] = (),
+        vary: Iterable[str | ContextVar[Any]] = (),
         anyone: bool = False,
         query: Iterable[str] | None = None,
         ignore_query: Iterable[str] = (),

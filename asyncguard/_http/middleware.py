@@ -1,42 +1,95 @@
 """`CacheMiddleware`: match a rule, decide whether the request may share, and answer from memory."""
 
 import logging
-from collections.abc import Awaitable, Iterable, Iterator
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import Context, ContextVar, copy_context
 from functools import cache as once
-from functools import partial
-from inspect import isfunction
-from typing import Any, Protocol
+from functools import partial, wraps
+from inspect import currentframe, isfunction
+from typing import Any, NoReturn, Protocol, cast
 from weakref import WeakSet
 
 from starlette.applications import Starlette
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.engine import Engine, HasEngine
-from asyncguard._core.nesting import FRAME, only_reads
-from asyncguard._http.admission import EXCLUDED, read, read_with_care
-from asyncguard._http.fast_path import answer_at_once
-from asyncguard._http.lists import checked_lists
-from asyncguard._http.nesting import FILLING
-from asyncguard._http.overload import forward
-from asyncguard._http.owner import owner_of
+from asyncguard._http.filling.nesting import FILLING
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.purge import purging
-from asyncguard._http.refusals import OTHER_METHOD, because
-from asyncguard._http.routes import Leaf, has_router, leaves_of, route_path
+from asyncguard._http.routing.owner import owner_of
+from asyncguard._http.routing.routes import Leaf, has_router, leaves_of, route_path
+from asyncguard._http.routing.targets import Target, Targets
 from asyncguard._http.rule import SAFE_METHODS, Rule, reachable
 from asyncguard._http.rules.codings import with_plain_etags
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.section import Section
+from asyncguard._http.sending.forward import forward
+from asyncguard._http.sharing.carriers import Common
+from asyncguard._http.sharing.options import checked_lists, checked_shared
+from asyncguard._http.sharing.refusals import OTHER_METHOD, because
 from asyncguard._http.site import Site
-from asyncguard._http.startup import Broken, checking, failing_late
-from asyncguard._http.targets import Target, Targets
-from asyncguard._options import LoadOptions, switch
+from asyncguard._http.visit import read
+from asyncguard._options import Function, LoadOptions, switch
 
 logger = logging.getLogger("asyncguard")
 
 
+def failing_late(on_error: Callable[[Any, Exception], None]) -> Callable[[Function], Function]:
+    """For an `__init__`. While Starlette builds its stack, an error goes to `on_error` and is not raised.
+
+    It does that inside the lifespan. A server takes an exception there to mean that the app has no
+    lifespan, and starts. Only the message `lifespan.startup.failed` stops it.
+    """
+
+    def decorate(init: Function) -> Function:
+        @wraps(init)
+        def guarded(self: object, *args: Any, **kwargs: Any) -> None:
+            try:
+                init(self, *args, **kwargs)
+            except (TypeError, ValueError) as error:
+                callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(currentframe()))
+                if "build_middleware_stack" not in callers:
+                    raise
+                on_error(self, error)
+
+        return cast("Function", guarded)
+
+    return decorate
+
+
+class Broken:
+    """Stands for the app of a middleware that could not be made."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> NoReturn:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send(_failure(self._error))
+        raise self._error.with_traceback(None)  # or it would grow with each request
+
+
+def checking(check: Callable[[], None], send: Send) -> Send:
+    """Runs `check` once the app has started, as its lifespan may add routes."""
+
+    async def send_checked(message: Message) -> None:
+        if message["type"] == "lifespan.startup.complete":
+            check()  # Starlette reports what is raised here as a failed start.
+        await send(message)
+
+    return send_checked
+
+
+def _failure(error: Exception) -> Message:
+    return {"type": "lifespan.startup.failed", "message": f"CacheMiddleware: {type(error).__name__}: {error}"}
+
+
 class Declaring(HasEngine, Protocol):
     """A `Cache`, with what its decorators have been put on."""
+
+    _context: Context
 
     @property
     def _pages(self) -> Iterable[Page]: ...
@@ -58,6 +111,8 @@ class CacheMiddleware:
         credentials: All that identifies a user here, such as `["cookie:sessionid", "x-token", "query:sig"]`.
             These and the well-known ones pass the cache by. Other unfamiliar headers and cookies then
             share, and the app does not see them.
+        shared: What describes no visitor, so that a shared page may use it: `"state:pool"`, `"scope:config"`,
+            `"context:db"` or a `ContextVar`. With `"client"`, a page may use `"unknown"` for the address.
         version: The `version` of each rule and page that has none of its own.
         compress: Keep a gzip copy of each page for the clients that accept it. It is also done where
             Starlette's `GZipMiddleware` stands outside.
@@ -79,6 +134,7 @@ class CacheMiddleware:
         ignore_headers: Iterable[str] = (),
         ignore_cookies: Iterable[str] = (),
         credentials: Iterable[str] | None = None,
+        shared: Iterable[str | ContextVar[Any]] = (),
         version: str | int | None = None,
         compress: bool = False,
     ) -> None:
@@ -94,6 +150,7 @@ class CacheMiddleware:
         self._site = Site(
             cache._engine,
             lists,
+            Common(checked_shared(shared), cache._context),
             once(partial(owner_of, app)),
             switch("compress", compress),
             LoadOptions(ttl=0, version=version).version,
@@ -114,20 +171,13 @@ class CacheMiddleware:
         if scope["method"] == "GET":
             if target is None:
                 return await self.app(scope, receive, send)
-            if type(target) is Target and target.is_plain and FILLING not in scope:
-                engine, answer, frame = self._engine, None, FRAME.get()
-                if (
-                    engine.options.enabled
-                    and not engine.partitions_or_verifies
-                    and (frame is None or only_reads(frame))
-                ):
-                    answer = answer_at_once(self.app, engine, target, scope, receive, send)
-                return await (answer or read(self.app, target, scope, receive, send))
+            if type(target) is Target:
+                return await read(self.app, target, scope, receive, send)
         await self._sort(target, scope, receive, send)
 
     def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan" and type(self.app) is not Broken:
-            self._site.lifespan.begin(scope.get("state", {}))
+            self._site.common.state, self._site.common.lifespan = scope.get("state", {}), copy_context()
             try:
                 self._scan()  # before `Cache.lifespan` asks which pages are served
             except (TypeError, ValueError) as error:
@@ -137,6 +187,7 @@ class CacheMiddleware:
         return self.app(scope, receive, send)
 
     def _on_start(self, whole_app: object) -> None:
+        self._site.common.lifespan = copy_context()
         self._start()
         check_app(whole_app, self._cache)
 
@@ -163,7 +214,7 @@ class CacheMiddleware:
     def _sort(
         self, found: Target | bool | None, scope: Scope, receive: Receive, send: Send
     ) -> Awaitable[None]:
-        """Any request but a plain GET."""
+        """Any request but a GET whose target follows from its path."""
         app, method, targets = self.app, scope["method"], getattr(self, "_targets", None)
         if targets is None:
             return app(scope, receive, send)  # which is `Broken`
@@ -176,12 +227,14 @@ class CacheMiddleware:
         if method == "HEAD" and not target.takes_head:  # The app has its own answer, which may cost as much.
             return forward(app, target.section, scope, receive, send, because("head"))
         if method in ("GET", "HEAD"):
-            return read_with_care(app, target, scope, receive, send)
+            return read(app, target, scope, receive, send)
         if target.is_page:  # The route that takes this method has not asked for the page's limits.
             return app(scope, receive, send)
         section = target.section
         app = section.inside(scope, app) if FILLING in scope else app
-        return forward(app, section, scope, receive, send, EXCLUDED if section.is_excluded else OTHER_METHOD)
+        return forward(
+            app, section, scope, receive, send, because("rule") if section.is_excluded else OTHER_METHOD
+        )
 
 
 def check_app(app: object, cache: Declaring) -> None:

@@ -5,10 +5,10 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from starlette.types import Message, Scope, Send
 
-from asyncguard._http.messages import START, rereadable
-from asyncguard._http.routes import below, route_path
+from asyncguard._http.routing.routes import below, route_path
+from asyncguard._http.routing.targets import Targets
+from asyncguard._http.sending.messages import START, rereadable
 from asyncguard._http.site import Site
-from asyncguard._http.targets import Targets
 from asyncguard._invalidation import path_changes
 
 _LOCATIONS = (b"location", b"content-location")

@@ -17,8 +17,8 @@ from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, field
 from asyncguard._http.rules.known import Names
 from asyncguard._http.rules.memo import Memo
-from asyncguard._http.rules.query import Queries
 from asyncguard._http.rules.variants import SELECTORS
+from asyncguard._http.sharing.query import Queries
 from asyncguard._http.site import Site
 
 PAGES = "pages"
@@ -82,8 +82,8 @@ def _recall(engine: Engine, digests: Sequence[str]) -> dict[str, Asked]:
 
 
 def _asked(section: _Section, parts: tuple[Any, ...]) -> Asked:
-    """`parts` are those of `Section.key`."""
-    query, _, path, _, scheme, who, keyed = parts
+    """`parts` are those of `decide`."""
+    query, _, path, _, scheme, who, _, keyed = parts
     credentials = Names((*known.CREDENTIAL_QUERY.texts, *section.site.lists.credential_query))
     pairs = []
     for pair in section.queries[query].kept.split(b"&") if query else ():

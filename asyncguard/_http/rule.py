@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextvars import ContextVar
+from typing import Any
 
 from starlette.responses import Response
 from starlette.routing import compile_path
@@ -9,12 +11,13 @@ from starlette.types import ASGIApp
 
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._core.lifetimes import LifetimeRule
-from asyncguard._http.dependants import Types
-from asyncguard._http.routes import without_names
+from asyncguard._http.routing.dependants import Types
+from asyncguard._http.routing.routes import without_names
 from asyncguard._http.rules.fields import TOKEN
 from asyncguard._http.rules.freshness import Defaults
-from asyncguard._http.rules.sharing import CONDITIONS, FOR_THE_APP, ONE_COOKIE
 from asyncguard._http.rules.stored import PageCodec
+from asyncguard._http.sharing.carriers import Name
+from asyncguard._http.sharing.headers import CONDITIONS, FOR_THE_APP, ONE_COOKIE
 from asyncguard._keys import Template
 from asyncguard._options import Duration, LoadOptions, seconds, switch
 
@@ -34,8 +37,8 @@ class Rule:
             applies at once to the pages that are stored.
         null_ttl: The same for a 404 or 410. Beside a `ttl` it is 300 by default, and at most `ttl`.
         browser_ttl: A lifetime for browsers, sent as `max-age` with a stored page that states none.
-        vary: Request headers that go into the key. `["authorization"]` gives each user their own copy, and
-            `["cookie:lang"]` names one cookie.
+        vary: What else goes into the key: a request header, `"cookie:lang"`, `"state:account"` for an entry
+            of `request.state`, `"scope:name"`, or a `ContextVar`. `["authorization"]` gives each user a copy.
         anyone: Share with every client, whatever credentials it sends.
         query: The query parameters, or patterns, that change the response. By default, all. Name a
             credential here to get a copy for each of its values.
@@ -72,7 +75,7 @@ class Rule:
         ttl: Duration | None = None,
         null_ttl: Duration | None = None,
         browser_ttl: Duration | None = None,
-        vary: Iterable[str] = (),
+        vary: Iterable[str | ContextVar[Any]] = (),
         anyone: bool = False,
         query: Iterable[str] | None = None,
         ignore_query: Iterable[str] = (),
@@ -96,7 +99,9 @@ class Rule:
         self._compile_path()
         self._defaults = _defaults(ttl, null_ttl, stale_while_revalidate, stale_if_error)
         self._browser_ttl = None if browser_ttl is None else seconds("browser_ttl", browser_ttl)
-        self._vary = frozenset(map(_header_name, texts("vary", vary, "authorization")))
+        varied = names_in("vary", vary, "authorization")
+        self._carried = tuple(filter(None, map(carrier, varied)))
+        self._vary = frozenset(_header_name(str(each)) for each in varied if carrier(each) is None)
         self._anyone = switch("anyone", anyone)
         self._query = None if query is None else texts("query", query, "page")
         self._ignore_query = texts("ignore_query", ignore_query, "utm_*")
@@ -207,6 +212,21 @@ def texts(option: str, values: Iterable[str], example: str) -> tuple[str, ...]:
     raise TypeError(f'{option} must be a list of strings, such as ["{example}"], not {values!r}')
 
 
+def names_in(option: str, values: Iterable[Name], example: str) -> tuple[Name, ...]:
+    """As `texts`, with context variables among them."""
+    found = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
+    texts(option, [each for each in found if not isinstance(each, ContextVar)], example)
+    return found
+
+
+def carrier(name: Name) -> Name | None:
+    """In its one spelling, if it names a context variable, or an entry of the state or the scope."""
+    if isinstance(name, ContextVar):
+        return name
+    place, _, entry = map(str.strip, name.partition(":"))
+    return f"{place.lower()}:{entry}" if entry and place.lower() in ("state", "scope", "context") else None
+
+
 def _methods(given: Iterable[str]) -> frozenset[str]:
     methods = frozenset(text.strip().upper() for text in texts("invalidate_on", given, "POST"))
     for method in sorted(methods):
@@ -224,7 +244,7 @@ def _header_name(text: str) -> bytes:
     if b"*" in name or not TOKEN.fullmatch(name):
         raise ValueError(
             'vary takes exact header names, one in each string, such as "cookie" or "cookie:lang",'
-            f" not {text!r}"
+            f' or "state:name" or a ContextVar, not {text!r}'
         )
     if is_cookie:
         return ONE_COOKIE + name

@@ -1,6 +1,8 @@
 """A rule bound to a cache: the keys, tags and members of its requests."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -12,21 +14,20 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.store import Member
 from asyncguard._core.tags import path_tag, user_tag
 from asyncguard._core.variants import Terms
-from asyncguard._http.delivery import Delivery
-from asyncguard._http.hints import Hints
-from asyncguard._http.identity import user_id
-from asyncguard._http.nesting import FILLING, Filling
+from asyncguard._http.filling.hints import Hints
+from asyncguard._http.filling.nesting import FILLING, Filling
 from asyncguard._http.recent import answer_for
-from asyncguard._http.routes import route_path
+from asyncguard._http.routing.routes import route_path
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.memo import Memo
-from asyncguard._http.rules.query import Queries
-from asyncguard._http.rules.sharing import Screen, plain_value
 from asyncguard._http.rules.stored import Stored, trim_page
 from asyncguard._http.rules.variants import digest
+from asyncguard._http.sending.delivery import Delivery
+from asyncguard._http.sharing.carriers import Carriers, text_of
+from asyncguard._http.sharing.headers import Screen, plain_value
+from asyncguard._http.sharing.query import Queries
 from asyncguard._http.site import Site
-from asyncguard._http.state import TENANT_NAMES, tenants_in
 
 
 def _plain_headers(asked: tuple[str | None, Headers]) -> Headers:
@@ -73,50 +74,45 @@ class Section:
         self.anyone = rule._anyone
         self.caps_loads = rule._caps_loads
         self.not_found = rule._not_found
-        self.delivery = Delivery(rule, site)
         self.hints = Hints()
-        self.keys = Memo(self.key_of)
         self._places = Memo(self._place)
         self.store_if = rule._store_if
         self.is_anonymous = self.defaults.ttl is not None  # see anonymous.py
-        self.screen = Screen(lists, vary=rule._vary, is_anonymous=self.is_anonymous, anyone=rule._anyone)
         self.queries = Queries(rule._query, rule._ignore_query, lists.credential_query, rule._anyone)
+        self.carriers = Carriers(site.common, site.tenants, rule._carried, rule._anyone)
+        self._by_declared = {frozenset[bytes](): self}
+        self._vary_on(rule._vary)
+
+    def _vary_on(self, vary: frozenset[bytes]) -> None:
+        rule, site, lists = self.rule, self.site, self.site.lists
+        self.screen = Screen(lists, vary=vary, is_anonymous=self.is_anonymous, anyone=self.anyone)
+        self.delivery = Delivery(rule, site, vary, self.carriers)
+        self.keys = Memo(self._key)
         # A deploy that narrows who may share must not serve what was stored under the wider terms.
         # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
-        names = sorted(rule._vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
-        self._sharing = digest([rule._format, self.is_anonymous, rule._anyone, *names])
+        names = sorted(vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
+        carried = sorted(map(text_of, rule._carried)), sorted(map(text_of, site.common.shared))
+        self._sharing = digest([rule._format, self.is_anonymous, self.anyone, *names, *carried])
         answer_for(self)
+
+    def declaring(self, names: Iterable[bytes]) -> "Section":
+        """For a route that declares these headers and cookies. The limits and counters stay the rule's."""
+        declared = frozenset(filter(self.screen.may_be_declared, names))
+        if declared not in self._by_declared:
+            section = self._by_declared[declared] = copy(self)
+            section._vary_on(self.rule._vary | declared)
+        return self._by_declared[declared]
 
     @cached_property
     def terms(self) -> Terms:
         """The app is its pages' variant. It may get its routes after it is wrapped, so this waits."""
         return self.policy.terms.of_variant(self.site.owner())
 
-    def key(self, scope: Scope, keyed: Headers) -> str:
-        """fast_path.py builds the same `asked`, and recent.py reads it. Keep them in step."""
-        who = user_id(scope) if "user" in scope and not self.anyone else ""
-        if (state := scope.get("state")) and not TENANT_NAMES.isdisjoint(state):
-            who += "".join(
-                f" {name}={digest(text)}" for name, text in tenants_in(scope, self.site.lifespan).items()
-            )
-        asked = (
-            scope.get("query_string"),
-            # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
-            scope.get("raw_path"),
-            scope["path"],
-            scope.get("root_path"),
-            scope.get("scheme"),
-            who,
-            tuple(keyed),
-        )
-        key = self.keys[asked]
-        return key if self.engine.partition is None else self.site.tenants.of_keys() + key
-
-    def key_of(self, asked: tuple[Any, ...]) -> str:
-        query, raw_path, path, root, scheme, who, keyed = asked
+    def _key(self, asked: tuple[Any, ...]) -> str:
+        query, raw_path, path, root, scheme, who, names, keyed = asked
         path, query = path.encode(errors="surrogatepass"), self.queries[query].kept if query else b""
         headers = _PLAIN_HEADERS[scheme, keyed]
-        return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, headers])
+        return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, names, headers])
 
     def query(self, scope: Scope) -> bytes:
         return self.queries[scope.get("query_string", b"")].kept
@@ -126,8 +122,6 @@ class Section:
         return not page.vary or page.is_for(self.screen.selecting(scope["headers"]))
 
     def suits(self, page: Stored, scope: Scope) -> bool:
-        if not page.vary and page.status < 300:
-            return True
         return self.is_for(page, scope) and not self.loses_parameters(page.status, scope)
 
     def variant_key(self, key: str, scope: Scope) -> str:

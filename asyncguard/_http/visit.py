@@ -1,35 +1,84 @@
-"""A request that may share a response, and for which memory has none ready."""
+"""A GET or HEAD under a rule: it passes the cache by, or memory answers it, or else a `Visit` does."""
 
 import asyncio
+from collections.abc import Awaitable
 from functools import partial
 
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import enclosing_dependencies
+from asyncguard._core.nesting import FRAME, enclosing_dependencies, only_reads
 from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats import FLIGHT
-from asyncguard._http.anonymous import SharedRequest
-from asyncguard._http.client import Client, labelling
-from asyncguard._http.fill import Fill
-from asyncguard._http.listener import ClientLeft, Listener
-from asyncguard._http.load import AppFailed, AppOverloaded, PageLoad
-from asyncguard._http.nesting import FILLING, Filling
-from asyncguard._http.overload import forward, send_error, send_overloaded, send_to_nobody
-from asyncguard._http.refusals import Refusal, because
+from asyncguard._http.filling.fill import Fill
+from asyncguard._http.filling.load import AppFailed, AppOverloaded, PageLoad
+from asyncguard._http.filling.nesting import FILLING, Filling
+from asyncguard._http.filling.verified import verified
+from asyncguard._http.routing.targets import Target
 from asyncguard._http.rules.cache_status import HIT, cache_status
 from asyncguard._http.rules.fields import Header, Headers
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Place, Section
-from asyncguard._http.turn import Turn
+from asyncguard._http.sending.client import Client, labelling
+from asyncguard._http.sending.forward import Turn, forward, send_error, send_overloaded, send_to_nobody
+from asyncguard._http.sending.listener import ClientLeft, Listener
+from asyncguard._http.sharing.anonymous import SharedRequest
+from asyncguard._http.sharing.decision import Admitted, decide
+from asyncguard._http.sharing.refusals import Refusal, because, because_of_the_response
 from asyncguard._tokens import tick
+from asyncguard._verify.check import is_chosen
 
 _MOST_LOOKUPS = 4  # each after the first is for an app whose Vary differs between responses
 _MOST_FAILURES = 8  # of other requests, that one waits through before it asks for itself
 _HEAD_START = 0.05
 _NOT_FOUND = PlainTextResponse("Not Found", 404)
+
+
+def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+    section = target.section
+    engine = section.engine
+    if (leaf := target.leaf) is not None:
+        target.show_route(scope, leaf)
+    if FILLING in scope:
+        app = section.inside(scope, app)
+    if section.is_excluded:
+        decision: Admitted | Refusal = because("rule")
+    elif target.security is not None and target.security.must_check(scope):
+        decision = because("security")
+    elif not engine.is_in_use():
+        decision = because("disabled", engine.reason_for_bypass())
+    else:
+        decision = decide(section, scope)
+    if isinstance(decision, Refusal):
+        return forward(app, section, scope, receive, send, decision)
+    if engine.partitions_or_verifies and is_chosen(engine, section.policy):
+        answer = partial(_share, app, target, scope, receive, send, decision)
+        return verified(app, section, scope, decision, answer)
+    return _share(app, target, scope, receive, send, decision)
+
+
+def _share(
+    app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Send, admitted: Admitted
+) -> Awaitable[None]:
+    section, (key, keyed, conditions) = target.section, admitted
+    engine, policy = section.engine, section.policy
+    variant = section.variant_key(key, scope) if key in section.hints.occupants else key
+    make = (
+        None
+        if FILLING in scope or not ((frame := FRAME.get()) is None or only_reads(frame))
+        else engine.memory.hit(variant, policy) or engine.memory.hit_aside(variant, policy, section.terms)
+    )
+    page = make and make()
+    if type(page) is Stored and (page.is_plain or (page.is_reusable and section.suits(page, scope))):
+        policy.counters.memory_hits.add()
+        return section.delivery.send(scope, send, page, HIT, engine.clock.now() - page.born, conditions)
+    if type(page) is Unshared:
+        return forward(app, section, scope, receive, send, because_of_the_response(page.reason))
+    if target.is_page or engine.partition is not None:
+        app = partial(target.call_checked, app)
+    return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()
 
 
 class _KeepsFailing(AppFailed):

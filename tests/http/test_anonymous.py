@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import html
-import io
 import random
 import re
 from time import monotonic
@@ -48,7 +47,9 @@ async def test_the_app_sees_the_key_and_tracing_headers(cache):
         "user-agent": "Firefox",
         "x-forwarded-for": "198.51.100.1",
     }
-    app = site(origin := Origin(), cache, vary=["Cookie: lang"], ignore_query=["utm_*"])
+    app = site(
+        origin := Origin(), cache, {"shared": ["client"]}, vary=["Cookie: lang"], ignore_query=["utm_*"]
+    )
     await visit(app, "/?page=2&utm_source=mail", headers)
     (request,) = origin.requests
     assert dict(request.headers) == {
@@ -129,12 +130,15 @@ async def test_verification_does_not_take_its_own_client_for_a_difference(redis,
     differences = []  # They are reported only after a pause.
     monkeypatch.setattr("asyncguard._verify.check.judge_after_grace", lambda _, hit: differences.append(hit))
     async with Cache(redis.url, verify=1) as cache:
-        app = site(origin := printing(read, **{"cache-control": "max-age=60"}), cache, ttl=ttl)
-        await visit(app)
+        origin = printing(
+            lambda request: read(request) if origin.calls > 1 else None, **{"cache-control": "max-age=60"}
+        )
+        app = site(origin, cache, ttl=ttl)
+        await visit(app, state={"city": "Graz"})
         reply = await visit(app, "/", {"cf-ipcity": "Ulm", "traceparent": TRACE}, state={"city": "Ulm"})
         assert (reply.outcome, differences) == ("hit", [])
         origin.respond = lambda request: PlainTextResponse("changed")
-        await visit(app)
+        await visit(app, state={"city": "Graz"})
         assert len(differences) == 1
 
 
@@ -165,13 +169,13 @@ async def test_with_no_ttl_a_city_in_the_state_reaches_no_other_client(cache):
 
 
 async def test_state_that_keeps_a_page_from_being_shared_is_named_once(cache, caplog):
-    app = site(printing(lambda request: "nonce" in request.scope["state"]), cache)
+    app = site(printing(lambda request: request.state.nonce == "abc"), cache)
     for url in ("/a", "/b"):
         assert (await visit(app, url, state={"nonce": "abc"})).text == "True"
     assert caplog.text.count("reads 'nonce' in request.state") == 1
 
 
-@pytest.mark.parametrize("value", [None, False, "shop", UnauthenticatedUser(), io.StringIO()])
+@pytest.mark.parametrize("value", [None, False, UnauthenticatedUser()])
 async def test_state_that_describes_nobody_costs_no_hit(cache, value):
     app = site(
         printing(lambda request: request.state.value is value and bool(request.state.request_id)), cache
@@ -192,26 +196,21 @@ async def test_a_request_id_in_the_state_is_not_replayed(cache):
         assert (await visit(app, state={"request_id": own})).text == own
 
 
-@pytest.mark.parametrize(
-    ("cookie", "credentials", "is_a_session"),
-    [
-        ("theme=dark", None, False),
-        ("session=1", None, True),
-        ("sid=0123456789abcdef", None, True),
-        ("layout=0123456789abcdef", ["cookie:sid"], False),
-    ],
-)
-async def test_only_a_session_cookie_makes_a_copy_one_users(cache, cookie, credentials, is_a_session):
-    app = site(
-        printing(lambda request: request.state.city), cache, {"credentials": credentials}, vary=["cookie"]
-    )
-    replies = [await visit(app, "/", {"cookie": cookie}, state={"city": city}) for city in ("Ulm", "Graz")]
-    assert replies[1].text == ("Ulm" if is_a_session else "Graz")
+@pytest.mark.parametrize("cookie", ["theme=dark", "session=1", "sid=0123456789abcdef"])
+async def test_a_cookie_in_the_key_does_not_account_for_the_state(cache, cookie):
+    app = site(printing(lambda request: request.state.city), cache, vary=["cookie"])
+    for city in ("Ulm", "Graz"):
+        assert (await visit(app, "/", {"cookie": cookie}, state={"city": city})).text == city
 
 
 @pytest.mark.parametrize("name", ["authorization", "x-token"])
 async def test_a_users_own_copy_may_show_that_users_state(cache, name):
-    app = site(printing(lambda request: request.state.name), cache, {"credentials": ["x-token"]}, vary=[name])
+    app = site(
+        printing(lambda request: request.state.name),
+        cache,
+        {"credentials": ["x-token"]},
+        vary=[name, "state:name"],
+    )
     replies = [await visit(app, "/", {name: user}, state={"name": user.upper()}) for user in "aba"]
     assert ([reply.text for reply in replies], replies[-1].outcome) == (["A", "B", "A"], "hit")
 
@@ -393,7 +392,7 @@ async def test_fills_are_traced_again_a_while_after_an_echo(cache, monkeypatch):
     app = site(origin := printing(lambda request: request.query_params.get("q")), cache)
     for url in (f"/?q={TRACE}", "/a"):
         await visit(app, url, {"traceparent": TRACE})
-    monkeypatch.setattr("asyncguard._http.hints.monotonic", lambda: monotonic() + 61)
+    monkeypatch.setattr("asyncguard._http.filling.hints.monotonic", lambda: monotonic() + 61)
     await visit(app, "/b", {"traceparent": TRACE})
     assert ["traceparent" in request.headers for request in origin.requests] == [True, False, True]
 
@@ -584,15 +583,16 @@ async def test_nothing_outside_the_key_reaches_another_client(cache, seed):
     vary = chance.choice(["", "cookie", "referer", "authorization, x-foo", "accept-encoding, forwarded"])
 
     def echo(request):
-        user = request.user
-        address = request.state.address if chance.random() < 0.05 else None
-        seen = repr((request.scope, user.display_name, request.auth.scopes, address))
+        user, is_curious = request.user, chance.random() < 0.05
+        address = (request.state.address, request.scope) if is_curious else None
+        scope = {name: value for name, value in request.scope.items() if name not in ("client", "state")}
+        seen = repr((scope, user.display_name, request.auth.scopes, address))
         headers = {"vary": vary, "x-seen": ",".join(re.findall(r"secret\w+", seen))}
         return PlainTextResponse(seen, chance.choice([200, 200, 200, 301, 404]), headers)
 
     rule, middleware = options_at_random(chance)
     app = signing_in(site(Origin(echo), cache, middleware, **rule))
-    app = with_state(app, lambda scope: {"address": scope["client"][0].removeprefix("proxy")})
+    app = with_state(app, lambda scope: {"address": scope["client"][0].removeprefix("proxy") or None})
     outcomes = []
 
     async def client(number):

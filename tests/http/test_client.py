@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from asyncguard._http.client import Client
-from asyncguard._http.overload import send_overloaded
+from asyncguard._http.sending.client import Client
+from asyncguard._http.sending.forward import send_overloaded
 
 STATUS = (b"cache-status", b"asyncguard")
 HEADERS = [(b"content-length", b"4"), (b"etag", b'"a"')]

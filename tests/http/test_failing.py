@@ -48,7 +48,7 @@ async def ask(app, name):
 @pytest.mark.parametrize("how", FAILURES)
 async def test_1000_requests_for_a_failing_page(cache, how, is_crowd, ttl, monkeypatch):
     # A busy machine can take longer than this wait just to start the crowd.
-    monkeypatch.setattr("asyncguard._http.hints._WAIT_FOR_A_NEW_PAGE", 10)
+    monkeypatch.setattr("asyncguard._http.filling.hints._WAIT_FOR_A_NEW_PAGE", 10)
     app, began = cached(origin := Origin(failing(how)), cache, ttl=ttl), monotonic()
     asks = [ask(app, f"user{number}") for number in range(1000)]
     statuses = await asyncio.gather(*asks) if is_crowd else [await each for each in asks]

@@ -141,7 +141,7 @@ def quart_site(cache, folder):
 
 @asynccontextmanager
 async def serving(app):
-    """Plays the server's part in the lifespan, and gives each request a copy of its state."""
+    """Plays the server's part in the lifespan, and gives each request a task and a copy of its state."""
     state, inbox, outbox = {}, asyncio.Queue(), asyncio.Queue()
     scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": state}
     task = asyncio.create_task(app(scope, inbox.get, outbox.put))
@@ -151,7 +151,11 @@ async def serving(app):
         assert (await asyncio.wait_for(outbox.get(), 20))["type"] == f"{event}.complete"
 
     await announce("lifespan.startup")
-    yield lambda scope, receive, send: app({**scope, "state": dict(state)}, receive, send)
+
+    async def serve(scope, receive, send):
+        await asyncio.create_task(app({**scope, "state": dict(state)}, receive, send))
+
+    yield serve
     await announce("lifespan.shutdown")
     await task
 

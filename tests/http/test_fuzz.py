@@ -9,8 +9,8 @@ import pytest
 from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.freshness import Defaults, assess
-from asyncguard._http.rules.sharing import Screen
 from asyncguard._http.rules.variants import selector
+from asyncguard._http.sharing.headers import Screen
 from tests.http.support import Origin, get
 
 DATES = [b"Sun, 06 Nov 2094 08:49:37 GMT", b"Sunday, 06-Nov-94 08:49:60 GMT", b"Sun Nov  6 08:49:37 0001"]

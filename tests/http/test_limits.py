@@ -21,7 +21,7 @@ def cached(app, cache, **options):
 
 
 def limit_of(app):
-    return app._sections["/1"].policy.limit
+    return app._sections["/1"].section.policy.limit
 
 
 async def queued(app, count):
@@ -71,7 +71,7 @@ async def test_a_discarded_call_keeps_its_place_until_it_ends(cache):
 
     async def origin(scope, receive, send):
         nonlocal running, peak
-        is_discarded = scope["client"][0] == "unknown"
+        is_discarded = scope["client"][1] == 0
         running += 1
         peak = max(peak, running)
         running -= not is_discarded

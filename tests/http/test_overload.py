@@ -246,7 +246,7 @@ async def test_a_client_that_does_not_read_its_stale_page_holds_nothing_up(cache
 
 async def test_a_rule_recovers_after_its_requests_were_cancelled(cache):
     app = cached(origin := Origin(), cache, ttl=60, max_loads=8)
-    limit = app._sections["/1"].policy.limit
+    limit = app._sections["/1"].section.policy.limit
     origin.open.clear()
 
     async def time_out(id):

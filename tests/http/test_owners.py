@@ -6,7 +6,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from asyncguard import CacheMiddleware, Rule
-from asyncguard._http.owner import owner_of
+from asyncguard._http.routing.owner import owner_of
 from tests.http.support import Visitor
 from tests.support import eventually
 from tests.support.counts import total

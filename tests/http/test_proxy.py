@@ -3,6 +3,7 @@ from aiohttp.test_utils import TestServer as Upstream
 
 from examples.proxy import create_app
 from tests.http.support import get
+from tests.http.test_frameworks import serving
 
 
 async def test_the_example_proxy_caches(cache):
@@ -17,8 +18,8 @@ async def test_the_example_proxy_caches(cache):
     site.router.add_get("/{rest:.*}", page)
     async with Upstream(site, host="127.0.0.1") as upstream:
         app = create_app(str(upstream.make_url("")), cache)
-        async with app.router.lifespan_context(app) as state:
-            replies = [await get(app, url, state=state) for url in ("/login", "/a%2Fb?c", "/a%2Fb?c")]
+        async with serving(app) as app:
+            replies = [await get(app, url) for url in ("/login", "/a%2Fb?c", "/a%2Fb?c")]
     assert [reply.text for reply in replies] == ["/login", "/a%2Fb?c", "/a%2Fb?c"]
     assert (replies[2].outcome, cookies) == ("hit", [None, None])
     assert [len(reply.headers.getlist("date")) for reply in replies] == [1, 1, 1]

@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 
 from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._http.rules.known import HARMLESS, ORIGIN, TRACING
-from asyncguard._http.rules.sharing import CONDITIONS
+from asyncguard._http.sharing.headers import CONDITIONS
 from tests.http.support import Origin, get, waiting
 
 PUBLIC = {"cache-control": "public, max-age=60"}

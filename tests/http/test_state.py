@@ -21,7 +21,7 @@ from tests.http.test_frameworks import serving
 
 @pytest.mark.parametrize("outermost", [Starlette, FastAPI])
 @pytest.mark.parametrize("place", ["route", "mount", "mounted app"])
-async def test_middleware_that_gets_no_lifespan_knows_its_state(cache, place, outermost):
+async def test_middleware_that_gets_no_lifespan_is_told_its_state(cache, place, outermost):
     @asynccontextmanager
     async def lifespan(app):
         yield {"settings": SimpleNamespace(title="Shop"), "site": {"visits": 0}}
@@ -30,7 +30,8 @@ async def test_middleware_that_gets_no_lifespan_knows_its_state(cache, place, ou
         request.state.site["visits"] += 1
         return PlainTextResponse(request.state.settings.title)
 
-    caching = [Middleware(CacheMiddleware, cache=cache, rules=[Rule("/page", ttl=60)])]
+    shared = ["state:settings", "state:site"]
+    caching = [Middleware(CacheMiddleware, cache=cache, rules=[Rule("/page", ttl=60)], shared=shared)]
     route = {
         "route": Route("/page", page, middleware=caching),
         "mount": Mount("", routes=[Route("/page", page)], middleware=caching),

@@ -100,9 +100,11 @@ class Settings:
 
 
 @pytest.mark.parametrize("partition", [lambda: "eu", lambda: Settings.region, Settings().get_region])
-async def test_a_constant_partition_shares_with_anyone(redis, partition):
+async def test_a_constant_partition_is_not_told_from_a_default(redis, partition, caplog):
     async with Cache(redis.url, partition=partition) as cache:
         app = CacheMiddleware(Origin(), cache, [Rule("/", ttl=60, anyone=True)])
-        assert [(await get(app, "/", {"authorization": name})).text for name in "ab"] == ["1", "1"]
+        assert [(await get(app, "/")).text for _ in range(2)] == ["1", "1"]
+        assert [(await get(app, "/", {"authorization": name})).text for name in "ab"] == ["2", "3"]
         await cache.invalidate_path("/")
-        assert (await get(app, "/", {"authorization": "c"})).text == "2"
+        assert (await get(app, "/")).text == "4"
+    assert caplog.text.count("Cache(namespace=...)") == 1

@@ -50,7 +50,7 @@ class Shop:
             return {"id": id, "version": version, "seen": seen, "padding": "x" * 600}
 
         is_outside = chance.random() < 0.5
-        self.middleware = CacheMiddleware(app, cache, compress=not is_outside)
+        self.middleware = CacheMiddleware(app, cache, compress=not is_outside, shared=["client"])
         self.app = GZipMiddleware(self.middleware) if is_outside else self.middleware
         self.row = row
         self.oldest = dict(self.rows)  # that a new request may get

@@ -4,8 +4,8 @@ from asyncguard._http.rules import known
 from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.fields import directives, end_to_end, http_date, printable_name
 from asyncguard._http.rules.freshness import Defaults, Freshness, assess
-from asyncguard._http.rules.sharing import Lists, Screen
 from asyncguard._http.rules.variants import selector, varies_on
+from asyncguard._http.sharing.headers import Lists, Screen
 
 NOW = 784111777
 DATE = "Sun, 06 Nov 1994 08:49:37 GMT"
@@ -207,6 +207,7 @@ def test_the_table_is_well_formed():
             "cookies",
             "credential_cookies",
             "credential_query",
+            *("scope", "tenants", "variables", "variable_names"),
         }
         for meaning in (*HEADER_MEANINGS, "credential_query"):
             assert all(name == name.lower() for name in software.get(meaning, ()))

@@ -1,0 +1,69 @@
+"""Going on to answer a client that has no use for the response of its fill."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import copy_context
+from typing import Any, TypeAlias
+
+from starlette.types import Receive
+
+from asyncguard._core.slots import Slot
+from asyncguard._http.filling.line import Line
+from asyncguard._http.rules.stored import Stored
+from asyncguard._http.section import Section
+
+_GRACE = 0.25
+
+GoOn: TypeAlias = Callable[[str | Stored, Receive], Coroutine[Any, Any, None]]
+"""Takes why the response was of no use: a reason, or the other variant that it is."""
+
+
+class Retry:
+    """Make it outside the load. The discarded call may end in peace, but is not waited for long."""
+
+    def __init__(self, go_on: GoOn, line: Line) -> None:
+        self._go_on = go_on
+        self._line = line
+        self._context = copy_context()
+        self._reason: str | Stored | None = None
+        self._slot: Slot | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[None] | None = None  # that answers the client while that call goes on
+
+    @property
+    def is_due(self) -> bool:
+        return self._reason is not None
+
+    def keep_a_place(self, section: Section) -> None:
+        """Inside the load, whose own place is about to go to the next in the queue."""
+        self._slot = section.engine.reader.waiting.slot(section.policy, section.caps_loads)
+        self._slot.try_take()
+
+    def plan(self, reason: str | Stored) -> None:
+        def begin() -> None:
+            self._line.cut()
+            self.stop_waiting()
+            self._task = asyncio.create_task(self._ask(reason), context=self._context)
+
+        self._reason = reason
+        self._timer = asyncio.get_running_loop().call_later(_GRACE, begin)
+
+    def stop_waiting(self) -> None:
+        """The discarded call has ended, or has had its time."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._slot is not None:
+            self._slot.give_back()
+
+    async def finish(self) -> None:
+        self.stop_waiting()
+        if self._reason is not None:
+            await (self._task or self._ask(self._reason))
+
+    def close(self) -> None:
+        self.stop_waiting()
+        if self._task is not None:
+            self._task.cancel()
+
+    def _ask(self, reason: str | Stored) -> Coroutine[Any, Any, None]:
+        return self._go_on(reason, self._line.for_another_call())

@@ -1,0 +1,1 @@
+"""Answering one client: with a stored page, the app's own response, or 503."""
