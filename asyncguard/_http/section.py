@@ -92,7 +92,9 @@ class Section:
         # With the pattern among them, one app's catch-all rule cannot read the pages of another's rules.
         names = sorted(vary), sorted(lists.ignore_headers), sorted(lists.ignore_cookies)
         carried = sorted(map(text_of, rule._carried)), sorted(map(text_of, site.common.shared))
-        self._sharing = digest([rule._format, self.is_anonymous, self.anyone, *names, *carried])
+        self._sharing = digest(
+            [rule._format, self.is_anonymous, self.anyone, *names, *(carried if any(carried) else ())]
+        )
         answer_for(self)
 
     def declaring(self, names: Iterable[bytes]) -> "Section":
@@ -112,7 +114,7 @@ class Section:
         query, raw_path, path, root, scheme, who, names, keyed = asked
         path, query = path.encode(errors="surrogatepass"), self.queries[query].kept if query else b""
         headers = _PLAIN_HEADERS[scheme, keyed]
-        return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, names, headers])
+        return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, headers, *names])
 
     def query(self, scope: Scope) -> bytes:
         return self.queries[scope.get("query_string", b"")].kept
