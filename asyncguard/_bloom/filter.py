@@ -116,7 +116,7 @@ class Filter:
         if isinstance(source, LiveSource):
             source.feed(self)
         if source is not None:
-            engine.jobs.add(f"the keeper of the filter {name!r}", partial(self._keep_whole, source))
+            engine.jobs.add(f"the keeper of the filter {name!r}", partial(self._keep, source))
 
     def attach(self, clock: Clock) -> None:
         """Use the store that the cache has now."""
@@ -193,11 +193,12 @@ class Filter:
             self._wake_keeper()
 
     def drop_if_outdated(self) -> None:
-        """At exit. A process that starts later would not know that the bitmap may lack ids."""
+        """As the cache closes, or at exit. A process that starts later would not know that the bitmap may lack ids."""
         if self._source and (
             self._audit.has_news_of(self._broad_tags()) or self._audit.has_news_of_any_table()
         ):
             self.engine.tiers.store.queue([Change("filter", self.name)])
+            self._audit.note_scan(tick())
 
     def _broad_tags(self) -> Tags:
         return (
@@ -237,6 +238,13 @@ class Filter:
         """The cache is closing. The store gets these as it closes."""
         for start in starts:
             self.engine.tiers.store.queue(self.additions(digests(ids[start : start + _PART])))
+
+    async def _keep(self, source: Source) -> None:
+        try:
+            await self._keep_whole(source)
+        finally:
+            if self.engine.jobs.are_stopped:
+                self.drop_if_outdated()
 
     async def _keep_whole(self, source: Source) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -56,7 +57,8 @@ def invalidate(
         if not is_delivered:
             raise Failure(f"the {kind} {name} was not invalidated. {await trouble(cache)}")
         if kind is not Kind.path and (ids := [unquote(part) for part in name.split(":")[1:]]):
-            await _tell_filters(cache, ids)
+            with suppress(ConnectionError):  # SCAN may be refused, and the invalidation stands.
+                await _tell_filters(cache, ids)
         if advice := await advice_if_mistyped(cache):
             raise Failure(f"nothing is stored in the namespace {namespace}, so nothing was dropped. {advice}")
 

@@ -71,7 +71,11 @@ class History:
 
     def remembers(self, tags: Iterable[str], since: int) -> bool:
         """As `changed`, but what it has forgotten does not count."""
-        return self.latest > since and any(self._last(tag).changed > since for tag in tags)
+        new, old = self._new, self._old
+        for tag in tags:  # noqa: SIM110 - a flood of rejected ids pays for this
+            if (tag in new or tag in old) and self._last(tag).changed > since:
+                return True
+        return False
 
     def settles_at(self, tags: Iterable[str], started: float) -> float:
         """When what a load that `started` then has read may no longer be served."""

@@ -2,10 +2,12 @@
 
 import asyncio
 
+import httpx
 import pytest
 from sqlalchemy import create_engine, text
+from starlette.responses import Response
 
-from asyncguard import Cache
+from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard.sqlalchemy import watch
 from tests.support import eventually
 
@@ -64,6 +66,16 @@ async def test_from_a_cache_that_has_no_filter(redis, way):
         assert await eventually(lambda: app.user(2), within=10) == "Bob"
 
 
+async def test_a_page_after_invalidate_path(cache):
+    ids = cache.bloom("users", capacity=100, source=lambda: [1])
+    app = CacheMiddleware(Response("Bob"), cache=cache, rules=[Rule("/users/{id}", ttl=60, bloom=ids)])
+    await whole(ids)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+        assert (await client.get("/users/2")).status_code == 404
+        await cache.invalidate_path("/users/2")
+        assert (await client.get("/users/2")).text == "Bob"
+
+
 async def test_other_invalidations_let_nothing_through(cache):
     app = App(cache, {1: "Ann"})
     await whole(app.ids)
@@ -106,6 +118,14 @@ async def test_for_a_process_that_starts_later(redis, script, source):
         assert ids.sync.rebuild()
         """
     await asyncio.to_thread(script, setup + source, url=redis.url)
+    async with Cache(redis.url, **OPTIONS) as cache:
+        assert await App(cache, {1: "Ann", 2: "Bob"}).user(2) == "Bob"
+
+
+async def test_for_a_cache_that_opens_after_another_has_closed(redis):
+    async with Cache(redis.url, **OPTIONS) as cache:
+        await whole(App(cache, {1: "Ann"}).ids)
+        await cache.clear()
     async with Cache(redis.url, **OPTIONS) as cache:
         assert await App(cache, {1: "Ann", 2: "Bob"}).user(2) == "Bob"
 
