@@ -193,7 +193,7 @@ class Filter:
             self._wake_keeper()
 
     def drop_if_outdated(self) -> None:
-        """As the cache closes, or at exit. A process that starts later would not know that the bitmap may lack ids."""
+        """As the cache closes, or at exit. A later process would not know that the bitmap may lack ids."""
         if self._source and (
             self._audit.has_news_of(self._broad_tags()) or self._audit.has_news_of_any_table()
         ):

@@ -114,8 +114,7 @@ async def test_an_invalidation_drops_what_stands_on_it(request, where, kind, sta
             arguments = () if change == "clear" else ([1] if call == "batch" else 1,)
             is_blocking = call in ("blocking", "worker thread")
             await (asyncio.to_thread(method, *arguments) if is_blocking else method(*arguments))
-        is_still_rejected = state == "rejected" and change in ("tag", "clear")
-        assert await outer.is_stored(None if is_still_rejected else row)
+        assert await outer.is_stored(row)
 
 
 @pytest.mark.parametrize("change", ["key", "tag", "clear", "refresh"])
