@@ -44,7 +44,8 @@ class Copy(Struct, eq=False):
     entry: Entry
     owner: Rivalry  # each owner has its own, which is no container
     offset: float  # turns one of the entry's times into a monotonic one
-    hit_until: float  # monotonic, like the next
+    confirmed_at: float  # monotonic, like the next two. It is in the future once freezegun has let go
+    hit_until: float
     confirmed_until: float  # how long it is trusted, whenever it expires
     checked: int  # the tick at which its tags were last known to be valid
     epoch: object  # None if it is built on other keys: then any invalidation makes it check its tags

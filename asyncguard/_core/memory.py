@@ -32,7 +32,7 @@ _give_none = repeat(None).__next__
 # would change nothing. It reads this module's clock, which a test may have replaced.
 IS_A_HIT = (
     "$copy.hits and ($copy.epoch is $memory._epoch or $copy.checked >= $memory.history.latest)"
-    " and $copy.hit_until > $memory_module.monotonic()"
+    " and $copy.hit_until > $memory_module.monotonic() >= $copy.confirmed_at"
 )
 
 
@@ -85,7 +85,7 @@ class Memory:
         copy = self._copies.get(key)
         if copy is None or copy.owner is not owner.rivalry:
             return None
-        if copy.hit_until <= monotonic() and not self._renew(key, copy):
+        if not copy.hit_until > monotonic() >= copy.confirmed_at and not self._renew(key, copy):
             return None
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
             return None
@@ -98,7 +98,7 @@ class Memory:
             copy is None
             or copy.entry.variant != terms.variant
             or copy.owner is not owner.rivalry
-            or (copy.hit_until <= monotonic() and not self._renew(key, copy))
+            or (not copy.hit_until > monotonic() >= copy.confirmed_at and not self._renew(key, copy))
         ):
             return self.hit_aside(key, owner, terms)
         if copy.epoch is not self._epoch and not self._check_tags(key, copy):
@@ -144,7 +144,7 @@ class Memory:
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""
         copy = self._copies.get(key)
-        if copy is None:
+        if copy is None or copy.confirmed_at > monotonic():
             return None
         if copy.trusted_until <= monotonic() and not even_unconfirmed:
             self._renew(key, copy)
@@ -202,7 +202,7 @@ class Memory:
                 renews, payload = entry.renew_at + offset, entry.payload
                 hit_until = renews if renews < until else until
                 weight = _OVERHEAD + len(key) + len(payload or b"")
-                copy = Copy(entry, rivalry, offset, hit_until, until, since, self._epoch, weight)
+                copy = Copy(entry, rivalry, offset, start, hit_until, until, since, self._epoch, weight)
                 if entry.tags == tags:
                     force_setattr(entry, "tags", tags)  # an equal tuple, which many copies share
                 else:
@@ -229,7 +229,7 @@ class Memory:
                 copy.checked, copy.epoch = since, copy.epoch and self._epoch
                 self._held.count_hit(copy)
                 start = monotonic()
-                copy.offset, copy.confirmed_until = start - now, start + self._trust
+                copy.offset, copy.confirmed_at, copy.confirmed_until = start - now, start, start + self._trust
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
 
     def rest(self, key: str, entry: Entry, until: float) -> None:

@@ -98,7 +98,7 @@ class Program:
             assert len(asyncio.all_tasks()) == 1
             engine = self.cache._engine
             assert engine._limit.running == 0
-            assert [(each.limit.running, len(each.limit.queue)) for each in engine._living_policies()] == [
+            assert [(each.limit.running, len(each.limit.queue)) for each in engine.living_policies()] == [
                 (0, 0)
             ] * FUNCTIONS
 

@@ -265,7 +265,7 @@ async def test_so_do_its_waits_for_locks_in_redis(on_redis, db):
         ids = list(range(1000))
         hold, first = await held(db, Subject(holder, db).many()(ids))
         (second,) = await start(Subject(cache, db).many()(ids))
-        (policy,) = cache._engine._living_policies()
+        (policy,) = cache._engine.living_policies()
         await eventually(lambda: policy.limit.waiting_for_locks == len(ids))
         assert len(asyncio.get_running_loop()._scheduled) < 300
         hold.release()
