@@ -79,7 +79,9 @@ class Section:
         self.store_if = rule._store_if
         self.is_anonymous = self.defaults.ttl is not None  # see anonymous.py
         self.queries = Queries(rule._query, rule._ignore_query, lists.credential_query, rule._anyone)
-        self.carriers = Carriers(site.common, site.tenants, rule._carried, rule._anyone)
+        self.carriers = Carriers(
+            site.common, site.tenants, rule._carried, anyone=self.anyone, is_anonymous=self.is_anonymous
+        )
         self._by_declared = {frozenset[bytes](): self}
         self._vary_on(rule._vary)
 

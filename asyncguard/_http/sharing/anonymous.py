@@ -69,7 +69,7 @@ class SharedRequest:
         if section.is_anonymous:
             self._changes |= self._identity()
         self.scope = self._withhold(section.carriers.sort(original).withheld)
-        self._session = session_state(self.scope)
+        self._session = session_state(shown(self.scope))
 
     def may_mislead(self, status: int) -> bool:
         """Whether the client's own request could have had another answer than this one."""
@@ -99,7 +99,7 @@ class SharedRequest:
     def obstacle(self) -> str | None:
         """What the app has done with the request that rules out sharing its response."""
         # Session middleware further out adds its cookie where we cannot see it.
-        if self._session is not None and session_state(self.scope) != self._session:
+        if self._session is not None and session_state(shown(self.scope)) != self._session:
             return "session"
         if self._was_misled() and (reason := self.personal_use()):
             return reason
@@ -109,7 +109,7 @@ class SharedRequest:
         cookies = [
             header for header in self._headers if header[0] == b"cookie" and self._section.is_anonymous
         ]
-        return unkeyed_credential(self.scope, [*self._keyed, *cookies])
+        return unkeyed_credential(shown(self.scope), [*self._keyed, *cookies])
 
     def personal_use(self) -> str | None:
         """Where the app has used something withheld: "state", "scope" or "client". Logs the cure."""
@@ -157,7 +157,7 @@ class SharedRequest:
             vary = tuple(sorted(extra.intersection(self._varied).union(stored.vary)))
             stored = replace(stored, vary=vary, selector=selector(vary, self._headers))
         answer = stored
-        if getattr(self.scope.get("session"), "accessed", False) and self._session is not None:
+        if self._session is not None and getattr(self.scope.get("session"), "accessed", False):
             # Session middleware further out says this for a miss, and would not for a hit.
             stored = replace(stored, headers=tuple(varying_on(stored.headers, [b"cookie"])))
             answer = stored if "session" in self._changes else answer

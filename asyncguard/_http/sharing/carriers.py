@@ -58,10 +58,13 @@ _NOTHING = Carried()
 class Carriers:
     """Sorts them for the requests under one rule."""
 
-    def __init__(self, common: Common, tenants: Tenants, vary: tuple[Name, ...], anyone: bool) -> None:
+    def __init__(
+        self, common: Common, tenants: Tenants, vary: tuple[Name, ...], *, anyone: bool, is_anonymous: bool
+    ) -> None:
         self._common = common
         self._tenants = tenants
         self._anyone = anyone
+        self._is_anonymous = is_anonymous
         self._vary = frozenset(vary).union(set(_TENANTS).difference(common.shared))
         # Two variables may have one name.
         self._labels = {each: f"{index}:{text_of(each)}" for index, each in enumerate(vary)}
@@ -77,9 +80,12 @@ class Carriers:
 
     def _of_the_scope(self, scope: Scope) -> list[tuple[Name, Any]]:
         names = scope.keys() - _USUAL_SCOPE
-        # A user who has come this far is in the key, or is replaced by a guest.
-        if "user" in names and (self._anyone or is_authenticated(scope["user"])):
-            names -= {"user", "auth"}
+        if self._anyone and self._is_anonymous:
+            names -= {"auth", "session", "user"}  # The app is given a guest's.
+        elif not self._anyone:  # A session or a user that has come this far is in the key.
+            names -= {"auth", "session", "user"} if is_authenticated(scope.get("user")) else {"session"}
+        elif not scope.get("session"):
+            names -= {"session"}
         return [(f"scope:{name}", value) for name, value in scope.items() if name in names]
 
     def _of_the_state(self, state: dict[str, Any]) -> list[tuple[Name, Any]]:

@@ -111,8 +111,10 @@ class Screen:
         self._shown_at_first: tuple[Kind, ...] = self._shown
         if not is_anonymous:
             # The app states its own terms, and for that it must see what they are about.
-            self._shown += (HARMLESS, CREDENTIAL) + (() if lists.names_all_credentials else (UNKNOWN,))
-            self._shown_at_first = (*self._shown, PERSONAL, UNKNOWN)
+            self._shown += (HARMLESS,)
+            self._shown_at_first = (*self._shown, CREDENTIAL, PERSONAL, UNKNOWN)
+            if not anyone:  # which lets in requests that have them
+                self._shown += (CREDENTIAL,) if lists.names_all_credentials else (CREDENTIAL, UNKNOWN)
 
     def sort(self, headers: Headers) -> tuple[list[Header], list[Header]] | bytes:
         """The headers for the key and the conditions, or the name of one that rules out sharing."""

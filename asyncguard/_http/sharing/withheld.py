@@ -95,7 +95,8 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     return noted
 
 
-for _name in "add contains eq format ge getitem gt hash iter le len lt ne repr str".split():  # noqa: SIM905
+# Not `len` or `repr`, which Sentry takes of it in Quart. A page that prints it is found by its text.
+for _name in "add contains eq format ge getitem gt hash iter le lt ne str".split():  # noqa: SIM905
     setattr(Host, f"__{_name}__", _noting(getattr(str, f"__{_name}__")))
 Host.__radd__ = _noting(lambda self, other: other + str(self))  # type: ignore[attr-defined]
 
