@@ -15,7 +15,7 @@ Read these in order:
 
 Look up the others as you meet them:
 
-    a cache and its functions   engine.py, policy.py, jobs.py, partition.py, transactions.py
+    a cache and its functions   engine.py, policy.py, jobs.py, partition.py, transactions.py, choices.py
     entries                     entry.py, lifetimes.py, waves.py, tags.py, variants.py, patterns.py
     tiers                       tiers.py, memory.py, copies.py, history.py, null_store.py, clock.py
     waits and limits            waiting.py, patience.py, delays.py, limits.py, holder.py

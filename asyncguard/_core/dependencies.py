@@ -21,7 +21,7 @@ from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
-from asyncguard._core.stats import FILTER, MEMORY
+from asyncguard._core.stats import FILTER, MEMORY, Unstored
 from asyncguard._core.store import Verdict
 from asyncguard._core.tags import (
     ANYTHING,
@@ -92,6 +92,11 @@ class Dependencies(Struct, eq=False):
     def is_private(self) -> bool:
         """Whether the loader has seen what others cannot, such as a row that is not committed."""
         return self._doubts is not None and True in [doubt() for doubt in list(self._doubts)]
+
+    @property
+    def why_private(self) -> Unstored:
+        reasons = (getattr(doubt, "reason", None) for doubt in list(self._doubts or ()))
+        return next(filter(None, reasons), Unstored.TRANSACTION)
 
     @property
     def _most_tags(self) -> int:

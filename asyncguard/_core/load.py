@@ -206,8 +206,7 @@ class Load:
         self._move_to(CONCLUDING, USED, "absent" if is_absent else "unshared" if is_a_note else "loaded")
         try:
             if self._is_private:
-                policy.voids.on_private(policy.name)
-                await self.refuse(Unstored.TRANSACTION, None)
+                await self._refuse_as_private()
                 return False
             if is_absent:
                 policy.counters.count_absent()
@@ -284,6 +283,12 @@ class Load:
     @property
     def _is_private(self) -> bool:
         return self._dependencies is not None and self._dependencies.is_private
+
+    async def _refuse_as_private(self) -> None:
+        assert self._dependencies is not None
+        if (reason := self._dependencies.why_private) is Unstored.TRANSACTION:
+            self.request.policy.voids.on_private(self.request.policy.name)
+        await self.refuse(reason, None)
 
     def _commit(self) -> Commit:
         return Commit(

@@ -13,6 +13,7 @@ from asyncguard._core.dependencies import Dependencies
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Request
 from asyncguard._core.slots import Slot
+from asyncguard._core.stats import Unstored
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.transactions import TRANSACTIONS, Borrowed, Transaction
 from asyncguard._secrets import masked
@@ -105,8 +106,15 @@ def has_written() -> bool:
 
 
 def only_reads(frame: Frame) -> bool:
-    """Whether nothing surrounds the call but transactions that have not written, so that a hit is as ever."""
-    return frame is _OUTERMOST and not has_written()
+    """Whether nothing surrounds the call but plain transactions, so that a hit is as ever."""
+    if frame is not _OUTERMOST:
+        return False
+    for each in TRANSACTIONS.get():
+        if not each.is_plain:
+            if each.is_open:
+                return False
+            forget_ended()
+    return True
 
 
 def doubt_loads(is_private: Callable[[], bool], begun_after: int = 0) -> None:
@@ -114,6 +122,18 @@ def doubt_loads(is_private: Callable[[], bool], begun_after: int = 0) -> None:
     for load in enclosing_loads() if is_in_a_load() else ():
         if load.began > begun_after:
             load.dependencies.add_doubt(is_private)
+
+
+class _Certain(Struct, frozen=True):
+    reason: Unstored
+
+    def __call__(self) -> bool:
+        return True
+
+
+def doubt_load(load: Running, reason: Unstored) -> None:
+    """Its value is for its own caller alone, and is counted under this reason."""
+    load.dependencies.add_doubt(_Certain(reason))
 
 
 class Opened(Struct, frozen=True):

@@ -141,4 +141,6 @@ class Unstored(enum.Enum):
     INVALIDATED = "invalidated"
     INNER = "inner call not stored"
     TRANSACTION = "seen by its transaction alone"
+    LOCK = "took a lock"
+    CHOICE = "session may choose a tenant"
     AWAY = "Redis away or full"

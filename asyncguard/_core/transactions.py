@@ -1,6 +1,7 @@
 """The transactions that a caller has open in its database. A feature finds them (see `_sql`).
 
-- A caller whose transaction has written goes past the cache, as it alone can see what it wrote.
+- A caller whose transaction has written goes past the cache, as it alone can see what it wrote. So does
+  one that holds a lock, which it took in order to read what is current.
 - Its invalidations are sent again when it commits, as until then others load the former rows.
 - It may hold a connection, which a load that it waits for may need.
 """
@@ -14,7 +15,9 @@ from asyncguard._core.store import Change
 
 T = TypeVar("T")
 Sender: TypeAlias = Callable[[Sequence[Change]], Awaitable[Any]]
+Choice: TypeAlias = frozenset[tuple[str, str]]  # the kind and the text of each part (see choices.py)
 
+NO_CHOICE: Choice = frozenset()
 _CHECK_EVERY = 0.05
 
 
@@ -24,7 +27,27 @@ class Transaction(Protocol):
 
     @property
     def has_written(self) -> bool:
-        """And has neither committed nor rolled back."""
+        """Or taken a lock, and has neither committed nor rolled back."""
+
+    @property
+    def choice(self) -> Choice:
+        """All that decides whose rows it sees."""
+
+    @property
+    def settings(self) -> Choice:
+        """The part of that which statements have set."""
+
+    @property
+    def chosen_at(self) -> int:
+        """The tick at which its settings last changed, or 0."""
+
+    @property
+    def opened_at(self) -> int:
+        """The tick at which its session or connection was opened, or 0."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Open, with no writes and no settings. It saves each hit the three questions."""
 
     @property
     def starves_a_load(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from asyncguard._core.choices import Choices
 from asyncguard._core.load import Load
 from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._core.request import READ, REFRESH, Found
@@ -35,19 +36,23 @@ class CachedFunction(Entries):
             self.plan.call_source(self.loader.databases.joiners),
             self.loader,
             is_async=self.is_async,
+            takes_only_values=self.plan.takes_only_values,
             terms_by_variant=self.terms_by_variant,
             recall=self._recall,
             read=self._read if self.is_async else self._read_blocking,
             verify=verify,
         )
 
-    def _recall(self, key: str, terms: Terms, shortcut: Hashable) -> Callable[[], Any] | None:
+    def _recall(self, key: str, terms: Terms, shortcut: Hashable, given: Choices) -> Callable[[], Any] | None:
         """Give a function that returns the value, if memory has it."""
         policy, memory = self.policy, self.engine.memory
-        if (frame := current_frame()) is not None and not only_reads(frame):
+        if (frame := current_frame()) is not None or given:
+            # No entry is stored for a session that may choose later, so such a call finds none.
+            terms = self.loader.terms_under(choices := self.loader.choices(given), terms)
+            if choices and not given:  # A shortcut holds only what the arguments have chosen.
+                shortcut = None
+        if frame is not None and not only_reads(frame):
             make, shortcut = self.engine.recall(frame, key, policy, terms), None
-        elif terms.variant is None:
-            make = memory.hit(key, policy) or memory.hit_aside(key, policy, terms)
         else:
             make = memory.hit_variant(key, policy, terms)
         if make is not None:
@@ -57,11 +62,12 @@ class CachedFunction(Entries):
         return make
 
     async def _read(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Any:
-        loader = self.loader
-        if not self.is_in_use(args, kwargs) and not await loader.is_in_use_after_asking():
-            loader.count_bypass()
+        loader, choices = self.loader, self.join(args, kwargs)
+        if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
+            loader.count_bypass(choices)
             return loader.answer(await loader.call_uncached(self.func, *args, **kwargs))
         tags, member = self._tags_and_member(args, kwargs)
+        terms = loader.terms_under(choices, terms)
         found = await (
             self.engine.reader.get(self.policy, key, tags, member, terms)
             if current_frame() is None
@@ -75,11 +81,12 @@ class CachedFunction(Entries):
             return await self._unverified(*args, **kwargs)
 
     def _read_blocking(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Any:
-        loader = self.loader
-        if not self.is_in_use(args, kwargs) and not loader.is_in_use_after_asking_blocking():
-            loader.count_bypass()
+        loader, choices = self.loader, self.join(args, kwargs)
+        if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
+            loader.count_bypass(choices)
             return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))
         tags, member = self._tags_and_member(args, kwargs)
+        terms = loader.terms_under(choices, terms)
         return loader.answer(loader.get_blocking(key, tags, member, terms, self.func, args, kwargs))
 
     def _verify(self, args: Args, kwargs: Kwargs) -> Awaitable[Any]:
@@ -106,14 +113,15 @@ class CachedFunction(Entries):
     async def refresh_with(
         self, func: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs, is_detached: bool = False
     ) -> Any:
-        if (load := await self._begin_refresh(args, kwargs)) is None:
+        if (load := await self._begin_refresh(args, kwargs, self.join(args, kwargs))) is None:
             return await self.loader.call_uncached(func, *args, **kwargs)
         if is_detached:
             load.detach()
         return await run_async(SingleRun(self.loader, load, func, args, kwargs))
 
     def refresh_blocking(self, args: Args, kwargs: Kwargs) -> Any:
-        if (load := run_engine(self.engine, self._begin_refresh(args, kwargs), abandon)) is None:
+        beginning = self._begin_refresh(args, kwargs, self.join(args, kwargs))  # in the sessions' own thread
+        if (load := run_engine(self.engine, beginning, abandon)) is None:
             return self.loader.answer(self.loader.call_uncached_blocking(self.func, *args, **kwargs))
         return self.loader.answer(
             run_blocking(self.engine, SingleRun(self.loader, load, self.func, args, kwargs))
@@ -142,11 +150,11 @@ class CachedFunction(Entries):
             return serve_former_now(engine, run)
         return run_detached(engine, run)
 
-    async def _begin_refresh(self, args: Args, kwargs: Kwargs) -> Load | None:
+    async def _begin_refresh(self, args: Args, kwargs: Kwargs, choices: Choices) -> Load | None:
         engine = self.engine
-        if not self.is_in_use(args, kwargs):
+        if not self.loader.is_in_use(choices):
             await engine.tiers.change(self.changes_of_call(args, kwargs))
             return None
-        request = self.request(self.whole_key(args, kwargs), args, kwargs, REFRESH)
+        request = self.request(self.whole_key(args, kwargs), args, kwargs, REFRESH, choices)
         await engine.tiers.change(self.additions(args, kwargs))
         return await engine.reader.refresh(request)

@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncguard._core.batch import BatchRead
 from asyncguard._core.bundle import Bundle
+from asyncguard._core.choices import Choices
 from asyncguard._core.load import Load
 from asyncguard._core.request import READ, Found, Request
 from asyncguard._core.stats import Unstored
@@ -39,14 +40,15 @@ class CachedBatch(Entries):
         engine = self.engine
 
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_in_use(args, kwargs) and not await self.loader.is_in_use_after_asking():
+            choices = self.join(args, kwargs)
+            if not self.loader.is_in_use(choices) and not await self.loader.is_in_use_after_asking(choices):
                 direct = _DirectCall(self, args, kwargs)
-                self.loader.count_bypass(len(direct.keys))
+                self.loader.count_bypass(choices, len(direct.keys))
                 return direct.result(await direct.call(direct.keys) if direct.keys else {})
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
                 again = _DirectCall(self, args, kwargs)
                 return await verified(self.loader, again, again.bind(unverified))
-            call = _BatchCall(self, args, kwargs, lambda key: None)
+            call = _BatchCall(self, args, kwargs, choices, lambda key: None)
             try:
                 while not call.read.is_complete and (run := await call.advance()):
                     is_detached = self.plan.takes_only_values and should_detach(engine, run, call.arguments())
@@ -59,16 +61,21 @@ class CachedBatch(Entries):
             return call.result()
 
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_in_use(args, kwargs) and not self.loader.is_in_use_after_asking_blocking():
+            choices = self.join(args, kwargs)
+            if not self.loader.is_in_use(choices) and not self.loader.is_in_use_after_asking_blocking(
+                choices
+            ):
                 direct = _DirectCall(self, args, kwargs)
-                self.loader.count_bypass(len(direct.keys))
+                self.loader.count_bypass(choices, len(direct.keys))
                 return direct.result(
                     self.loader.call_uncached_blocking(direct.call, direct.keys) if direct.keys else {}
                 )
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
                 again = _DirectCall(self, args, kwargs)
                 return verified_blocking(self.loader, again, again.bind(unverified))
-            call = _BatchCall(self, args, kwargs, partial(Blocked().patience, engine.reader, self.policy))
+            call = _BatchCall(
+                self, args, kwargs, choices, partial(Blocked().patience, engine.reader, self.policy)
+            )
             if call.read.is_complete:
                 return call.result()
             try:
@@ -93,14 +100,20 @@ class _BatchCall:
     """One call, and the arguments that each of its ids would have in a call of its own."""
 
     def __init__(
-        self, entries: CachedBatch, args: Args, kwargs: Kwargs, patience: Callable[[str], float | None]
+        self,
+        entries: CachedBatch,
+        args: Args,
+        kwargs: Kwargs,
+        choices: Choices,
+        patience: Callable[[str], float | None],
     ) -> None:
         self.entries = entries
         self.ids = entries.batch_plan.ids(args, kwargs)
         self._args = args
         self._kwargs = kwargs
         self._has_looked = False
-        terms = self._terms() if entries.plan.key_and_variant and self.ids else None
+        may_vary = entries.plan.key_and_variant or choices or entries.loader.chosen_terms
+        terms = self._terms(choices) if may_vary and self.ids else None
         self.read = BatchRead(entries.engine.reader, entries.policy, self.keys_of(self.ids), terms, patience)
 
     async def advance(self) -> "_BatchRun | None":
@@ -132,10 +145,10 @@ class _BatchCall:
         args, kwargs = self.single(0)
         return (args, *kwargs.values())
 
-    def _terms(self) -> list[Terms]:
+    def _terms(self, choices: Choices) -> list[Terms]:
         if self.entries.plan.variant_depends_on_id:
-            return [self.entries.terms(*self.single(place)) for place in range(len(self.ids))]
-        return [self.entries.terms(*self.single(0))] * len(self.ids)
+            return [self.entries.terms(*self.single(place), choices) for place in range(len(self.ids))]
+        return [self.entries.terms(*self.single(0), choices)] * len(self.ids)
 
     def _tags(self, place: int) -> Tags:
         return self.entries.tags(*self.single(place))

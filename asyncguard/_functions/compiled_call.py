@@ -34,7 +34,7 @@ if (
 
 _AFTER_THE_KEY = """\
 $whole_key, $terms = $prefix + $key, $terms_of_call
-if ($make := $recall($whole_key, $terms, $shortcut)) is not None:
+if ($make := $recall($whole_key, $terms, $shortcut, $given)) is not None:
     return $answer($make())"""
 
 _RESULT = "$wait $read($whole_key, $terms, $arguments)"
@@ -46,6 +46,7 @@ def compile_call(
     loader: Loader,
     *,
     is_async: bool,
+    takes_only_values: bool,
     terms_by_variant: object,
     recall: Callable[..., Any],
     read: Callable[..., Any],
@@ -67,6 +68,9 @@ def compile_call(
         "read": read,
         "verify": verify,
     }
+    given = builder.constant(
+        lambda args, kwargs: loader.databases.join_before_a_hit((*args, *kwargs.values()))
+    )
     names = {name: builder.constant(value) for name, value in constants.items()}
     names |= {name: f"_asyncguard_{name}" for name in _VARIABLES}
     names |= {
@@ -75,6 +79,7 @@ def compile_call(
         "may_verify": repr(verify is not None),
         "answer": "" if loader.not_found is None else builder.constant(loader.answer),
         "arguments": builder.arguments(),
+        "given": builder.shown or ("()" if takes_only_values else f"{given}({builder.arguments()})"),
         "shortcut": source.shortcut,
         "key": source.key,
         "terms_of_call": builder.constant(loader.terms)

@@ -50,7 +50,7 @@ class Effects:
         for item in within_reach(func, args, kwargs):
             if read := _state_reader(type(item)):  # type: ignore[arg-type]
                 self._before += ((item, read, read(item)),)
-            elif databases.is_driver(type(item)):
+            elif databases.is_driver(item):
                 self.connections += (item,)
 
     def obstacle(self) -> ResponseChanged | None:
@@ -94,4 +94,5 @@ def held_by(func: Any) -> Sequence[Any]:
 
 
 def _attributes(argument: Any) -> Iterable[Any]:
-    return vars(argument).values() if type(argument).__dictoffset__ else ()
+    # A tracer's proxy claims to have them, whether or not what it wraps has.
+    return getattr(argument, "__dict__", {}).values() if type(argument).__dictoffset__ else ()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from asyncguard._annotations import resolve_annotations
 from asyncguard._bloom.public import filter_of
 from asyncguard._core import inspection
+from asyncguard._core.choices import Choices
 from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.request import Purpose, Request
 from asyncguard._core.store import Change, Member
@@ -80,11 +81,11 @@ class Entries:
         """Drop all the function's entries, in every partition. Returns as `invalidate` does."""
         return await self.engine.invalidate_tags(self.policy.tags[-1:])
 
-    def is_in_use(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether this call reads and fills the cache."""
-        if not self.plan.takes_only_values:
-            self.loader.databases.join_transactions((*args, *kwargs.values()))
-        return self.engine.is_in_use()
+    def join(self, args: Args, kwargs: Kwargs) -> Choices:
+        """Make the caller a part of the transactions of this call, and give what its sessions have chosen."""
+        loader = self.loader
+        values = () if self.plan.takes_only_values else (*args, *kwargs.values())
+        return loader.choices(values and loader.databases.join_transactions(values))
 
     def whole_key(self, args: Args, kwargs: Kwargs) -> str:
         return self.engine.prefix() + self.plan.key(*args, **kwargs)
@@ -98,18 +99,21 @@ class Entries:
         filter, member = self._filter, self.plan.member
         return filter.member(member(*args, **kwargs)) if filter and member else None
 
-    def terms(self, args: Args, kwargs: Kwargs) -> Terms:
+    def terms(self, args: Args, kwargs: Kwargs, choices: Choices | None = None) -> Terms:
         both = self.plan.key_and_variant
-        return self.loader.terms if both is None else self.terms_by_variant[both(*args, **kwargs)[1]]
+        terms = self.loader.terms if both is None else self.terms_by_variant[both(*args, **kwargs)[1]]
+        return self.loader.terms_under(self.join(args, kwargs) if choices is None else choices, terms)
 
-    def request(self, key: str, args: Args, kwargs: Kwargs, purpose: Purpose) -> Request:
+    def request(
+        self, key: str, args: Args, kwargs: Kwargs, purpose: Purpose, choices: Choices | None = None
+    ) -> Request:
         return Request(
             self.policy,
             key,
             self.tags(args, kwargs),
             self.member(args, kwargs),
             tick(),
-            self.terms(args, kwargs),
+            self.terms(args, kwargs, choices),
             purpose,
         )
 

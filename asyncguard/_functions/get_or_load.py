@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncguard._bloom.public import filter_of
 from asyncguard._codec import learn_return_type
+from asyncguard._core.choices import Choices
 from asyncguard._core.engine import Engine
 from asyncguard._core.limits import FunctionLimit
 from asyncguard._core.nesting import FRAME
@@ -15,6 +16,7 @@ from asyncguard._core.request import Found, Request
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
+from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import held_by
 from asyncguard._functions.loader import Loader, SingleRun, run_async
 from asyncguard._functions.ports import Databases
@@ -58,12 +60,11 @@ class GetOrLoad:
         loader, key, make = self._recall(key, func, ttl, tags, options)
         if make:
             return make() if loader.not_found is None else loader.answer(make())
-        engine = self._engine
-        all_tags, member = self._describe(loader.policy, func, tags, id)
-        if not engine.is_in_use() and not await loader.is_in_use_after_asking():
-            loader.count_bypass()
+        all_tags, member, choices = self._describe(loader, func, tags, id)
+        if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
+            loader.count_bypass(choices)
             return loader.answer(await loader.call_uncached(func))
-        found = await loader.get(key, all_tags, member, loader.terms)
+        found = await loader.get(key, all_tags, member, loader.terms_under(choices, loader.terms))
         if isinstance(found, Found):
             return loader.answer(found.value)
         return loader.answer(await run_async(SingleRun(loader, found, func, (), {})))
@@ -90,11 +91,12 @@ class GetOrLoad:
         loader, key, make = self._recall(key, func, ttl, tags, options)
         if make:
             return loader.answer(make())
-        all_tags, member = self._describe(loader.policy, func, tags, id)
-        if not self._engine.is_in_use() and not loader.is_in_use_after_asking_blocking():
-            loader.count_bypass()
+        all_tags, member, choices = self._describe(loader, func, tags, id)
+        if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
+            loader.count_bypass(choices)
             return loader.answer(loader.call_uncached_blocking(func))
-        return loader.answer(loader.get_blocking(key, all_tags, member, loader.terms, func, (), {}))
+        terms = loader.terms_under(choices, loader.terms)
+        return loader.answer(loader.get_blocking(key, all_tags, member, terms, func, (), {}))
 
     def _choose(
         self, key: str, func: Any, ttl: Ttl, tags: str | Iterable[str], id: object, options: Mapping[str, Any]
@@ -107,10 +109,9 @@ class GetOrLoad:
         if not is_chosen(engine, loader.policy):
             return None
         names = [] if not tags else [tags] if isinstance(tags, str) else list(tags)
-        all_tags, member = self._describe(loader.policy, func, names, id)
-        request = Request(
-            loader.policy, engine.prefix() + text_key(key), all_tags, member, tick(), loader.terms
-        )
+        all_tags, member, choices = self._describe(loader, func, names, id)
+        terms = loader.terms_under(choices, loader.terms)
+        request = Request(loader.policy, engine.prefix() + text_key(key), all_tags, member, tick(), terms)
         return loader, OneAgain(request, func), names
 
     def _loader(self, ttl: Ttl, options: Mapping[str, Any]) -> Loader:
@@ -131,38 +132,39 @@ class GetOrLoad:
                 f"loader must be a function, as in lambda: fetch(42), not a {type(func).__name__}"
             )
         loader = self._loader(ttl, options)
-        self._databases.join_before_a_hit(held_by(func))
+        given, terms = self._databases.join_before_a_hit(held_by(func)), loader.terms
+        if (frame := FRAME.get()) is not None or given:
+            terms = loader.terms_under(loader.choices(given), terms)
         key = text_key(key) if engine.partition is None else engine.prefix() + text_key(key)
         # With tags, the read path checks that the entry carries them.
-        if tags or (self._lifetimes_differ and self._is_too_old(loader, key)):
+        if tags or (self._lifetimes_differ and self._is_too_old(loader, key, terms)):
             return loader, key, None
-        frame = FRAME.get()
         if (
-            make := engine.memory.hit(key, loader.policy)
-            or engine.memory.hit_aside(key, loader.policy, loader.terms)
+            make := engine.memory.hit_variant(key, loader.policy, terms)
             if frame is None
-            else engine.recall(frame, key, loader.policy, loader.terms)
+            else engine.recall(frame, key, loader.policy, terms)
         ):
             loader.count_memory_hit()
         return loader, key, make
 
-    def _is_too_old(self, loader: Loader, key: str) -> bool:
+    def _is_too_old(self, loader: Loader, key: str, terms: Terms) -> bool:
         """Whether a call with a longer `ttl` has left a copy that this one must not take."""
-        if (entry := self._engine.memory.peek(key, loader.policy, loader.terms)) is None:
+        if (entry := self._engine.memory.peek(key, loader.policy, terms)) is None:
             return False
         trimmed = loader.lifetimes.trim(entry, None)
         return trimmed is not entry and trimmed.renew_at <= self._engine.clock.now()
 
     def _describe(
-        self, policy: Policy, func: Any, tags: str | Iterable[str], id: object
-    ) -> tuple[Tags, Member | None]:
+        self, loader: Loader, func: Any, tags: str | Iterable[str], id: object
+    ) -> tuple[Tags, Member | None, Choices]:
+        policy = loader.policy
         filter = filter_of(self._engine, policy.options.bloom)
         if (id is None) != (filter is None):
             raise TypeError("get_or_load needs both bloom= and member=, the id to look up in it, or neither")
         self._learn(func)
-        self._databases.join_transactions(held_by(func))
+        choices = loader.choices(self._databases.join_transactions(held_by(func)))
         own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
-        return policy.tags + own_tags, None if filter is None else filter.member(id)
+        return policy.tags + own_tags, None if filter is None else filter.member(id), choices
 
     def _make_loader(self, ttl: Ttl, **given: Any) -> Loader:
         options = LoadOptions.given("get_or_load", ttl, given)

@@ -11,6 +11,15 @@ from typing import Any, Protocol, TypeAlias
 
 from msgspec.structs import replace
 
+from asyncguard._bounded import BoundedDict
+from asyncguard._core.choices import (
+    Choices,
+    ChosenTerms,
+    choices_of_call,
+    keep_apart,
+    report_later,
+    who_chooses_later,
+)
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.load import Load
@@ -33,6 +42,8 @@ from asyncguard._tokens import tick
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
+
+_MOST_CHOICES = 1024
 
 
 class Run(Protocol):
@@ -107,7 +118,9 @@ class Loader:
         self.count_memory_hit = policy.counters.memory_hits.add
         self.lifetimes = LifetimeRule(options)
         self._result_tags = result_tags
+        keep_apart(policy)
         self.terms = replace(policy.terms, trim=self.lifetimes.trim)
+        self.chosen_terms: BoundedDict[tuple[str | None, Choices], Terms] = BoundedDict(_MOST_CHOICES)
 
     def answer(self, value: Any) -> Any:
         if value is None and self.not_found is not None:
@@ -123,22 +136,40 @@ class Loader:
             if self.not_found is None or not self.not_found.matches(error):
                 raise
 
-    def count_bypass(self, times: int = 1) -> None:
-        self.policy.counters.count_bypass(self.engine.reason_for_bypass(), times)
+    def choices(self, given: Choices) -> Choices:
+        """What the sessions of a call have chosen: those that it is given, and those around it."""
+        return choices_of_call(self.engine.options, self.policy, given)
 
-    async def is_in_use_after_asking(self) -> bool:
+    def terms_under(self, choices: Choices, terms: Terms) -> Terms:
+        if not choices:
+            return terms
+        key = terms.variant, choices
+        return self.chosen_terms.get(key) or self.chosen_terms.put(key, ChosenTerms.of(terms, choices))
+
+    def is_in_use(self, choices: Choices) -> bool:
+        """Whether a call that is made here reads and fills the cache."""
+        return self.engine.is_in_use() and not (choices and who_chooses_later(choices))
+
+    def count_bypass(self, choices: Choices, times: int = 1) -> None:
+        reason = self.engine.reason_for_bypass()
+        if self.engine.is_in_use() and (who := who_chooses_later(choices)):
+            reason = Unstored.CHOICE.value
+            report_later(self.policy, who)
+        self.policy.counters.count_bypass(reason, times)
+
+    async def is_in_use_after_asking(self, choices: Choices) -> bool:
         """Where the cache seems not to be in use. A driver's transaction may turn out only to have read."""
         await self.databases.ask_before_call()
-        return self._is_in_use()
+        return self._is_in_use(choices)
 
-    def is_in_use_after_asking_blocking(self) -> bool:
+    def is_in_use_after_asking_blocking(self, choices: Choices) -> bool:
         self.databases.ask_before_blocking_call()
-        return self._is_in_use()
+        return self._is_in_use(choices)
 
-    def _is_in_use(self) -> bool:
+    def _is_in_use(self, choices: Choices) -> bool:
         if has_written():  # The loads around this call will not inherit what it depends on.
             doubt_loads(always)
-        return self.engine.is_in_use()
+        return self.is_in_use(choices)
 
     async def call_uncached(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What a load would give, where the cache is off or bypassed."""

@@ -3,19 +3,24 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
+from asyncguard._core.choices import Choices
+
 
 class Databases(Protocol):
     @property
-    def joiners(self) -> Mapping[type, Callable[[Any], None] | None]:
+    def joiners(self) -> Mapping[type, Callable[[Any], Choices] | None]:
         """`join_before_a_hit` for one argument, by its type. For most types it is None."""
 
-    def join_transactions(self, values: Iterable[object]) -> None:
-        """Make the caller a part of the transactions of these values, and of their attributes."""
+    def join_transactions(self, values: Iterable[object]) -> Choices:
+        """Make the caller a part of the transactions of these values, and of their attributes.
 
-    def join_before_a_hit(self, values: Iterable[object]) -> None:
+        Gives what each of those sessions has chosen.
+        """
+
+    def join_before_a_hit(self, values: Iterable[object]) -> Choices:
         """The same at less cost: it searches only the types in which that has found one."""
 
-    def is_driver(self, cls: type) -> bool:
+    def is_driver(self, value: object) -> bool:
         """Whether it is a driver's connection, which must be asked what its transaction has done."""
 
     async def ask_before_call(self) -> None:

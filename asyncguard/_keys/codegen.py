@@ -9,6 +9,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+Handler = Callable[[Any], tuple[Any, ...]]
 
 
 class _Source(str):
@@ -22,6 +23,7 @@ class FunctionBuilder:
         self.name = name
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.lines: list[str] = []
+        self.shown: str | None = None  # a variable
         self._globals: dict[str, Any] = {"__name__": __name__}  # Whoever walks a stack sees it as ours.
 
     def constant(self, value: object) -> str:
@@ -35,15 +37,18 @@ class FunctionBuilder:
         self.lines.append(f"{name} = {expression}")
         return name
 
-    def show(self, name: str, handlers: Mapping[type, Callable[[Any], None] | None]) -> None:
-        """Give the argument to the handler of its type, if that has one."""
+    def show(self, name: str, handlers: Mapping[type, Handler | None]) -> None:
+        """Give the argument to the handler of its type, if that has one. `shown` joins what they return."""
+        if self.shown is None:
+            self.shown = self.assign("()")
         kind, indent = self.parameters[name].kind, ""
         if kind in VARIADIC:
             values = name if kind is Parameter.VAR_POSITIONAL else f"{name}.values()"
             name, indent = "_asyncguard_each", "    "
             self.lines.append(f"for {name} in {values}:")
         handler = f"{self.constant(handlers)}[{self.constant(type)}({name})]"
-        self.lines.append(f"{indent}if (_asyncguard_handler := {handler}): _asyncguard_handler({name})")
+        self.lines.append(f"{indent}if _asyncguard_handler := {handler}:")
+        self.lines.append(f"{indent}    {self.shown} += _asyncguard_handler({name})")
 
     def arguments(self) -> str:
         """The source of the `args, kwargs` that would repeat the call."""

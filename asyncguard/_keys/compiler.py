@@ -133,6 +133,8 @@ class Compiler(FunctionBuilder):
             tests.append(f"({is_bare} or ({part} := {general}({value})) is not ...)")
         parts += texts
         whole = parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+        if self.shown:
+            whole = f"(({whole}, {self.shown}) if {self.shown} else {whole})"
         return self.assign(f"{whole} if {' and '.join(tests) or True} else None")
 
     def _is_bare(self, field: Field) -> str:
@@ -259,5 +261,5 @@ def _unstable_argument(function: str, field: Field, value_type: type) -> TypeErr
         f"{function}() cannot put {str(field)!r} in a key: a value of type {value_type.__qualname__} has no "
         f'stable text. If it does not affect the result, add ignore="{field.name}". If it does, name the '
         f'part that matters, as in key="...:{{{field}.id}}". '
-        "A session that selects a tenant also needs Cache(partition=...)."
+        "A driver's own connection that selects a tenant also needs Cache(partition=...)."
     )

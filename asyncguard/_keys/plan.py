@@ -5,7 +5,7 @@ from inspect import Parameter, isfunction
 from typing import Any
 
 from asyncguard._keys.arguments import Arguments, KeyArguments, arguments_from_text
-from asyncguard._keys.codegen import FunctionBuilder
+from asyncguard._keys.codegen import FunctionBuilder, Handler
 from asyncguard._keys.compiler import CallSource, Compiler, KeyFormat
 from asyncguard._keys.escaping import shorten
 from asyncguard._keys.hints import parameters_of
@@ -94,7 +94,7 @@ class KeyPlan:
         """Compile a `key` that takes many values for the parameter `name`, and gives a key for each."""
         return self._compiler().keys(self._format, name)
 
-    def call_source(self, handlers: Mapping[type, Callable[[Any], None] | None]) -> CallSource:
+    def call_source(self, handlers: Mapping[type, Handler | None]) -> CallSource:
         """The start of a function that takes a call. It first gives each argument that may belong to a
         request to the handler of its type.
         """

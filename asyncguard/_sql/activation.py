@@ -1,4 +1,4 @@
-"""Hooks into SQLAlchemy as soon as the application has imported it, and never imports it first.
+"""Hooks into SQLAlchemy or Django as soon as the application has imported it, and never imports it first.
 
 On the first cached call would be too late: the write that must be noticed comes before that.
 """
@@ -13,6 +13,7 @@ from types import ModuleType
 
 _HOOKS = {
     "alembic.autogenerate": "asyncguard._sql.watch.postgres.autogenerate",
+    "django.db.backends.base.base": "asyncguard._sql.transactions.django",
     "sqlalchemy": "asyncguard._sql.transactions.connections",
     "sqlalchemy.orm": "asyncguard._sql.transactions.sessions",
 }
@@ -56,5 +57,5 @@ def activate() -> None:
 
 
 def _hook(name: str) -> None:
-    if not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+    if name.startswith("django.") or not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
         import_module(_HOOKS[name])

@@ -1,77 +1,83 @@
-"""Finds the transactions of the sessions and connections that a cached function is given.
-
-The context alone would miss some: one that was begun in another context, and a driver's.
+"""Joins the transactions of the sessions and connections that a cached function is given, and says what
+they have chosen. The context alone would miss some: one that was begun in another context, and a driver's.
 """
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from asyncguard._bounded import BoundedDict
 from asyncguard._codec.libraries import library_names
+from asyncguard._core.choices import Choices
 from asyncguard._core.nesting import join
-from asyncguard._core.transactions import Transaction
-from asyncguard._sql.drivers import is_driver, transaction_of
+from asyncguard._sql.drivers import choice_of, is_driver, is_proxy, transaction_of, untraced
 
-Finder: TypeAlias = Callable[[Any], Transaction | None]
+Joiner: TypeAlias = Callable[[Any], Choices]
 
-FINDERS: dict[str, Finder] = {}  # by "package.Class". The hooks into SQLAlchemy add theirs.
+BY_NAME: dict[str, Joiner] = {}  # by "package.Class". The hooks into SQLAlchemy add theirs.
 _MOST_TYPES = 1024
 _POOLS = frozenset({"asyncpg.Pool", "psycopg_pool.BasePool", "psycopg2.AbstractConnectionPool"})
 
 
-class _Finders(dict[type, Finder | None]):
-    def __missing__(self, cls: type) -> Finder | None:
-        if len(self) >= _MOST_TYPES:
-            self.clear()
-        named = (FINDERS[name] for name in library_names(cls) if name in FINDERS)
-        finder = self[cls] = transaction_of if is_driver(cls) else next(named, None)
-        return finder
+class _Joiners(BoundedDict[type, Joiner | None]):
+    def __missing__(self, cls: type) -> Joiner | None:
+        named = (BY_NAME[name] for name in library_names(cls) if name in BY_NAME)
+        return self.put(
+            cls, _join_proxy if is_proxy(cls) else _join_driver if is_driver(cls) else next(named, None)
+        )
 
 
-class _Joiners(dict[type, Callable[[Any], None] | None]):
-    def __missing__(self, cls: type) -> Callable[[Any], None] | None:
-        if len(self) >= _MOST_TYPES:
-            self.clear()
-        joiner = self[cls] = None if _FINDERS[cls] is None else _join
-        return joiner
+_OF_SESSIONS = _Joiners(_MOST_TYPES)
+# What a memory hit must do with an argument of each type, which may also hold a session. For most, nothing.
+JOINERS = _Joiners(_MOST_TYPES)
 
 
-_FINDERS = _Finders()
-# What a memory hit must do with an argument of each type. For most, nothing.
-JOINERS = _Joiners()
-
-
-def join_transactions(values: Iterable[object]) -> None:
+def join_transactions(values: Iterable[object]) -> Choices:
     """Of each value, and of its attributes, for the `self` of a view or a repository."""
+    choices: Choices = ()
     for value in values:
-        if _FINDERS[cls := type(value)] is not None:
-            _join(value)
-        elif cls.__dictoffset__ and (_join_attributes(value) or _has_a_pool(value)):
-            JOINERS[cls] = _join_attributes  # A miss comes first, so hits need not search every object.
+        if (joiner := _OF_SESSIONS[cls := type(value)]) is not None:
+            choices += joiner(value)
+        elif cls.__dictoffset__ and ((held := _join_attributes(value)) or _has_a_pool(value)):
+            JOINERS.put(cls, _join_attributes)  # A miss comes first, so hits need not search every object.
+            choices += held
+    return choices
 
 
-def join_before_a_hit(values: Iterable[object]) -> None:
+def join_before_a_hit(values: Iterable[object]) -> Choices:
+    choices: Choices = ()
     for value in values:
         if (joiner := JOINERS[type(value)]) is not None:
-            joiner(value)
+            choices += joiner(value)
+    return choices
 
 
-def _join(value: object) -> None:
-    if (find := _FINDERS[type(value)]) is not None and (transaction := find(value)) is not None:
+def _join_driver(connection: object) -> Choices:
+    if (transaction := transaction_of(connection)) is not None:
         join(transaction)
+    return (choice_of(connection),)
 
 
-def _join_attributes(holder: object) -> Any:
-    """True if it has any."""
-    held = [value for value in list(vars(holder).values()) if _FINDERS[type(value)] is not None]
-    for value in held:
-        _join(value)
-    return bool(held)
+def _join_proxy(proxy: object) -> Choices:
+    value = untraced(proxy)
+    return () if (joiner := _OF_SESSIONS[type(value)]) is None else joiner(value)
+
+
+def _attributes(holder: object) -> list[object]:
+    return list(getattr(holder, "__dict__", {}).values())
+
+
+def _join_attributes(holder: object) -> Choices:
+    choices: Choices = ()
+    for value in _attributes(holder):
+        if (joiner := _OF_SESSIONS[type(value)]) is not None:
+            choices += joiner(value)
+    return choices
 
 
 def _has_a_pool(holder: object) -> bool:
     """The next of its class may be given a connection in the pool's place."""
-    return any(map(_is_pool, set(map(type, list(vars(holder).values())))))
+    return any(map(_is_pool, set(map(type, _attributes(holder)))))
 
 
 @lru_cache(maxsize=_MOST_TYPES)

@@ -7,13 +7,14 @@ may have written. PostgreSQL can be asked, and must be, as psycopg begins one fo
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from operator import methodcaller
-from typing import Any, NamedTuple
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple, cast
 
 from asyncguard._codec.libraries import library_names
+from asyncguard._core.choices import DATABASE
 from asyncguard._core.nesting import always, doubt_loads
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import TRANSACTIONS, Sender
+from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 
 # Old servers and look-alikes, such as CockroachDB, lack it. To call it there would abort the transaction.
 CAN_TELL = "SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'txid_current_if_assigned' LIMIT 1"
@@ -49,15 +50,21 @@ class _Driver(NamedTuple):
     in_transaction: Callable[[Any], object]
     ask: Callable[[Any, str], Any] = lambda connection, question: False
     version: Callable[[Any], object] = lambda connection: connection.info.server_version
+    address: Callable[[Any], object] = attrgetter(
+        "info.host", "info.port", "info.dbname", "info.user", "info.options"
+    )
 
 
 def _libpq_is_busy(connection: Any) -> bool:
     return not connection.closed and connection.info.transaction_status != _IDLE
 
 
-_SQLITE = _Driver(lambda connection: connection.in_transaction, version=type)
+_SQLITE = _Driver(lambda connection: connection.in_transaction, version=type, address=lambda connection: None)
 _ASYNCPG = _Driver(
-    lambda connection: connection.is_in_transaction(), _ask_asyncpg, methodcaller("get_server_version")
+    lambda connection: connection.is_in_transaction(),
+    _ask_asyncpg,
+    methodcaller("get_server_version"),
+    attrgetter("_addr", "_params.database", "_params.user", "_params.server_settings"),
 )
 _DRIVERS = {
     "aiosqlite.Connection": _SQLITE,
@@ -77,12 +84,39 @@ def _look_up(cls: type) -> _Driver | None:
 _driver: Callable[[type], _Driver | None] = lru_cache(maxsize=1024)(_look_up)
 
 
+@lru_cache(maxsize=1024)
+def is_proxy(cls: type) -> bool:
+    """Datadog and OpenTelemetry wrap connections with wrapt, whose module's name depends on its build."""
+    return any(base.__name__ in ("ObjectProxy", "BaseObjectProxy") for base in cls.__mro__)
+
+
+def untraced(value: Any) -> Any:
+    while is_proxy(cast(type, type(value))):
+        value = value.__wrapped__
+    return value
+
+
 def is_driver(cls: type) -> bool:
     return _driver(cls) is not None
 
 
+def is_connection(value: object) -> bool:
+    return is_driver(type(untraced(value)))
+
+
+def choice_of(connection: Any) -> Choice:
+    """Its database and user. Its statements go unseen, and so do the settings that they change."""
+    try:
+        return frozenset(
+            {(DATABASE, repr(cast(_Driver, _driver(cast(type, type(connection)))).address(connection)))}
+        )
+    except Exception:  # It is closed, as the loader will find.
+        return NO_CHOICE
+
+
 def in_transaction(connection: Any) -> bool | None:
     """None for a driver that is not known here."""
+    connection = untraced(connection)
     if (driver := _driver(type(connection))) is None:
         return None
     try:
@@ -102,6 +136,7 @@ def raw_rows(raw: Any, sql: str, *parameters: Any) -> list[Any]:
 
 
 def _ask_blocking(connection: Any, question: str) -> bool:
+    connection = untraced(connection)
     if (driver := _driver(type(connection))) is None or inspect.iscoroutinefunction(driver.ask):
         return False
     try:
@@ -115,6 +150,7 @@ def _ask_blocking(connection: Any, question: str) -> bool:
 
 
 async def _ask(connection: Any, question: str) -> bool:
+    connection = untraced(connection)
     if (driver := _driver(type(connection))) is None or not inspect.iscoroutinefunction(driver.ask):
         return _ask_blocking(connection, question)
     try:
@@ -131,6 +167,8 @@ class DriverTransaction:
     """Whenever a call is given its connection, it may have written since it was last asked."""
 
     starves_a_load = False  # its pool is unknown
+    choice = settings = NO_CHOICE  # It counts only for a call that is given its connection.
+    chosen_at = opened_at = 0
 
     def __init__(self, connection: object) -> None:
         self.connection: object = connection
@@ -146,6 +184,10 @@ class DriverTransaction:
     @property
     def has_written(self) -> bool:
         return not self.has_only_read and self.is_open
+
+    @property
+    def is_plain(self) -> bool:
+        return self.has_only_read and self.is_open
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
         """Only `settle` heals an invalidation that comes before such a commit."""

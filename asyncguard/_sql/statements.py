@@ -12,12 +12,18 @@ _NOT_CODE = re.compile(
 )
 _HARMLESS = re.compile(
     r"[\s(]*+(?:$|(?:select|with|values|table|show|explain|describe|pragma|set|reset|begin|start|savepoint"
-    r"|release|rollback|commit|end|lock|listen|unlisten|declare|fetch|close)\b)"
+    r"|release|rollback|commit|end|lock|listen|unlisten|declare|fetch|close|discard|use)\b)"
 )
 _ALTERS = re.compile(r"\s*+(?:alter|drop|refresh|create(?!\s++temp))\b")
 _ROLLS_BACK = re.compile(r"\s*+(?:rollback|abort)\b")
 _ROW_LOCK = re.compile(r"\bfor\s++(?:no\s++key\s++)?update\b")
 _WRITE = re.compile(r"\b(?:insert|update|delete|merge|into)\b")
+_LOCK = re.compile(
+    r"^\s*+lock\b|\bfor\s++(?:no\s++key\s++|key\s++)?(?:update|share)\b|\block\s++in\s++share\b"
+    r"|\b(?:pg_(?:try_)?advisory_(?:xact_)?lock\w*+|get_lock)\s*+\(|\b(?:updlock|holdlock|xlock|tablockx)\b"
+)
+_SETS = re.compile(r"^\s*+(?:set|reset|discard|use)\b|\bset_config\b")
+_SAVEPOINT = re.compile(r"\s*+savepoint\b")
 _ISOLATION = re.compile(r"\s*+(?:set|begin|start)\b.*(?:isolation|snapshot)", re.DOTALL)
 _FOR_ONE_TRANSACTION = re.compile(r"\s*+(?:begin|start|set\s++(?:local|transaction))\b")
 _CALL = re.compile(r'([\w"]++)\s*+\(')
@@ -41,6 +47,9 @@ class Statement(NamedTuple):
     sets_isolation: bool
     sets_default_isolation: bool  # for the connection's later transactions too
     rolls_back: bool  # perhaps only to a savepoint
+    locks: bool = False
+    sets: bool = False  # some setting
+    saves: bool = False  # it makes a savepoint
 
 
 _PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
@@ -62,6 +71,9 @@ def _classified(sql: str) -> Statement:
         bool(isolating),
         not all(map(_FOR_ONE_TRANSACTION.match, isolating)),
         any(map(_ROLLS_BACK.match, parts)),
+        any(map(_LOCK.search, parts)),
+        any(map(_SETS.search, parts)),
+        any(map(_SAVEPOINT.match, parts)),
     )
 
 

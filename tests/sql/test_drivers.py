@@ -8,8 +8,10 @@ import asyncpg
 import psycopg
 import psycopg2
 import pytest
-from sqlalchemy import NullPool, create_engine, text
+from opentelemetry.instrumentation.dbapi import instrument_connection
+from sqlalchemy import NullPool, create_engine, event, text
 
+from asyncguard.sqlalchemy import install, uninstall, watch
 from tests.sql import roles
 from tests.sql.roles import (
     PROMOTE_SQL,
@@ -84,12 +86,13 @@ class Raw:
 
 READ = "SELECT role FROM users WHERE id = 1"
 ON_POSTGRES = ["asyncpg", "async psycopg", "psycopg", "psycopg2"]
+TRACED = ["traced sqlite3", "traced psycopg", "traced psycopg2"]
 WAYS = pytest.mark.parametrize("way", ["cached", "batch", "get_or_load"])
 
 
-@pytest.fixture(params=["sqlite3", "aiosqlite", *ON_POSTGRES])
+@pytest.fixture(params=["sqlite3", "aiosqlite", *ON_POSTGRES, *TRACED])
 async def raw(request):
-    kind = request.param
+    kind = request.param.removeprefix("traced ")
     database = roles.Database("psycopg" if kind in ON_POSTGRES else "pysqlite", request)
     connection = {
         "sqlite3": sqlite3.connect,
@@ -103,6 +106,8 @@ async def raw(request):
     raw.database = database
     if raw.is_async:
         raw.connection = await connection
+    if request.param in TRACED:
+        raw.connection = instrument_connection(__name__, connection, "sql")
     yield raw
     if (closing := raw.connection.close()) is not None:
         await closing
@@ -185,3 +190,49 @@ async def test_a_look_alike_of_postgres_keeps_its_transaction(cache, postgres, m
     engine = create_engine(postgres.url(name, "psycopg"), poolclass=NullPool)
     with engine.begin() as connection:
         assert [connection.scalar(text("SELECT sqrt(9)")) for _ in range(2)] == [3, 3]
+
+
+@roles.on("pysqlite", "psycopg")
+async def test_watch_sees_a_commit_in_text_on_a_traced_connection(cache, database):
+    connect = {"pysqlite": sqlite3, "psycopg": psycopg}[database.driver].connect
+    engine = create_engine(database.url, poolclass=NullPool)
+    engine.connect().close()  # SQLAlchemy's own first look at psycopg needs a bare connection.
+
+    @event.listens_for(engine, "do_connect")
+    def trace(*_):
+        return instrument_connection(__name__, connect(database.address), "sql")
+
+    with engine.begin() as connection:
+        install(connection)
+    watch(cache, engine)
+
+    @cache.cached(ttl=60)
+    def role():
+        with engine.connect() as connection:
+            return connection.scalar(text(READ))
+
+    assert (role(), role(), loads(cache)) == ("guest", "guest", 1)
+    with engine.connect() as connection:
+        connection.execute(text(PROMOTE_SQL))
+        connection.execute(text("COMMIT"))
+        assert role() == "admin"
+    assert loads(cache) == 2
+    with engine.begin() as connection:
+        uninstall(connection)
+
+
+async def test_connections_to_two_databases_keep_their_values_apart(cache, postgres):
+    @cache.cached(ttl=60, ignore="connection")
+    async def name(connection):
+        return await connection.fetchval("SELECT current_database()")
+
+    @cache.cached(ttl=60, ignore="connection")
+    def name_blocking(connection):
+        return connection.execute("SELECT current_database()").fetchone()[0]
+
+    for each in ["postgres", "template1"] * 2:
+        connection = await asyncpg.connect(postgres.url(each))
+        with psycopg.connect(postgres.url(each)) as blocking:
+            assert await name(connection) == name_blocking(blocking) == each
+        await connection.close()
+    assert loads(cache) == 4

@@ -259,9 +259,10 @@ async def test_a_test_suite_that_rolls_everything_back(engine, role_of):
 @ASYNC
 async def test_a_transaction_that_only_reads_uses_the_cache(cache, engine, role_of):
     async with AsyncSession(engine) as session:
-        await session.execute(select(User.id).where(User.role != "update").with_for_update())
+        await session.execute(select(User.id).where(User.role != "for update"))
         assert [await role_of(session, 1) for _ in range(3)] == ["guest"] * 3
-    assert (await role_of(None, 1), loads(cache)) == ("guest", 1)
+    assert (await afresh(engine, role_of, 1), loads(cache)) == ("guest", 1)
+    await cache.cached(ttl=60)(asyncio.sleep)(0)
     assert FRAME.get() is None  # so its next hit takes the short cut again
 
 

@@ -4,11 +4,12 @@ The engine's `commit` event comes before the COMMIT, and none comes after. So `c
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, Engine, RootTransaction, TwoPhaseTransaction, event
 
+from asyncguard._core.choices import Choices, note_lock, note_use
 from asyncguard._core.nesting import (
     Opened,
     always,
@@ -19,11 +20,13 @@ from asyncguard._core.nesting import (
     note_borrowing,
 )
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import Sender
-from asyncguard._sql.arguments import FINDERS
+from asyncguard._core.transactions import NO_CHOICE, Choice, Sender
+from asyncguard._sql.arguments import BY_NAME
 from asyncguard._sql.drivers import in_transaction
-from asyncguard._sql.statements import classify
-from asyncguard._sql.transactions.functions import have_written
+from asyncguard._sql.settings import ANY_NAME, UNKNOWN, Assignment, Settings, assignments, note_assignment
+from asyncguard._sql.statements import Statement, classify
+from asyncguard._sql.transactions.databases import choice_of_engine, database_of
+from asyncguard._sql.transactions.functions import effects_of
 from asyncguard._sql.transactions.hooks import around
 from asyncguard._sql.transactions.pools import keeps_a_load_waiting
 from asyncguard._sql.transactions.resend import Unsent
@@ -33,6 +36,7 @@ _SEES_EACH_COMMIT = ("AUTOCOMMIT", "READ COMMITTED")
 _ISOLATION_IS_UNKNOWN = "asyncguard.isolation_is_unknown"
 _BEFORE_EACH_COMMIT = "_asyncguard_before_each_commit"
 _OPENED = "_asyncguard_opened"
+_SETTINGS = "asyncguard.settings"
 _WORK = "_asyncguard_work"
 
 
@@ -59,6 +63,15 @@ class Work:
         self._is_dirty = False
         self._first_statement: int | None = None  # a tick, which its snapshot is no older than
         self._isolation_is_unknown = False
+        self._holds_locks = self._has_saved = False
+        self._database = database = database_of(connection.engine)
+        self._settings: Settings | None = None
+        self.settings = NO_CHOICE
+        self.opened_at = _opened_at(connection)
+        self._options: object = None
+        self._place = NO_CHOICE  # all of its choice but the settings, under those options
+        if database.has_left_over and _SETTINGS in connection.info:
+            self._follow_settings(connection)
 
     @property
     def is_open(self) -> bool:
@@ -66,7 +79,24 @@ class Work:
 
     @property
     def has_written(self) -> bool:
-        return self._is_dirty and self.is_open
+        return (self._is_dirty or self._holds_locks) and self.is_open
+
+    @property
+    def is_plain(self) -> bool:
+        is_special = self._is_dirty or self._holds_locks or self.settings
+        return not is_special and getattr(self._root(), "is_active", False)
+
+    @property
+    def choice(self) -> Choice:
+        if (root := self._root()) is None:
+            return NO_CHOICE
+        if (options := root.connection.get_execution_options()) is not self._options:
+            self._options, self._place = options, self._choice_under(root.connection, options)
+        return self._place | self.settings if self.settings else self._place
+
+    @property
+    def chosen_at(self) -> int:
+        return 0 if self._settings is None else self._settings.changed_at
 
     @property
     def starves_a_load(self) -> bool:
@@ -80,10 +110,13 @@ class Work:
         join(self)
         doubt_loads(self._is_uncommitted)
 
-    def before_statement(self, connection: Connection, sql: str) -> None:
+    def before_statement(self, connection: Connection, sql: str, context: Any) -> None:
         statement = classify(sql)
         if is_in_a_load():
             note_borrowing(vars(connection).get(_OPENED))
+            options = connection.get_execution_options() if context is None else context.execution_options
+            note_use(self._choice_under(connection, options), self.opened_at)
+            note_use(self.settings, self.opened_at, self.chosen_at)
             if self._first_statement is not None and self._keeps_a_snapshot(connection):
                 # B commits and invalidates; our load begins, and its fence is in order; we read the old row.
                 doubt_loads(always, begun_after=self._first_statement)
@@ -93,17 +126,25 @@ class Work:
             self.note_write()
             if statement.rolls_back:  # A load may have read what this undoes, and the rest may commit.
                 doubt_loads(always)
+        if statement.locks:
+            self._holds_locks = True
+            join(self)
+            note_lock()
         if statement.sets_isolation:
             self._isolation_is_unknown = True
             if statement.sets_default_isolation:
                 connection.info[_ISOLATION_IS_UNKNOWN] = True
 
-    def after_statement(self, connection: Connection, sql: str) -> None:
+    def after_statement(self, connection: Connection, sql: str, parameters: Any) -> None:
         for participant in [*self.participants.values()]:
             participant.after_statement(connection, sql)
-        calls = None if self._is_dirty else classify(sql).functions
-        if calls and _is_pending(connection) and have_written(connection, calls):
-            self.note_write()
+        statement = classify(sql)
+        if statement.functions and not self._is_dirty:
+            self._ask_about(connection, statement.functions)
+        if statement.sets or statement.saves or self._settings is not None:
+            self._note_settings(connection, statement, assignments(sql, parameters) if statement.sets else ())
+        if self._holds_locks and not _is_pending(connection):
+            self._holds_locks = False
         # Under autocommit, or after a text("COMMIT"). PREPARE TRANSACTION only looks like that.
         if self._is_dirty and not _is_pending(connection) and type(self._root()) is not TwoPhaseTransaction:
             self.commit(connection, lambda: None)
@@ -112,6 +153,8 @@ class Work:
         """PostgreSQL will now answer COMMIT by rolling back, and raise nothing."""
         if self._is_dirty:
             doubt_loads(always)
+        if self._settings is not None:
+            self._settings.on_error()
 
     def commit(self, connection: Connection, commit: Callable[[], None]) -> None:
         participants, self.participants = [*self.participants.values()], {}
@@ -120,6 +163,7 @@ class Work:
         try:
             commit()
             self._is_dirty, self._first_statement = False, None
+            self._commit_settings()
         finally:
             try:
                 for participant in participants:
@@ -128,6 +172,59 @@ class Work:
                 # Even if we saw no write: it may have been made by a function, or on the driver's connection.
                 if self._unsent:
                     self._unsent.send(connection.dialect)
+
+    def _choice_under(self, connection: Connection, options: Any) -> Choice:
+        database = self._database
+        return database.choice | database.schemas(options) | database.on_checkout(connection.engine)
+
+    def _ask_about(self, connection: Connection, functions: frozenset[str]) -> None:
+        effects = effects_of(connection, functions)
+        if effects.has_written and _is_pending(connection):
+            self.note_write()
+        if effects.locks:
+            self._holds_locks = True
+            note_lock()
+        if effects.sets:
+            unknown = Assignment(ANY_NAME, UNKNOWN, effects.sets_only_locally)
+            self._note_settings(connection, classify(""), [unknown])
+
+    def _follow_settings(self, connection: Connection) -> Settings:
+        settings: Settings = connection.info.get(_SETTINGS) or connection.info.setdefault(
+            _SETTINGS, Settings()
+        )
+        settings.begin(vars(connection).get(_OPENED))
+        if self._has_saved:
+            settings.on_savepoint()
+        self._settings, self.settings = settings, settings.choice
+        return settings
+
+    def _note_settings(
+        self, connection: Connection, statement: Statement, made: Iterable[Assignment]
+    ) -> None:
+        self._has_saved |= statement.saves
+        for assignment in made:
+            (self._settings or self._follow_settings(connection)).assign(assignment)
+            note_assignment(assignment)
+        if (settings := self._settings) is None:
+            return
+        # Elsewhere no rollback undoes a SET.
+        is_pending = connection.dialect.name == "postgresql" and _is_pending(connection)
+        settings.after(statement, is_pending=is_pending)
+        self._note_kept(settings)
+        join(self)
+
+    def _commit_settings(self) -> None:
+        if self._settings is not None:
+            self._settings.end(is_committed=True)
+            self._note_kept(self._settings)
+
+    def _note_kept(self, settings: Settings) -> None:
+        self.settings = settings.choice
+        if settings.kept:
+            self._database.has_left_over = True
+            self._database.left_over.add(settings)
+        else:
+            self._database.left_over.discard(settings)
 
     def _is_uncommitted(self) -> bool:
         return self._is_dirty
@@ -153,9 +250,34 @@ def work_of(connection: Connection) -> Work | None:
     return work
 
 
+def join_connection(connection: Connection) -> Choices:
+    if (work := work_of(connection)) is not None:
+        join(work)
+        choice = work.choice
+    else:
+        database = database_of(connection.engine)
+        choice = database.choice | database.schemas(connection.get_execution_options())
+        choice |= database.before_checkout(connection.engine)
+    if is_in_a_load():  # A hit runs no statement, and the loads around it are built on it.
+        note_use(choice, _opened_at(connection), 0 if work is None else work.chosen_at)
+    return (choice,)
+
+
+def join_engine(engine: Engine) -> Choices:
+    choice = choice_of_engine(engine)
+    if is_in_a_load():
+        note_use(choice, tick())
+    return (choice,)
+
+
 def before_each_commit(engine: Engine, call: Callable[[Connection], object]) -> None:
     """In time for `call` to add a participant. Kept on the dialect, which the engine's proxies share."""
     vars(engine.dialect).setdefault(_BEFORE_EACH_COMMIT, []).append(call)
+
+
+def _opened_at(connection: Connection) -> int:
+    opened: Opened | None = vars(connection).get(_OPENED)
+    return 0 if opened is None else opened.at
 
 
 def _is_pending(connection: Connection) -> bool:
@@ -164,15 +286,17 @@ def _is_pending(connection: Connection) -> bool:
     return not connection._is_autocommit_isolation() if answer is None else answer
 
 
-def _before_statement(connection: Connection, cursor: object, sql: str, *_: object) -> None:
+def _before_statement(
+    connection: Connection, cursor: object, sql: str, parameters: Any, context: Any, many: bool
+) -> None:
     # A listener for "begin" may run statements, while the connection has no transaction to show yet.
     if (work := vars(connection).get(_WORK) or work_of(connection)) is not None:
-        work.before_statement(connection, sql)
+        work.before_statement(connection, sql, context)
 
 
-def _after_statement(connection: Connection, cursor: object, sql: str, *_: object) -> None:
-    if (work := work_of(connection)) is not None:
-        work.after_statement(connection, sql)
+def _after_statement(connection: Connection, cursor: object, sql: str, parameters: Any, *_: object) -> None:
+    if (work := vars(connection).get(_WORK)) is not None:
+        work.after_statement(connection, sql, parameters)
 
 
 def _on_error(context: Any) -> None:
@@ -208,5 +332,9 @@ event.listen(Engine, "engine_connect", _on_connect)
 event.listen(Engine, "before_cursor_execute", _before_statement)
 event.listen(Engine, "after_cursor_execute", _after_statement)
 event.listen(Engine, "handle_error", _on_error)
-FINDERS["sqlalchemy.Connection"] = work_of
-FINDERS["sqlalchemy.AsyncConnection"] = lambda it: it.sync_connection and work_of(it.sync_connection)
+BY_NAME["sqlalchemy.Engine"] = join_engine
+BY_NAME["sqlalchemy.AsyncEngine"] = lambda it: join_engine(it.sync_engine)
+BY_NAME["sqlalchemy.Connection"] = join_connection
+BY_NAME["sqlalchemy.AsyncConnection"] = lambda it: (
+    join_connection(it.sync_connection) if it.sync_connection else join_engine(it.sync_engine)
+)

@@ -1,15 +1,15 @@
-"""Sends a transaction's invalidations again, from inside SQLAlchemy's `commit`."""
+"""Sends a transaction's invalidations again, from inside its `commit`. Django's has no dialect."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
-
-from sqlalchemy import Dialect
-from sqlalchemy.util import await_only
+from typing import TYPE_CHECKING, TypeVar
 
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import TRANSACTIONS, Sender
 from asyncguard._sync.portal import PORTAL
+
+if TYPE_CHECKING:
+    from sqlalchemy import Dialect
 
 logger = logging.getLogger("asyncguard")
 
@@ -26,7 +26,7 @@ class Unsent(dict[Sender, dict[Change, None]]):
         for change in changes:
             kept[change if change in kept or len(kept) < _MOST_CHANGES else change.widened()] = None
 
-    def send(self, dialect: Dialect) -> None:
+    def send(self, dialect: "Dialect | None") -> None:
         # Each in its turn, even if the wait for an earlier one is cancelled.
         if self:
             send, changes = self.popitem()
@@ -36,7 +36,7 @@ class Unsent(dict[Sender, dict[Change, None]]):
                 self.send(dialect)
 
 
-def send_once(dialect: Dialect, send: Sender, changes: Sequence[Change]) -> object:
+def send_once(dialect: "Dialect | None", send: Sender, changes: Sequence[Change]) -> object:
     """Outside the caller's transactions, or each open one would send them again."""
 
     async def work() -> object:
@@ -49,7 +49,7 @@ def send_once(dialect: Dialect, send: Sender, changes: Sequence[Change]) -> obje
     return wait_for(dialect, work)
 
 
-def wait_for(dialect: Dialect, begin: Callable[[], Awaitable[T]]) -> T | None:
+def wait_for(dialect: "Dialect | None", begin: Callable[[], Awaitable[T]]) -> T | None:
     """Await the cache from SQLAlchemy's synchronous code. Its trouble must not pass for the database's."""
 
     async def work() -> T | None:
@@ -59,4 +59,8 @@ def wait_for(dialect: Dialect, begin: Callable[[], Awaitable[T]]) -> T | None:
             logger.exception("the cache could not be told of a transaction")
             return None
 
-    return await_only(work()) if dialect.is_async else PORTAL.run(work())
+    if dialect is None or not dialect.is_async:
+        return PORTAL.run(work())
+    from sqlalchemy.util import await_only
+
+    return await_only(work())

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction
 
+from asyncguard._core.choices import DATABASE, LATER, Choices, note_use
 from asyncguard._core.nesting import (
     Opened,
     enclosing_loads,
@@ -24,14 +25,16 @@ from asyncguard._core.nesting import (
 )
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import Sender
-from asyncguard._sql.arguments import FINDERS
-from asyncguard._sql.transactions.connections import Work, work_of
+from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
+from asyncguard._sql.arguments import BY_NAME
+from asyncguard._sql.transactions.connections import Work, join_connection, join_engine, work_of
+from asyncguard._sql.transactions.databases import choice_of_engine, database_of, is_applications, listening
 from asyncguard._sql.transactions.hooks import around
 from asyncguard._sql.transactions.identity import Reads
 from asyncguard._sql.transactions.resend import Unsent
 
 _UNIT = "_asyncguard_unit"
+_ROUTES = frozenset({(LATER, "its own get_bind")})
 _MOST_EXPECTED = 8  # A task that opens more is handing them out, and each call would check them all.
 
 
@@ -40,11 +43,12 @@ class _Unit:
 
     def __init__(self, session: Session, opened: Opened | None) -> None:
         vars(session)[_UNIT] = self
-        self.opened = opened
+        self.opened, self.opened_at = opened, 0 if opened is None else opened.at
         self.is_expected = False  # a task has opened it and not closed it, so a transaction may yet begin
         self._session = weakref.ref(session)
         self._works: list[Work] = []
         self._unsent = Unsent()  # for the connections that its transaction has yet to take
+        self._known: tuple[object, Choice] = (None, NO_CHOICE)  # what `choice` was last made of, and gave
 
     @property
     def is_open(self) -> bool:
@@ -58,6 +62,60 @@ class _Unit:
             if work.has_written:
                 return True
         return not session._is_clean()
+
+    @property
+    def is_plain(self) -> bool:
+        if (session := self._session()) is None or not (self.is_expected or session.in_transaction()):
+            return False
+        for work in self._all_works(session):
+            if not work.is_plain and work.is_open:
+                return False
+        return session._is_clean()
+
+    @property
+    def settings(self) -> Choice:
+        return NO_CHOICE.union(*[work.settings for work in self._all_works(self._session())])
+
+    @property
+    def chosen_at(self) -> int:
+        return max([work.chosen_at for work in self._all_works(self._session())], default=0)
+
+    @property
+    def choice(self) -> Choice:
+        return NO_CHOICE if (session := self._session()) is None else self.choice_of(session)
+
+    def choice_of(self, session: Session) -> Choice:
+        """Each hit asks, so it is worked out again only if something that it is made of has changed."""
+        bind, events, works = session.bind, session.dispatch, self._works
+        if len(works) == 1:
+            place: object = works[0].choice
+        elif not works and isinstance(bind, Engine):
+            place = choice_of_engine(bind)
+        else:
+            return self._work_out_choice(session)
+        options = getattr(session, "execution_options", None)
+        parts = place, bind, options, len(events.do_orm_execute), len(events.after_begin)
+        if parts != self._known[0] or getattr(session, "binds", None):
+            self._known = parts, self._work_out_choice(session)
+        return self._known[1]
+
+    def _work_out_choice(self, session: Session) -> Choice:
+        works, events = self._all_works(session), session.dispatch
+        choice = listening("do_orm_execute", events.do_orm_execute) | listening(
+            "after_begin", events.after_begin
+        )
+        if type(session).get_bind is not Session.get_bind and is_applications(type(session).get_bind):
+            choice |= _ROUTES
+        binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", {})
+        for bind in filter(None, {session.bind, *binds.values()}):
+            database = database_of(bind.engine)
+            choice |= database.choice | database.schemas(bind.get_execution_options())
+            if "schema_translate_map" in (options := getattr(session, "execution_options", {})):
+                choice |= database.schemas(options)
+            if not works or binds:
+                choice |= database.before_checkout(bind.engine)
+        # Which of its databases it has used so far makes no difference.
+        return choice.union(part for work in works for part in work.choice if part[0] is not DATABASE)
 
     @property
     def starves_a_load(self) -> bool:
@@ -102,10 +160,30 @@ def _unit_of(session: Session) -> _Unit:
     return unit
 
 
-def _find(session: Session) -> _Unit | Work | None:
-    if (unit := _unit_of(session)).is_open:
-        return unit
-    return work_of(session.bind) if isinstance(session.bind, Connection) else None
+def _join(session: Session) -> Choices:
+    unit: _Unit = vars(session).get(_UNIT) or _unit_of(session)
+    if unit not in TRANSACTIONS.get():
+        if unit.is_open:
+            join(unit)
+        elif isinstance(session.bind, Connection):
+            join_connection(session.bind)
+    choice = unit.choice_of(session)
+    if is_in_a_load():  # A hit runs no statement, and the loads around it are built on it.
+        note_use(choice, unit.opened_at, unit.chosen_at)
+    return (choice,)
+
+
+def _join_factory(factory: Any) -> Choices:
+    """The listeners of the sessions that it makes are noticed as a loader uses one."""
+    bind = getattr(factory, "kw", {}).get("bind")
+    bind = getattr(bind, "sync_engine", bind)
+    return join_engine(bind) if isinstance(bind, Engine) else (NO_CHOICE,)
+
+
+def _join_scoped(scoped: Any) -> Choices:
+    if not scoped.registry.has():
+        return _join_factory(scoped.session_factory)
+    return _join(getattr(session := scoped(), "sync_session", session))
 
 
 def _note_if_left_open(unit: _Unit, policy: Policy) -> bool:
@@ -133,6 +211,7 @@ def _use(begin: Callable[..., Any], session: Session, /, *args: Any, **kwargs: A
     unit, identity_map = _unit_of(session), session.identity_map
     if is_in_a_load():
         note_borrowing(unit.opened)
+        note_use(unit.choice_of(session), unit.opened_at, unit.chosen_at)
     if type(identity_map._modified) is not _Modified:  # `close` and `expunge_all` make a new map
         modified = identity_map._modified = _Modified(identity_map._modified)
         modified.unit = unit
@@ -160,9 +239,7 @@ def _on_end(session: Session, transaction: SessionTransaction) -> None:
 
 event.listen(Session, "after_begin", _on_connection)
 event.listen(Session, "after_transaction_end", _on_end)
-FINDERS["sqlalchemy.Session"] = _find
-FINDERS["sqlalchemy.AsyncSession"] = lambda session: _find(session.sync_session)
-FINDERS["sqlalchemy.scoped_session"] = lambda scoped: _find(scoped()) if scoped.registry.has() else None
-FINDERS["sqlalchemy.async_scoped_session"] = lambda scoped: (
-    _find(scoped().sync_session) if scoped.registry.has() else None
-)
+BY_NAME["sqlalchemy.Session"] = _join
+BY_NAME["sqlalchemy.AsyncSession"] = lambda session: _join(session.sync_session)
+BY_NAME["sqlalchemy.scoped_session"] = BY_NAME["sqlalchemy.async_scoped_session"] = _join_scoped
+BY_NAME["sqlalchemy.sessionmaker"] = BY_NAME["sqlalchemy.async_sessionmaker"] = _join_factory

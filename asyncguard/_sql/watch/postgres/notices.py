@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Engine, event
 
-from asyncguard._sql.drivers import raw_rows
+from asyncguard._sql.drivers import raw_rows, untraced
 from asyncguard._sql.schema import Schema
 from asyncguard._sql.watch.database import Heard
 from asyncguard._sql.watch.postgres import catalog
@@ -122,7 +122,7 @@ class Postgres:
         self._listen(connection, and_commit=True).clear()
 
     def _listen(self, connection: Any, *, and_commit: bool = False) -> list[str]:
-        raw = connection.driver_connection
+        raw = untraced(connection.driver_connection)
         if _HEARD not in connection.info:
             self._driver.listen(raw, partial(_hear, connection.info.setdefault(_HEARD, {})))
         # If the connection is dead or its transaction has failed, the caller's own statement says so.

@@ -1,0 +1,94 @@
+"""Which database an engine reaches, and what the application has hooked in that may choose a tenant."""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from secrets import token_hex
+from typing import Any
+from weakref import WeakSet
+
+from sqlalchemy import Engine
+
+from asyncguard._core.choices import DATABASE, LATER, SCHEMAS
+from asyncguard._core.transactions import NO_CHOICE, Choice
+from asyncguard._sql.settings import Settings
+
+_DATABASE, _CHOICE = "_asyncguard_database", "_asyncguard_choice"
+_CHOOSE_NOBODY = frozenset({"asyncguard", "ddtrace", "flask_sqlalchemy", "opentelemetry", "sentry_sdk"})
+_ADDRESS = ("host", "port", "user", "database", "dbname", "options", "server_settings")
+_LEFT_OVER = frozenset({(LATER, "a SET that has outlived its checkout")})
+
+
+class Database:
+    """One for an engine and all its proxies."""
+
+    def __init__(self, engine: Engine) -> None:
+        while (proxied := getattr(engine, "_proxied", None)) is not None:
+            engine = proxied
+        self._schemas = _schemas_in(engine.get_execution_options())
+        self._has_settings = engine.dialect.name != "sqlite"
+        self.choice: Choice = frozenset({(DATABASE, repr((_address(engine), self._schemas)))})
+        self.left_over: WeakSet[Settings] = WeakSet()  # of connections that keep some between transactions
+        self.has_left_over = False  # ever, which is quicker to ask
+
+    def schemas(self, options: Mapping[str, Any]) -> Choice:
+        schemas = _schemas_in(options)
+        return NO_CHOICE if schemas == self._schemas else frozenset({(SCHEMAS, schemas)})
+
+    def before_checkout(self, engine: Engine) -> Choice:
+        """What may yet be chosen for a session that has no connection."""
+        if not self._has_settings:
+            return NO_CHOICE
+        if self.has_left_over and self.left_over:
+            return _LEFT_OVER
+        return listening("begin", engine.dispatch.begin) or self.on_checkout(engine)
+
+    def on_checkout(self, engine: Engine) -> Choice:
+        """Such a listener has the driver's connection, so its statements go unseen."""
+        return listening("checkout", engine.pool.dispatch.checkout) if self._has_settings else NO_CHOICE
+
+
+def database_of(engine: Engine) -> Database:
+    known: Database | None = vars(engine.dialect).get(_DATABASE)
+    return known or vars(engine.dialect).setdefault(_DATABASE, Database(engine))
+
+
+def choice_of_engine(engine: Engine) -> Choice:
+    options, known = engine.get_execution_options(), vars(engine).get(_CHOICE)
+    if known is None or known[0] is not options:
+        database = database_of(engine)
+        known = vars(engine)[_CHOICE] = options, database, database.choice | database.schemas(options)
+    choice: Choice = known[2]
+    return choice | later if (later := known[1].before_checkout(engine)) else choice
+
+
+def listening(event: str, listeners: Iterable[Any]) -> Choice:
+    for listener in listeners:
+        if is_applications(listener):
+            return frozenset({(LATER, f"a listener for {event}")})
+    return NO_CHOICE
+
+
+def is_applications(function: Any) -> bool:
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.partition(".")[0] not in _CHOOSE_NOBODY
+
+
+def _schemas_in(options: Mapping[str, Any]) -> str:
+    schemas = options.get("schema_translate_map")
+    return repr(sorted(map(repr, schemas.items()))) if schemas else ""
+
+
+def _address(engine: Engine) -> object:
+    """The same for any driver and in any process. It holds no password, which may change."""
+    url = engine.url
+    if url.get_backend_name() == "sqlite":
+        is_file = url.database and ":memory:" not in url.database
+        return os.path.realpath(str(url.database)) if is_file else token_hex(8)
+    try:  # Nothing else tells of `connect_args`, by which engines with one URL may differ.
+        given = inspect.getclosurevars(engine.pool._creator).nonlocals["cparams"]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        given = {}
+    named = {"host": url.host, "port": url.port, "user": url.username, "database": url.database, **url.query}
+    named |= {name.replace("dbname", "database"): given[name] for name in _ADDRESS if name in given}
+    return sorted((name, str(value)) for name, value in named.items() if value and name != "password")
