@@ -63,7 +63,7 @@ def choices_of_call(options: CacheOptions, policy: Policy, given: Choices) -> Ch
     if TRANSACTIONS.get() and (around := _around(borrows=not given and policy.borrowing.is_known)):
         others = around.difference(*given)
         choices += (others,) if others else ()
-    if choices and _is_declared(options):
+    if choices and is_declared(options):
         ignored = (LATER,) if options.tenants else (LATER, CUSTOM)
         kept = [frozenset([part for part in choice if part[0] not in ignored]) for choice in choices]
         return tuple(filter(None, kept))
@@ -93,7 +93,7 @@ def note_use(choice: Choice, opened_at: int, chosen_at: int = 0) -> None:
     for load in enclosing_loads():
         options, terms = load.tiers.options, load.request.terms
         ignored = [] if options.tenants else [CUSTOM]
-        if _is_declared(options):
+        if is_declared(options):
             # A partition stands for what is chosen in the load. Two of its users may have chosen before.
             ignored += [DATABASE, SCHEMAS, LATER] + ([] if 0 < chosen_at < load.began else [SETTING, CUSTOM])
         elif opened_at > load.began or load.request.policy not in _FUNCTIONS:
@@ -102,7 +102,7 @@ def note_use(choice: Choice, opened_at: int, chosen_at: int = 0) -> None:
         unknown = choice - terms.chosen if isinstance(terms, ChosenTerms) else choice
         if parts := [part for part in unknown if part[0] not in ignored]:
             doubt_load(load, Unstored.CHOICE)
-            _report_parts(load.request.policy, parts, is_declared=_is_declared(options))
+            _report_parts(load.request.policy, parts, has_declared=is_declared(options))
 
 
 def note_lock() -> None:
@@ -121,10 +121,10 @@ def report_later(policy: Policy, who: str) -> None:
     )
 
 
-def _report_parts(policy: Policy, parts: Iterable[tuple[str, str]], *, is_declared: bool) -> None:
+def _report_parts(policy: Policy, parts: Iterable[tuple[str, str]], *, has_declared: bool) -> None:
     """With no values, which may be secrets."""
     for kind, text in parts:
-        if is_declared:
+        if has_declared:
             _report(policy, f"it uses a session with a {kind} of its caller's", "Pass it as an argument")
         elif kind is DATABASE and policy.counters.times_unstored(Unstored.CHOICE) < _ENOUGH_REFUSALS:
             policy.borrowing.note()  # which usually puts it in the variant of the next call
@@ -137,5 +137,6 @@ def _report(policy: Policy, cause: str, cure: str) -> None:
         logger.warning("%s is not cached, as %s. %s", policy.name, cause, cure)
 
 
-def _is_declared(options: CacheOptions) -> bool:
+def is_declared(options: CacheOptions) -> bool:
+    """Whether the application has said what stands for a choice that comes later."""
     return options.partition is not None or not options.tenants

@@ -11,8 +11,8 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, cast
 
 from asyncguard._codec.libraries import library_names
-from asyncguard._core.choices import DATABASE
-from asyncguard._core.nesting import always, doubt_loads
+from asyncguard._core.choices import DATABASE, LATER, is_declared, note_use
+from asyncguard._core.nesting import always, doubt_loads, enclosing_loads
 from asyncguard._core.store import Change
 from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 
@@ -24,6 +24,12 @@ _IDLE, _IN_TRANSACTION = 0, 2  # libpq's PQTRANS_IDLE and PQTRANS_INTRANS
 # Each gives one row for yes, whatever the connection makes of rows.
 _HAS_ONLY_READ = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NULL"
 _SEES_WHAT_OTHERS_DO = f"{_HAS_ONLY_READ} AND current_setting('transaction_isolation') = 'read committed'"
+# Custom settings cannot be listed, so any policy may be reading one.
+_MAY_HAVE_CHOSEN = (
+    "SELECT WHERE current_user <> session_user OR EXISTS (SELECT FROM pg_catalog.pg_policy)"
+    " OR EXISTS (SELECT FROM pg_catalog.pg_settings WHERE name = 'search_path' AND source = 'session')"
+)
+_UNSEEN = frozenset({(LATER, "a role, a search_path or row security on a driver's connection")})
 
 
 def _ask_psycopg(connection: Any, question: str) -> bool:
@@ -223,13 +229,21 @@ def ask_before_blocking_call() -> None:
 
 
 async def ask_after_load(connections: Iterable[object]) -> None:
-    """A loader may leave writes that its caller then rolls back."""
-    for connection in connections:
-        if in_transaction(connection) and not await _ask(connection, _HAS_ONLY_READ):
+    """A loader may leave writes that its caller then rolls back, or have read one tenant's rows."""
+    for connection in filter(in_transaction, connections):
+        if not await _ask(connection, _HAS_ONLY_READ):
             doubt_loads(always)
+        elif _minds_choices() and await _ask(connection, _MAY_HAVE_CHOSEN):
+            note_use(_UNSEEN, 0)
 
 
 def ask_after_blocking_load(connections: Iterable[object]) -> None:
-    for connection in connections:
-        if in_transaction(connection) and not _ask_blocking(connection, _HAS_ONLY_READ):
+    for connection in filter(in_transaction, connections):
+        if not _ask_blocking(connection, _HAS_ONLY_READ):
             doubt_loads(always)
+        elif _minds_choices() and _ask_blocking(connection, _MAY_HAVE_CHOSEN):
+            note_use(_UNSEEN, 0)
+
+
+def _minds_choices() -> bool:
+    return not all(is_declared(load.tiers.options) for load in enclosing_loads())

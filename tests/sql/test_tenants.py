@@ -5,9 +5,12 @@ import random
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
+import asyncpg
 import httpx
+import psycopg
 import pytest
 from sqlalchemy import create_engine, event, select, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, with_loader_criteria
 from starlette.applications import Starlette
@@ -398,3 +401,68 @@ async def test_the_last_item_is_sold_once(cache, engines, is_locked_inside):
             return is_sold
 
     assert sorted(await asyncio.gather(apart(buy()), apart(buy()))) == [False, True]
+
+
+STEPS = [
+    *[
+        "SET app.tenant = '{}'",
+        "SET LOCAL app.tenant = '{}'",
+        "SET app.tenant TO DEFAULT",
+        "RESET app.tenant",
+    ],
+    *[
+        "SELECT set_config('app.tenant', '{}', false)",
+        "SELECT set_config('app.tenant', CAST(:name AS text), true)",
+    ],
+    *["SELECT set_config('app.tenant', lower(:name), true)", "SELECT choose(:name)", "SELECT 'SET ROLE {}'"],
+    *["SET ROLE tenant_{}", "SET LOCAL ROLE NONE", "RESET ROLE", "RESET ALL", "SET SCHEMA '{}'"],
+    *["SAVEPOINT s", "ROLLBACK TO s", "COMMIT", "ROLLBACK", "SELECT 1 / 0"],
+    *[Session.commit, Session.rollback, Session.close] * 2,
+]
+
+
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg"])
+@pytest.mark.parametrize("seed", range(3))
+def test_settings_are_followed_as_postgres_keeps_them(url, driver, seed):
+    cache, chance = Cache(), random.Random(seed)
+    ask = text("SELECT current_user, current_schema, coalesce(current_setting('app.tenant', true), '')")
+    get = cache.cached(key="settings", ttl=60, ignore="session")(
+        lambda session: list(session.execute(ask).one())
+    )
+    for _ in range(20):
+        engine, done = create_engine(url(driver), pool_size=1, max_overflow=0), []
+        with Session(engine) as session:
+            for step in chance.choices(STEPS, k=15):
+                done.append((step, name := chance.choice("ab")))
+                try:
+                    step(session) if callable(step) else session.execute(
+                        text(step.format(name)), {"name": name}
+                    )
+                except DBAPIError:
+                    chance.choice([session.commit, session.rollback])()
+                assert get(session) == list(session.execute(ask).one()), done
+        engine.dispose()
+    assert hits(cache) > 50
+
+
+@pytest.mark.parametrize("sql", ["app.tenant = '{}'", "ROLE tenant_{}", "search_path TO {}"])
+async def test_a_drivers_transaction_that_may_have_chosen_is_not_stored(cache, url, sql):
+    read = "SELECT min(owner) FROM invoices"
+    options = {"ttl": 60, "ignore": "connection"}
+    get_blocking = cache.cached(key="blocking", **options)(
+        lambda connection: connection.execute(read).fetchone()
+    )
+
+    @cache.cached(**options)
+    async def get(connection):
+        return await connection.fetchval(read)
+
+    for name in TENANTS:
+        with psycopg.connect(url(None)) as blocking:
+            blocking.execute("SET LOCAL " + sql.format(name))
+            assert get_blocking(blocking) == (name,)
+        connection = await asyncpg.connect(url(None))
+        await connection.execute("BEGIN; SET LOCAL " + sql.format(name))
+        assert await get(connection) == name
+        await connection.close()
+    assert [stats.unstored for stats in cache.stats().loaders.values()] == [{LATER: 3}] * 2

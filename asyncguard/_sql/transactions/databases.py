@@ -14,7 +14,7 @@ from asyncguard._core.transactions import NO_CHOICE, Choice
 from asyncguard._sql.settings import Settings
 
 _DATABASE, _CHOICE = "_asyncguard_database", "_asyncguard_choice"
-_CHOOSE_NOBODY = frozenset({"asyncguard", "ddtrace", "flask_sqlalchemy", "opentelemetry", "sentry_sdk"})
+_CHOOSE_NOBODY = ("asyncguard.", "ddtrace.", "flask_sqlalchemy.", "opentelemetry.", "sentry_sdk.")
 _ADDRESS = ("host", "port", "user", "database", "dbname", "options", "server_settings")
 _LEFT_OVER = frozenset({(LATER, "a SET that has outlived its checkout")})
 
@@ -26,7 +26,7 @@ class Database:
         while (proxied := getattr(engine, "_proxied", None)) is not None:
             engine = proxied
         self._schemas = _schemas_in(engine.get_execution_options())
-        self._has_settings = engine.dialect.name != "sqlite"
+        self.has_settings = engine.dialect.name != "sqlite"
         self.choice: Choice = frozenset({(DATABASE, repr((_address(engine), self._schemas)))})
         self.left_over: WeakSet[Settings] = WeakSet()  # of connections that keep some between transactions
         self.has_left_over = False  # ever, which is quicker to ask
@@ -37,15 +37,17 @@ class Database:
 
     def before_checkout(self, engine: Engine) -> Choice:
         """What may yet be chosen for a session that has no connection."""
-        if not self._has_settings:
+        if not self.has_settings:
             return NO_CHOICE
         if self.has_left_over and self.left_over:
             return _LEFT_OVER
-        return listening("begin", engine.dispatch.begin) or self.on_checkout(engine)
+        begin = engine.dispatch.begin
+        return (listening("begin", begin) if begin else NO_CHOICE) or self.on_checkout(engine)
 
     def on_checkout(self, engine: Engine) -> Choice:
         """Such a listener has the driver's connection, so its statements go unseen."""
-        return listening("checkout", engine.pool.dispatch.checkout) if self._has_settings else NO_CHOICE
+        listeners = engine.pool.dispatch.checkout
+        return listening("checkout", listeners) if self.has_settings and listeners else NO_CHOICE
 
 
 def database_of(engine: Engine) -> Database:
@@ -59,7 +61,7 @@ def choice_of_engine(engine: Engine) -> Choice:
         database = database_of(engine)
         known = vars(engine)[_CHOICE] = options, database, database.choice | database.schemas(options)
     choice: Choice = known[2]
-    return choice | later if (later := known[1].before_checkout(engine)) else choice
+    return choice | later if known[1].has_settings and (later := known[1].before_checkout(engine)) else choice
 
 
 def listening(event: str, listeners: Iterable[Any]) -> Choice:
@@ -71,7 +73,7 @@ def listening(event: str, listeners: Iterable[Any]) -> Choice:
 
 def is_applications(function: Any) -> bool:
     module = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return module.partition(".")[0] not in _CHOOSE_NOBODY
+    return not module.startswith(_CHOOSE_NOBODY)
 
 
 def _schemas_in(options: Mapping[str, Any]) -> str:

@@ -67,7 +67,7 @@ class _Unit:
     def is_plain(self) -> bool:
         if (session := self._session()) is None or not (self.is_expected or session.in_transaction()):
             return False
-        for work in self._all_works(session):
+        for work in self._works if type(session.bind) is Engine else self._all_works(session):
             if not work.is_plain and work.is_open:
                 return False
         return session._is_clean()
@@ -88,14 +88,14 @@ class _Unit:
         """Each hit asks, so it is worked out again only if something that it is made of has changed."""
         bind, events, works = session.bind, session.dispatch, self._works
         if len(works) == 1:
-            place: object = works[0].choice
+            place = works[0].choice
         elif not works and isinstance(bind, Engine):
             place = choice_of_engine(bind)
         else:
             return self._work_out_choice(session)
-        options = getattr(session, "execution_options", None)
-        parts = place, bind, options, len(events.do_orm_execute), len(events.after_begin)
-        if parts != self._known[0] or getattr(session, "binds", None):
+        own = session.__dict__
+        parts = place, bind, own.get("execution_options"), len(events.do_orm_execute), len(events.after_begin)
+        if parts != self._known[0] or own.get("binds"):
             self._known = parts, self._work_out_choice(session)
         return self._known[1]
 
@@ -161,11 +161,11 @@ def _unit_of(session: Session) -> _Unit:
 
 
 def _join(session: Session) -> Choices:
-    unit: _Unit = vars(session).get(_UNIT) or _unit_of(session)
+    unit: _Unit = session.__dict__.get(_UNIT) or _unit_of(session)
     if unit not in TRANSACTIONS.get():
-        if unit.is_open:
+        if unit.is_expected or session.in_transaction():
             join(unit)
-        elif isinstance(session.bind, Connection):
+        elif type(session.bind) is not Engine and isinstance(session.bind, Connection):
             join_connection(session.bind)
     choice = unit.choice_of(session)
     if is_in_a_load():  # A hit runs no statement, and the loads around it are built on it.
