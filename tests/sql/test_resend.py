@@ -25,6 +25,7 @@ from tests.sql.roles import (
     User,
     afresh,
     apart,
+    loads,
 )
 from tests.support.postgres_server import PostgresServer
 
@@ -123,7 +124,7 @@ async def test_a_rollback_sends_nothing_later(cache, engine, role_of):
         await afresh(engine, role_of, 1)
         await session.execute(update(Post).values(author_id=2))
         await session.commit()
-    assert await role_of(None, 1) == "guest"
+    assert (await afresh(engine, role_of, 1), loads(cache)) == ("guest", 1)
 
 
 @POSTGRES

@@ -15,6 +15,7 @@ from tests.sql.roles import (
     Post,
     User,
     afresh,
+    loads,
     on,
 )
 
@@ -74,7 +75,7 @@ async def test_a_snapshot_that_the_load_itself_takes_is_stored(cache, engine):
         return [(await session.get(User, id)).role for id in (1, 2, 1)]
 
     await afresh(engine.execution_options(isolation_level="SERIALIZABLE"), both)
-    assert await both(None) == ["guest"] * 3
+    assert (await afresh(engine, both), loads(cache)) == (["guest"] * 3, 1)
 
 
 async def by_get(session, id):
@@ -137,7 +138,7 @@ async def test_an_object_that_is_read_anew_is_stored(cache, database, engine, ho
         await {"expired": job.commit, "closed": job.close}.get(how, job.flush)()
         database.execute(PROMOTE_SQL)
         assert await role(job) == "admin"
-    assert await role(None) == "admin"
+    assert (await afresh(engine, role), loads(cache)) == ("admin", 1)
 
 
 async def test_a_function_that_is_never_stored_is_logged_once(engine, role_of, caplog):
