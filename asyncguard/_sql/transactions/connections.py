@@ -68,8 +68,8 @@ class Work:
         self._settings: Settings | None = None
         self.settings = NO_CHOICE
         self.opened_at = _opened_at(connection)
-        self._options: object = None
-        self._place = NO_CHOICE  # all of its choice but the settings, under those options
+        self._options: object = None  # under which `_choice` was worked out, or None if it must be again
+        self._choice = NO_CHOICE
         if database.has_left_over and _SETTINGS in connection.info:
             self._follow_settings(connection)
 
@@ -91,8 +91,9 @@ class Work:
         if (root := self._root()) is None:
             return NO_CHOICE
         if (options := root.connection.get_execution_options()) is not self._options:
-            self._options, self._place = options, self._choice_under(root.connection, options)
-        return self._place | self.settings if self.settings else self._place
+            self._options = options
+            self._choice = self._choice_under(root.connection, options) | self.settings
+        return self._choice
 
     @property
     def chosen_at(self) -> int:
@@ -195,7 +196,7 @@ class Work:
         settings.begin(vars(connection).get(_OPENED))
         if self._has_saved:
             settings.on_savepoint()
-        self._settings, self.settings = settings, settings.choice
+        self._settings, self.settings, self._options = settings, settings.choice, None
         return settings
 
     def _note_settings(
@@ -219,7 +220,7 @@ class Work:
             self._note_kept(self._settings)
 
     def _note_kept(self, settings: Settings) -> None:
-        self.settings = settings.choice
+        self.settings, self._options = settings.choice, None
         if settings.kept:
             self._database.has_left_over = True
             self._database.left_over.add(settings)

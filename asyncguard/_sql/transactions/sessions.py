@@ -74,7 +74,8 @@ class _Unit:
 
     @property
     def settings(self) -> Choice:
-        return NO_CHOICE.union(*[work.settings for work in self._all_works(self._session())])
+        works = self._all_works(self._session())
+        return works[0].settings if len(works) == 1 else NO_CHOICE.union(*[work.settings for work in works])
 
     @property
     def chosen_at(self) -> int:
