@@ -11,8 +11,7 @@ from starlette.routing import compile_path
 
 from asyncguard._annotations import resolve_annotations
 from asyncguard._core.engine import Engine
-from asyncguard._http.routing.dependants import Types
-from asyncguard._http.routing.routes import Leaf, without_names
+from asyncguard._http.routing.routes import Leaf, Types, without_names
 from asyncguard._http.rule import Rule
 
 logger = logging.getLogger("asyncguard")

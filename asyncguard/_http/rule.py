@@ -11,8 +11,7 @@ from starlette.types import ASGIApp
 
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._core.lifetimes import LifetimeRule
-from asyncguard._http.routing.dependants import Types
-from asyncguard._http.routing.routes import without_names
+from asyncguard._http.routing.routes import Types, without_names
 from asyncguard._http.rules.fields import TOKEN
 from asyncguard._http.rules.freshness import Defaults
 from asyncguard._http.rules.stored import PageCodec

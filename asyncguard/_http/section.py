@@ -15,28 +15,18 @@ from asyncguard._core.store import Member
 from asyncguard._core.tags import path_tag, user_tag
 from asyncguard._core.variants import Terms
 from asyncguard._http.filling.hints import Hints
-from asyncguard._http.filling.nesting import FILLING, Filling
 from asyncguard._http.recent import answer_for
 from asyncguard._http.routing.routes import route_path
 from asyncguard._http.rule import Rule
-from asyncguard._http.rules.fields import Headers
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, trim_page
 from asyncguard._http.rules.variants import digest
 from asyncguard._http.sending.delivery import Delivery
+from asyncguard._http.sending.messages import FILLING, Filling
 from asyncguard._http.sharing.carriers import Carriers, text_of
 from asyncguard._http.sharing.headers import Screen, plain_value
 from asyncguard._http.sharing.query import Queries
 from asyncguard._http.site import Site
-
-
-def _plain_headers(asked: tuple[str | None, Headers]) -> Headers:
-    scheme, keyed = asked
-    plain = [(name, plain_value(name, value, scheme or "http")) for name, value in keyed]
-    return sorted(plain, key=itemgetter(0))  # The order of headers counts only among those of one name.
-
-
-_PLAIN_HEADERS = Memo(_plain_headers)  # Many paths are asked for with the same.
 
 
 class Place(NamedTuple):
@@ -115,7 +105,8 @@ class Section:
     def _key(self, asked: tuple[Any, ...]) -> str:
         query, raw_path, path, root, scheme, who, names, keyed = asked
         path, query = path.encode(errors="surrogatepass"), self.queries[query].kept if query else b""
-        headers = _PLAIN_HEADERS[scheme, keyed]
+        headers = [(name, plain_value(name, value, scheme or "http")) for name, value in keyed]
+        headers.sort(key=itemgetter(0))  # The order of headers counts only among those of one name.
         return "http:" + digest([self._sharing, scheme, root, path, raw_path, query, who, headers, *names])
 
     def query(self, scope: Scope) -> bytes:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from asyncguard._core.engine import Engine
 from asyncguard._http.sharing.carriers import Common
 from asyncguard._http.sharing.headers import Lists
+from asyncguard._http.sharing.identity import Tenants
 from asyncguard._http.sharing.refusals import Refusals
-from asyncguard._http.sharing.tenants import Tenants
 
 
 @dataclass(slots=True)

@@ -14,16 +14,15 @@ from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats import FLIGHT
 from asyncguard._http.filling.fill import Fill
 from asyncguard._http.filling.load import AppFailed, AppOverloaded, PageLoad
-from asyncguard._http.filling.nesting import FILLING, Filling
 from asyncguard._http.filling.verified import verified
 from asyncguard._http.routing.targets import Target
-from asyncguard._http.rules.cache_status import HIT, cache_status
-from asyncguard._http.rules.fields import Header, Headers
+from asyncguard._http.rules.fields import HIT, Header, cache_status
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Place, Section
 from asyncguard._http.sending.client import Client, labelling
 from asyncguard._http.sending.forward import Turn, forward, send_error, send_overloaded, send_to_nobody
 from asyncguard._http.sending.listener import ClientLeft, Listener
+from asyncguard._http.sending.messages import FILLING, Filling
 from asyncguard._http.sharing.anonymous import SharedRequest
 from asyncguard._http.sharing.decision import Admitted, decide
 from asyncguard._http.sharing.refusals import Refusal, because, because_of_the_response
@@ -51,7 +50,7 @@ def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Sen
         decision = because("disabled", engine.reason_for_bypass())
     else:
         decision = decide(section, scope)
-    if isinstance(decision, Refusal):
+    if type(decision) is Refusal:
         return forward(app, section, scope, receive, send, decision)
     if engine.partitions_or_verifies and is_chosen(engine, section.policy):
         answer = partial(_share, app, target, scope, receive, send, decision)
@@ -62,23 +61,19 @@ def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Sen
 def _share(
     app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Send, admitted: Admitted
 ) -> Awaitable[None]:
-    section, (key, keyed, conditions) = target.section, admitted
+    section, (key, _, conditions) = target.section, admitted
     engine, policy = section.engine, section.policy
-    variant = section.variant_key(key, scope) if key in section.hints.occupants else key
-    make = (
-        None
-        if FILLING in scope or not ((frame := FRAME.get()) is None or only_reads(frame))
-        else engine.memory.hit(variant, policy) or engine.memory.hit_aside(variant, policy, section.terms)
-    )
-    page = make and make()
-    if type(page) is Stored and (page.is_plain or (page.is_reusable and section.suits(page, scope))):
-        policy.counters.memory_hits.add()
-        return section.delivery.send(scope, send, page, HIT, engine.clock.now() - page.born, conditions)
-    if type(page) is Unshared:
-        return forward(app, section, scope, receive, send, because_of_the_response(page.reason))
-    if target.is_page or engine.partition is not None:
-        app = partial(target.call_checked, app)
-    return Visit(app, section, scope, receive, send, keyed, conditions, key).serve()
+    if key in section.hints.occupants:
+        key = section.variant_key(key, scope)
+    if FILLING not in scope and ((frame := FRAME.get()) is None or only_reads(frame)):
+        make = engine.memory.hit(key, policy) or engine.memory.hit_aside(key, policy, section.terms)
+        page = make and make()
+        if type(page) is Stored and (page.is_plain or (page.is_reusable and section.suits(page, scope))):
+            policy.counters.memory_hits.add()
+            return section.delivery.send(scope, send, page, HIT, engine.clock.now() - page.born, conditions)
+        if type(page) is Unshared:
+            return forward(app, section, scope, receive, send, because_of_the_response(page.reason))
+    return Visit(target.checking(app), section, scope, receive, send, admitted).serve()
 
 
 class _KeepsFailing(AppFailed):
@@ -91,15 +86,7 @@ class Visit:
     _request: Request  # the latest that it has asked the core
 
     def __init__(
-        self,
-        app: ASGIApp,
-        section: Section,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        keyed: Headers,
-        conditions: Headers,
-        page_key: str,
+        self, app: ASGIApp, section: Section, scope: Scope, receive: Receive, send: Send, admitted: Admitted
     ) -> None:
         self._app = app
         self._section = section
@@ -107,9 +94,7 @@ class Visit:
         self._listener = Listener(receive)
         self._receive: Receive = self._listener.receive
         self._send = send
-        self._keyed = keyed
-        self._conditions = conditions
-        self._page_key = page_key
+        self._page_key, self._keyed, self._conditions = admitted
         self._lookups_left = _MOST_LOOKUPS
         self._is_head = scope["method"] == "HEAD"
         self._miss = "fwd=uri-miss"

@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from asyncguard._http.sending import gzip_copies
+from asyncguard._http.sending import gzip as gzip_copies
 from tests.http.support import Origin, get
 from tests.support import eventually
 

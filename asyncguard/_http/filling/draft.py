@@ -10,6 +10,7 @@ from asyncguard._http.rules.fields import Headers, content_length, decoded, fiel
 from asyncguard._http.rules.freshness import Freshness, assess
 from asyncguard._http.rules.stored import validators
 from asyncguard._http.section import Section
+from asyncguard._http.sharing.refusals import NONCE
 
 logger = logging.getLogger("asyncguard")
 
@@ -68,7 +69,7 @@ class Draft:
         if isinstance(verdict, str):
             return verdict
         if any(name in _POLICIES and b"'nonce-" in value.lower() for name, value in headers):
-            self._section.site.refusals.report_nonce(self._section.policy.name)
+            self._section.site.refusals.report(NONCE, self._section.policy.name)
             return "nonce"
         self.freshness = verdict
         has_a_use = verdict.is_reusable or verdict.stale_if_error or validators(status, headers)

@@ -6,8 +6,8 @@
 
 The app's response is not sent while the lock is held, so no client can slow down another.
 
-draft.py judges the response, load.py tells the waiters, stand_ins.py hides a failure from the client, and
-retry.py lets it ask for itself.
+draft.py judges the response, load.py tells the waiters and hides a failure, and retry.py lets the client
+ask for itself.
 """
 
 import asyncio
@@ -20,19 +20,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope
 
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._http.filling.draft import Draft
-from asyncguard._http.filling.failures import EVERYONE, RELOAD, Asker
-from asyncguard._http.filling.line import Line
-from asyncguard._http.filling.load import PageLoad
-from asyncguard._http.filling.nesting import FILLING, Filling
-from asyncguard._http.filling.retry import GoOn, Retry
-from asyncguard._http.filling.stand_ins import StandIns
-from asyncguard._http.rules.cache_status import cache_status
-from asyncguard._http.rules.fields import lower_cased
+from asyncguard._http.filling.hints import EVERYONE, RELOAD, Asker
+from asyncguard._http.filling.load import PageLoad, StandIns
+from asyncguard._http.filling.retry import GoOn, Line, Retry
+from asyncguard._http.rules.fields import cache_status, lower_cased
 from asyncguard._http.rules.freshness import FAILED
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.sending.client import Client, NobodyListens
 from asyncguard._http.sending.forward import is_overload, reports_overload
-from asyncguard._http.sending.messages import BODY, START, end_unsent
+from asyncguard._http.sending.messages import BODY, FILLING, START, Filling, end_unsent
 from asyncguard._http.sharing.anonymous import SharedRequest
 
 logger = logging.getLogger("asyncguard")

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,11 +16,14 @@ from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import Found
 from asyncguard._core.slots import Slot
 from asyncguard._core.stats import FILTER
-from asyncguard._http.filling.failures import Asker
+from asyncguard._http.filling.hints import Asker
+from asyncguard._http.filling.retry import Line
+from asyncguard._http.rules.fields import cache_status
 from asyncguard._http.rules.freshness import FAILED, MISSING, Freshness, is_passing
 from asyncguard._http.rules.stored import Stored, Unshared
 from asyncguard._http.section import Section
-from asyncguard._http.sending.forward import is_overload, reports_overload
+from asyncguard._http.sending.client import Client
+from asyncguard._http.sending.forward import is_overload, reports_overload, send_overloaded
 from asyncguard._http.sending.messages import START, rereadable
 
 logger = logging.getLogger("asyncguard")
@@ -34,7 +38,7 @@ _ADVICE = (
 class AppFailed(Exception):
     """Stands for the app's error towards waiters, who never get that: it was raised for another request.
 
-    They look again, and one of them asks the app, until the page counts as failing (see failures.py).
+    They look again, and one of them asks the app, until the page counts as failing (see hints.py).
     """
 
 
@@ -211,3 +215,55 @@ class PageLoad:
     def _is_absent(self, status: int) -> bool:
         # When the filter audits a rejection, a redirect or a refusal does not prove that the id exists.
         return status in MISSING or (status >= 300 and self._found.source is FILTER)
+
+
+class StandIns:
+    """Gives the client of a fill the former page, or 503. `outcome` is the `Cache-Status` so far."""
+
+    def __init__(self, load: PageLoad, client: Client, line: Line, outcome: str) -> None:
+        self._load = load
+        self._client = client
+        self._line = line
+        self._outcome = outcome
+        self._watch: asyncio.Task[None] | None = None
+        self.has_hung = False  # and the watch is answering the client, or has done so
+
+    async def for_an_error(self, stored: Stored, outcome: str) -> None:
+        await self._answer(stored, outcome)
+        self._line.open()
+
+    async def for_overload(self, outcome: str) -> None:
+        if (stored := await self._load.shed()) is not None:
+            await self._answer(stored, outcome)
+        elif not self._client.is_answered:
+            self._load.section.policy.counters.count_shed()
+            await self._client.answer_by(partial(send_overloaded, cache_status=cache_status(outcome)))
+        self._line.open()
+
+    def watch_for_a_hang(self, is_too_late: Callable[[], Awaitable[bool]]) -> None:
+        if self._load.can_be_spared:
+            self._watch = asyncio.create_task(self._hide_a_hang(is_too_late))
+
+    async def finish(self) -> None:
+        if self._watch is not None and self.has_hung:
+            await self._watch
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+
+    async def _hide_a_hang(self, is_too_late: Callable[[], Awaitable[bool]]) -> None:
+        """From a task of its own, so that a slow client cannot keep the new page from being stored.
+
+        Outer middleware is shown nothing of the call's scope: it would close a session that is still in use.
+        """
+        if (found := await self._load.until_it_hangs()) is None or await is_too_late():
+            return
+        self.has_hung = True
+        self._line.mute()
+        self._load.section.policy.counters.count_answer(found.source, found.is_stale)
+        await self._answer(found.value, self._outcome)
+
+    async def _answer(self, stored: Stored, outcome: str) -> None:
+        age = self._load.section.engine.clock.now() - stored.born
+        await self._client.answer(stored, cache_status(outcome, "stale-if-error"), age)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Scope
 
 from asyncguard._core.request import Request
-from asyncguard._http.filling.line import after_an_empty_request
+from asyncguard._http.filling.retry import after_an_empty_request
 from asyncguard._http.rules.fields import Headers, decoded, lower_cased
 from asyncguard._http.rules.freshness import is_passing
 from asyncguard._http.rules.stored import Stored

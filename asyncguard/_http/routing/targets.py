@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import filterfalse
 from typing import Any
 
@@ -14,9 +14,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.nesting import enclosing_loads
 from asyncguard._http.pages import Page, page_of
-from asyncguard._http.routing.dependants import Security, declared_names
 from asyncguard._http.routing.routes import (
     Leaf,
+    Security,
+    declared_names,
     first_match,
     is_more_literal,
     may_overlap,
@@ -54,7 +55,11 @@ class Target(Struct, eq=False):
         ):
             selected(scope=scope, path=leaf.compiled[1].replace("{__rest}", "{path}"))
 
-    async def call_checked(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    def checking(self, app: ASGIApp) -> ASGIApp:
+        has_a_doubt = self.is_page or self.section.engine.partition is not None
+        return partial(self._call_checked, app) if has_a_doubt else app
+
+    async def _call_checked(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Call the app, and store nothing if it takes another route or partition than was foreseen."""
         tenants = self.section.site.tenants
         before, was_known = tenants.present(), not tenants.are_unknown()

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from gzip import GzipFile
 from io import BytesIO
 
@@ -32,6 +33,16 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authentication-info proxy-authorization "
     b"proxy-connection te transfer-encoding upgrade".split()
 )
+
+
+@lru_cache(maxsize=256)
+def cache_status(outcome: str, detail: str | None = None) -> Header:
+    """RFC 9211. `outcome` is its parameters, such as `fwd=uri-miss; stored`. Neither may hold a quote."""
+    value = f"asyncguard; {outcome}" if detail is None else f'asyncguard; {outcome}; detail="{detail}"'
+    return b"cache-status", value.encode()
+
+
+HIT = cache_status("hit")
 
 
 def field(headers: Headers, name: bytes) -> bytes | None:

@@ -9,7 +9,6 @@ from time import time
 
 from starlette.types import Scope, Send
 
-from asyncguard._http.filling.nesting import FILLING
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules import known
 from asyncguard._http.rules.codings import (
@@ -25,9 +24,14 @@ from asyncguard._http.rules.freshness import states_lifetime
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, tag_header
 from asyncguard._http.rules.variants import varying_on
-from asyncguard._http.sending.gzip_copies import copies_beside
-from asyncguard._http.sending.messages import BODY, START
-from asyncguard._http.sending.outer_gzip import OuterGzip, find_outer_gzip, would_compress, would_show_itself
+from asyncguard._http.sending.gzip import (
+    OuterGzip,
+    copies_beside,
+    find_outer_gzip,
+    would_compress,
+    would_show_itself,
+)
+from asyncguard._http.sending.messages import BODY, FILLING, START
 from asyncguard._http.sharing.carriers import Carriers
 from asyncguard._http.sharing.headers import NEGOTIATED, ONE_COOKIE
 from asyncguard._http.sharing.query import Queries

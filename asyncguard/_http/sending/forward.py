@@ -161,17 +161,6 @@ async def forward(
 class _Passage:
     """One response on its way past the cache."""
 
-    __slots__ = (
-        "_cache_status",
-        "_has_started",
-        "_is_head",
-        "_is_shed",
-        "_section",
-        "_send",
-        "_turn",
-        "_uncounted",
-    )
-
     def __init__(
         self, section: Section, send: Send, why: Refusal | Header, is_head: bool, turn: Turn | None
     ) -> None:

@@ -20,8 +20,7 @@ from starlette.types import Scope
 
 from asyncguard._http.rules import known
 from asyncguard._http.rules.variants import digest
-from asyncguard._http.sharing.identity import is_authenticated, is_bare_guest
-from asyncguard._http.sharing.tenants import Tenants
+from asyncguard._http.sharing.identity import Tenants, is_authenticated, is_bare_guest
 
 Name = str | ContextVar[Any]
 """As in `vary` and `shared`: "state:account", "scope:config", "context:locale", or the variable itself."""
@@ -29,7 +28,7 @@ Name = str | ContextVar[Any]
 LITESTAR = "_ls_connection_state"
 
 _TENANTS = [f"{place}:{name}" for place in ("state", "scope") for name in known.TENANTS.texts]
-_USUAL_SCOPE = frozenset(known.SCOPE.texts)
+USUAL_SCOPE = frozenset(known.SCOPE.texts)
 _MOST_PARTS = 500
 _SCALARS = (str, bytes, int, float, Decimal, UUID, Enum, PurePath, date, time, timedelta, tzinfo, type(None))
 _MISSING = object()
@@ -52,9 +51,6 @@ class Carried(NamedTuple):
     unknown_variable: str | None = None
 
 
-_NOTHING = Carried()
-
-
 class Carriers:
     """Sorts them for the requests under one rule."""
 
@@ -70,16 +66,12 @@ class Carriers:
         self._labels = {each: f"{index}:{text_of(each)}" for index, each in enumerate(vary)}
 
     def sort(self, scope: Scope) -> Carried:
-        state, context = scope.get("state"), copy_context()
-        entries = [] if _USUAL_SCOPE.issuperset(scope) else self._of_the_scope(scope)
-        if state:
-            entries += self._of_the_state(state)
-        if context:
-            entries += self._of_the_context(context)
-        return self._sort(entries) if entries else _NOTHING
+        entries = self._of_the_scope(scope) + self._of_the_state(scope.get("state") or {})
+        return self._sort(entries + self._of_the_context(copy_context()))
 
     def _of_the_scope(self, scope: Scope) -> list[tuple[Name, Any]]:
-        names = scope.keys() - _USUAL_SCOPE
+        if not (names := scope.keys() - USUAL_SCOPE):
+            return []
         if self._anyone and self._is_anonymous:
             names -= {"auth", "session", "user"}  # The app is given a guest's.
         elif not self._anyone:  # A session or a user that has come this far is in the key.

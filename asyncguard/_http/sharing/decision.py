@@ -14,10 +14,14 @@ page, or a reason to bypass the cache. What nobody has listed is never taken to 
 anonymous.py does the withholding. A response is not shared if the app has used a withheld value.
 """
 
+from contextvars import copy_context
+from typing import Any
+
 from starlette.types import Scope
 
 from asyncguard._http.rules.fields import Headers
 from asyncguard._http.section import Section
+from asyncguard._http.sharing.carriers import USUAL_SCOPE
 from asyncguard._http.sharing.identity import unkeyed_credential, user_id
 from asyncguard._http.sharing.refusals import Refusal, because
 
@@ -26,18 +30,18 @@ Admitted = tuple[str, Headers, Headers]
 
 
 def decide(section: Section, scope: Scope) -> Admitted | Refusal:
-    site, query = section.site, scope.get("query_string")
-    screened = section.screen.sort(scope["headers"])
-    if isinstance(screened, bytes):
-        return site.refusals[screened]
+    screened: Any = section.screen.sort(scope["headers"])
+    if type(screened) is bytes:
+        return section.site.refusals[screened]
+    if (query := scope.get("query_string")) and (name := section.queries[query].credential):
+        return section.site.refusals[b"query:" + name]
     keyed, conditions = screened
-    if query and (name := section.queries[query].credential):
-        return site.refusals[b"query:" + name]
-    if not section.anyone and (credential := unkeyed_credential(scope, keyed)):
-        return because(credential)
-    carried = section.carriers.sort(scope)
-    if carried.unknown_variable is not None:
-        return site.refusals.of_variable(carried.unknown_variable)
+    who = ""
+    names: tuple[str, ...] = ()
+    if scope.get("state") or scope.get("extensions") or copy_context() or not USUAL_SCOPE.issuperset(scope):
+        if isinstance(added := _what_was_added(section, scope, keyed), Refusal):
+            return added
+        who, names = added
     key = section.keys[  # recent.py reads these
         query,
         # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
@@ -45,15 +49,25 @@ def decide(section: Section, scope: Scope) -> Admitted | Refusal:
         scope["path"],
         scope.get("root_path"),
         scope.get("scheme"),
-        user_id(scope) + carried.values if "user" in scope and not section.anyone else carried.values,
-        carried.names,
+        who,
+        names,
         tuple(keyed),
     ]
     if section.engine.partition is None:
         return key, keyed, conditions
     if _may_name_a_tenant(section, scope):
-        return site.refusals.of_partition()
-    return site.tenants.of_keys() + key, keyed, conditions
+        return section.site.refusals.of_partition()
+    return section.site.tenants.of_keys() + key, keyed, conditions
+
+
+def _what_was_added(section: Section, scope: Scope, keyed: Headers) -> tuple[str, tuple[str, ...]] | Refusal:
+    """By the server and outer middleware. For the key: the values that count, and the other names."""
+    if not section.anyone and (credential := unkeyed_credential(scope, keyed)):
+        return because(credential)
+    carried = section.carriers.sort(scope)
+    if carried.unknown_variable is not None:
+        return section.site.refusals.of_variable(carried.unknown_variable)
+    return ("" if section.anyone else user_id(scope)) + carried.values, carried.names
 
 
 def _may_name_a_tenant(section: Section, scope: Scope) -> bool:

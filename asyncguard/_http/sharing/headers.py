@@ -102,11 +102,6 @@ class Screen:
         self._refused = (
             () if anyone else (CREDENTIAL,) if lists.names_all_credentials else (CREDENTIAL, UNKNOWN)
         )
-        self._harmless = frozenset(
-            name
-            for name in known.HARMLESS.exact | known.PERSONAL.exact | known.TRACING.exact
-            if self._kind(name) in (HARMLESS, PERSONAL, TRACING)
-        )
         self._shown: tuple[Kind, ...] = (KEYED,)  # to a call that makes a shared page
         self._shown_at_first: tuple[Kind, ...] = self._shown
         if not is_anonymous:
@@ -120,11 +115,11 @@ class Screen:
         """The headers for the key and the conditions, or the name of one that rules out sharing."""
         keyed: list[Header] = []
         conditions: list[Header] = []
-        harmless, kinds = self._harmless, self._kinds
+        kinds = self._kinds
         for name, value in headers:
-            if name in harmless:
+            if (kind := kinds[name]) is HARMLESS or kind is PERSONAL:
                 continue
-            if (kind := kinds[name]) is KEYED:
+            if kind is KEYED:
                 keyed.append((name, _without_nodes(value) if name == b"forwarded" else value))
             elif kind is CONDITION:
                 conditions.append((name, value))

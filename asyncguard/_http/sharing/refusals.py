@@ -3,11 +3,10 @@
 import json
 import logging
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from asyncguard._bounded import Once
-from asyncguard._http.rules.cache_status import cache_status
-from asyncguard._http.rules.fields import Header, printable_name
+from asyncguard._http.rules.fields import Header, cache_status, printable_name
 from asyncguard._http.sharing.headers import Lists
 
 logger = logging.getLogger("asyncguard")
@@ -26,7 +25,7 @@ _ADDRESS = (
     "a page of %s is not shared, as the app uses the client's address. If no page depends on it, as with a"
     ' log line, add shared=["client"] to CacheMiddleware. A check of the address belongs in outer middleware'
 )
-_NONCE = (
+NONCE = (
     "a page of %s is not shared, as its Content-Security-Policy has a nonce, which must differ for each"
     " response. To cache it, allow its scripts by their hashes, as in script-src 'sha256-...'"
 )
@@ -36,6 +35,7 @@ _PARTITION = (
 )
 
 
+@final
 class Refusal(NamedTuple):
     status: Header
     reason: str  # in the statistics
@@ -72,8 +72,7 @@ class Refusals(dict[bytes, Refusal]):
         return Refusal(cache_status("fwd=bypass", f"context {label}"), "context", label)
 
     def of_partition(self) -> Refusal:
-        if self._once.is_new("partition"):
-            logger.warning(_PARTITION)
+        self.report(_PARTITION)
         return because("partition")
 
     def report_use(self, rule: str, name: str) -> None:
@@ -81,12 +80,12 @@ class Refusals(dict[bytes, Refusal]):
         place, _, entry = name.partition(":")
         if place != "client":
             self._advise(f"a page of {rule} is not shared, as it reads {entry!r} in request.{place}", name)
-        elif self._once.is_new(name):
-            logger.warning(_ADDRESS, rule)
+        else:
+            self.report(_ADDRESS, rule)
 
-    def report_nonce(self, rule: str) -> None:
-        if self._once.is_new(("nonce", rule)):
-            logger.warning(_NONCE, rule)
+    def report(self, message: str, *args: str) -> None:
+        if self._once.is_new((message, args)):
+            logger.warning(message, *args)
 
     def _advise(self, problem: str, name: str) -> None:
         if self._once.is_new(name):
