@@ -28,7 +28,7 @@ Name = str | ContextVar[Any]
 LITESTAR = "_ls_connection_state"
 
 _TENANTS = [f"{place}:{name}" for place in ("state", "scope") for name in known.TENANTS.texts]
-USUAL_SCOPE = frozenset(known.SCOPE.texts)
+USUAL_SCOPE = frozenset(map(sys.intern, known.SCOPE.texts))  # as a scope's keys are, for a quicker test
 _MOST_PARTS = 500
 _SCALARS = (str, bytes, int, float, Decimal, UUID, Enum, PurePath, date, time, timedelta, tzinfo, type(None))
 _MISSING = object()
