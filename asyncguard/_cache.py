@@ -74,8 +74,8 @@ class Cache:
             `None` and `""` are errors.
         namespace: The prefix of its keys in Redis. Default: "asyncguard".
         memory_bytes: The size of this process's memory tier; 0 turns it off. Default: 64 MiB.
-        memory_ttl: The longest that a process serves its copy without Redis confirming it. A cache with
-            no Redis does not use it. Default: 5.
+        memory_ttl: The longest that a process serves its copy without Redis confirming it. With no Redis,
+            the longest that a worker misses another's write. Default: 5.
         settle: A value that is loaded this soon after an invalidation lasts only until then, which
             heals a late commit or a lagging replica. Default: 5.
         redis_timeout: The silence after which Redis counts as away. Default: 0.5.
@@ -326,8 +326,8 @@ class Cache:
                 that returns an iterable. A plain one runs in a worker thread, so it may block. Default:
                 None; then the filter is whole only from a `rebuild(ids)` until Redis loses it.
             rebuild_every: The time between rebuilds, which drop deleted rows. Default: 3600.
-            audit_every: This often, a process looks up one rejected id anyway. If it finds a row, it
-                logs a warning, adds the id and rebuilds. Default: 10.
+            audit_every: This often, a process looks up one rejected id anyway, and prefers one that
+                recurs. If it finds a row, it logs a warning, adds the id and rebuilds. Default: 10.
         """
         backend = self._backend
         if isinstance(name, str) and name in backend.filters:
@@ -403,7 +403,7 @@ class Cache:
         return await invalidate_path(self._engine, path, literal)
 
     async def clear(self) -> bool:
-        """Drop every entry of this namespace. Filters, and keys that are not ours, stay."""
+        """Drop every entry of this namespace, and no other key. A filter is open until it is rebuilt."""
         return await self._engine.invalidate_tags([EVERYTHING])
 
     def stats(self) -> Stats:
@@ -481,7 +481,7 @@ class BlockingCache(Blocking):
         return self._wait(self._cache.invalidate_path(path, literal=literal))
 
     def clear(self) -> bool:
-        """Drop every entry of this namespace. Filters, and keys that are not ours, stay."""
+        """Drop every entry of this namespace, and no other key. A filter is open until it is rebuilt."""
         return self._wait(self._cache.clear())
 
     def stats(self) -> Stats:

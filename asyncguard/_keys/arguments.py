@@ -8,6 +8,7 @@ import msgspec
 
 from asyncguard._keys.codegen import VARIADIC, FunctionBuilder, pack
 from asyncguard._keys.hints import CONVERTERS, id_type
+from asyncguard._secrets import HIDDEN, is_secret
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -75,7 +76,8 @@ def _from_text(function: str, parameter: Parameter, text: str) -> Any:
             return msgspec.convert(text, annotation, strict=False)
         except (msgspec.ValidationError, TypeError, NameError):
             pass
+    shown = HIDDEN if is_secret(parameter.name) else repr(text[:80])
     raise ValueError(
-        f"The field {parameter.name!r} is {text[:80]!r}, which does not convert to "
+        f"The field {parameter.name!r} is {shown}, which does not convert to "
         f"{getattr(annotation, '__name__', annotation)} for {function}()."
     )
