@@ -30,7 +30,7 @@ async def invalidate_key(engine: Engine, text: str, literal: bool) -> bool:
 def _additions(engine: Engine, keys: set[str]) -> list[Change]:
     """As `f.invalidate` does, tell a filter of the id in a key that reads like its function's template."""
     changes = []
-    for policy in engine._living_policies():
+    for policy in engine.living_policies():
         if isinstance(filter := policy.audit, Filter):
             *literals, last = map(re.escape, unquote(policy.tags[-1][1:]).split("%s"))
             template = "".join(f"{literal}([^:]+)" for literal in literals) + last

@@ -16,9 +16,9 @@ random_share = _random.random
 # Unlike a clock, this never gives two events the same reading.
 tick = itertools.count(1).__next__
 
-
-def new_token() -> str:
-    return _random.getrandbits(TOKEN_LENGTH * 4).to_bytes(TOKEN_LENGTH // 2).hex()
+# Made of iterators, as each load takes three and a Python function would cost twice as much.
+_numbers = map(_random.getrandbits, itertools.repeat(TOKEN_LENGTH * 4))
+new_token = map(bytes.hex, map(int.to_bytes, _numbers, itertools.repeat(TOKEN_LENGTH // 2))).__next__
 
 
 def new_tokens(count: int) -> list[str]:

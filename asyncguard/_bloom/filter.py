@@ -27,9 +27,9 @@ from asyncguard._bloom.scan import LiveSource, Scan, Source
 from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.entry import Entry
+from asyncguard._core.scheduling import Waiter
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, filter_tag
-from asyncguard._core.waiter import Waiter
 from asyncguard._options import Duration, seconds, whole_number
 from asyncguard._tokens import tick
 
@@ -203,7 +203,7 @@ class Filter:
     def _broad_tags(self) -> Tags:
         return (
             EVERYTHING,
-            *(tag for each in self.engine._living_policies() if each.audit is self for tag in each.tags),
+            *(tag for each in self.engine.living_policies() if each.audit is self for tag in each.tags),
         )
 
     async def rebuild(self, source: Source | None) -> bool:

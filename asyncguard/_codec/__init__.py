@@ -3,7 +3,7 @@
 from asyncguard._codec.contract import Codec, Undecodable, Unencodable
 from asyncguard._codec.copying import copier
 from asyncguard._codec.learning import allows_none, learn_return_type
-from asyncguard._codec.payload import BUILT_IN, decode_all, encode_flat_rows
+from asyncguard._codec.payload import BUILT_IN, encode_flat_rows
 from asyncguard._codec.signed_pickle import SignedPickle
 from asyncguard._codec.sizing import footprint
 
@@ -15,7 +15,6 @@ __all__ = [
     "Unencodable",
     "allows_none",
     "copier",
-    "decode_all",
     "encode_flat_rows",
     "footprint",
     "learn_return_type",

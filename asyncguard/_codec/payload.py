@@ -157,11 +157,3 @@ def encode_flat_rows(values: list[Any]) -> list[bytes] | None:
         return list(map(_pack, values)) if NATIVE.issuperset(map(type, keys_and_items)) else None
     except Exception:  # such as for a huge integer
         return None
-
-
-def decode_all(payloads: list[bytes]) -> list[Any]:
-    """As `BUILT_IN.decode` for each, with no call into Python for any."""
-    try:
-        return list(map(_unpack, payloads))
-    except Exception:
-        raise Undecodable("one of the payloads cannot be read") from None

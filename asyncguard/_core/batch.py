@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, repeat
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -13,16 +13,16 @@ from asyncguard._core.dependencies import recall
 from asyncguard._core.entry import Entry
 from asyncguard._core.load import Load
 from asyncguard._core.nesting import FRAME, enclosing_dependencies, refuse_recursion
-from asyncguard._core.patience import Overloaded
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
+from asyncguard._core.scheduling import together
 from asyncguard._core.slots import Slot
 from asyncguard._core.stats import FILTER, FLIGHT
 from asyncguard._core.store import Member, Piece
 from asyncguard._core.tags import Tags
-from asyncguard._core.together import together
 from asyncguard._core.variants import Terms
+from asyncguard._core.waiting import Overloaded
 from asyncguard._tokens import tick
 
 _UNKNOWN = object()
@@ -66,7 +66,7 @@ class BatchRead:
         self._slot: Slot | None = None  # until a load takes it over
         self._outer = enclosing_dependencies()  # those of the load around the caller
         memory = reader.tiers.memory
-        if memory.has_any(keys) or (policy.rivalry.is_known and len(memory)):
+        if memory.has_any(keys) or (policy.variants.are_many and len(memory)):
             self._take_memory_hits()
         policy.counters.reads.add_many(len(self._unknown))
 
@@ -118,7 +118,7 @@ class BatchRead:
                     place = their_places[at]
                     member = None if member_of is None else member_of(place)
                     request = Request(policy, some[at], their_tags[at], member, began, self._terms_of(place))
-                    self._want(place, request, is_empty=piece.replies[at] is None)
+                    self._want(place, request, is_empty=not piece.replies[at])
         self._unknown = []
 
     async def advance(self) -> tuple[list[Load], list[Bundle]]:
@@ -164,7 +164,7 @@ class BatchRead:
 
     def _take_memory_hits(self) -> None:
         tiers, policy = self._reader.tiers, self._policy
-        if self._outer is None and self._terms is None and not policy.rivalry.is_known:
+        if self._outer is None and self._terms is None and not policy.variants.are_many:
             makers = map(tiers.memory.hit, self._keys, repeat(policy))
         elif self._outer is None and self._terms is not None:
             makers = map(tiers.memory.hit_variant, self._keys, repeat(policy), self._terms)
@@ -179,7 +179,7 @@ class BatchRead:
     def _are_new_misses(self, piece: Piece, keys: list[str]) -> bool:
         """Whether neither tier has any of these keys, and the call names each for the first time."""
         return (
-            all(reply is None for reply in piece.replies)
+            not any(piece.replies)
             and not self._reader.tiers.memory.has_any(keys)
             and len(set(keys).difference(self._first_places)) == len(keys)
         )
@@ -188,11 +188,11 @@ class BatchRead:
         """Gives the offsets in the piece of the other keys."""
         tiers, policy, outer, others = self._reader.tiers, self._policy, self._outer, []
         now = tiers.clock.now()
-        for offset in self._take_plain_hits(piece, keys, places):
-            found, key, place = None, keys[offset], places[offset]
-            if type(reply := piece.replies[offset]) is Entry:
-                found = tiers.decoded(policy, self._terms_of(place), key, reply, piece.since)
-            if found is None or not found.is_young(now):
+        for offset, (key, place, terms, reply) in enumerate(
+            zip(keys, places, self._terms_at(places), piece.replies, strict=False)
+        ):
+            found = tiers.decoded(policy, terms, key, reply, piece.since) if type(reply) is Entry else None
+            if found is None or found.entry is None or now >= found.entry.renew_at:
                 others.append(offset)
                 continue
             self._values[place] = found.value
@@ -200,21 +200,6 @@ class BatchRead:
                 outer.add(tiers, key, found)
         policy.counters.redis_hits.add_many(len(keys) - len(others))
         return others
-
-    def _take_plain_hits(self, piece: Piece, keys: list[str], places: range | list[int]) -> Iterable[int]:
-        """The same, for those that can be taken as a whole list."""
-        if self._outer is not None:
-            return range(len(keys))
-        terms = self._terms_of(places[0])
-        if self._terms is not None and any(each is not terms for each in self._terms_at(places)):
-            return range(len(keys))
-        taken, values = self._reader.tiers.decoded_many(self._policy, terms, keys, piece.replies, piece.since)
-        if len(values) == len(keys) == places[-1] + 1 - places[0]:
-            self._values[places[0] : places[-1] + 1] = values
-            return ()
-        for place, value in zip(compress(places, taken), values, strict=True):
-            self._values[place] = value
-        return [offset for offset, is_taken in enumerate(taken) if not is_taken]
 
     def _terms_of(self, place: int) -> Terms:
         return self._policy.terms if self._terms is None else self._terms[place]
@@ -238,7 +223,7 @@ class BatchRead:
         if FRAME.get() is not None:
             for request in misses:
                 refuse_recursion(reader.tiers, request)
-        is_plain = not (policy.rivalry.is_known or policy.late_tags.are_expected) and (
+        is_plain = not (policy.variants.are_many or policy.expects_late_tags) and (
             not policy.slow_keys or not any(request.key in policy.slow_keys for request in misses)
         )
 
@@ -282,9 +267,9 @@ class BatchRead:
                 enough.set()
 
         for wanted in pending:
-            patience = self._reader.waiting.patience(self._policy, self._alone_after(wanted.request.key))
-            read = self._reader.read(*wanted, patience._replace(is_counted=False), needs_slot=False)
-            tasks[task := asyncio.create_task(read)] = wanted
+            deadlines = self._reader.waiting.deadlines(self._policy, self._alone_after(wanted.request.key))
+            read = self._reader.read(*wanted, deadlines._replace(is_counted=False), needs_slot=False)
+            tasks[task := asyncio.ensure_future(read)] = wanted
             task.add_done_callback(on_done)
         try:
             if tasks:
@@ -317,7 +302,7 @@ class BatchRead:
     async def _queue_for(self, slot: Slot) -> None:
         """Queue with no lock in hand, and only for keys that have no value to serve meanwhile."""
         reader, tiers = self._reader, self._reader.tiers
-        patience = reader.waiting.patience(self._policy)
+        deadlines = reader.waiting.deadlines(self._policy)
         self._pending += map(_Wanted, [*self._misses, *[load.request.at_home() for load in self._loads]])
         self.close()
         self._misses, self._loads = [], []
@@ -336,14 +321,14 @@ class BatchRead:
             pending, self._pending = self._pending, []
             waiting: list[tuple[Request, Found]] = []
             await together(pending, look, sort)
-            until = reader.waiting.deadline(patience)
+            until = reader.waiting.overloaded_at(deadlines)
             if all(found.hides_errors(tiers.clock.now()) for _, found in waiting):
-                until = min(patience.give_up_at, monotonic() + self._policy.limit.throttle.hang)
+                until = min(deadlines.give_up_at, monotonic() + self._policy.limit.throttle.hang)
             if not waiting or await slot.take_unless_starving(until):
                 self._pending = [_Wanted(request) for request, _ in waiting]
                 return
             await together(
                 waiting,
-                lambda each: reader.waiting.give_up(*each, patience),
+                lambda each: reader.waiting.give_up(*each, deadlines),
                 lambda each, found: self._sort(_Wanted(each[0]), found),
             )

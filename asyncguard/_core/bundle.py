@@ -15,19 +15,19 @@ from time import monotonic
 from typing import Any
 
 from asyncguard._codec import BUILT_IN, encode_flat_rows
-from asyncguard._core.alarms import Alarm
-from asyncguard._core.commit import obstacle_to
-from asyncguard._core.entry import Entry, id_naming
-from asyncguard._core.flight import Flight, Leader, Shared
-from asyncguard._core.lifetimes import Lifetime, deadlines
-from asyncguard._core.load import Begun, Load, renewal_pause
+from asyncguard._core.entry import Entry
+from asyncguard._core.flight import Flight, Shared
+from asyncguard._core.lifetimes import Lifetime
+from asyncguard._core.load import Load, renewal_pause
 from asyncguard._core.nesting import enclosing_dependencies
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
+from asyncguard._core.scheduling import Alarm
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FLIGHT
+from asyncguard._core.stats import FLIGHT, Cause
 from asyncguard._core.store import Claim
+from asyncguard._core.storing import new_entry, obstacle_to
 from asyncguard._core.tags import key_tag, plain_tags
 from asyncguard._core.throttle import SHORTEST_WASTE
 from asyncguard._threads import call_soon
@@ -51,7 +51,9 @@ class Bundle:
         self._requests: dict[str, Request] = {}
         self._flights: dict[str, Flight] = {}  # those that it still leads
         self._tokens: dict[str, bytes] = {}  # of the keys that the store has granted
-        self._begun = Begun(0, 0, 0, "cold")
+        self.is_committing = False  # its caller waits for the reply
+        self._began, self._started, self._renew_at = 0, 0.0, 0.0  # a tick, and two monotonic times
+        self._cause: Cause = "cold"  # of its first key
         self._alarm: Alarm | None = None  # while the loader runs
         self._batch: tuple[Collection[str], Slot, Load] | None = None
 
@@ -73,20 +75,19 @@ class Bundle:
         return [request for request in requests if request.key not in self._tokens]
 
     async def attempt(self, request: Request) -> Found | Load | None:
-        """As `Reader.attempt` with no patience."""
+        """As `Reader.attempt` with no deadlines."""
         if (flight := self._flights.pop(request.key, None)) is None:
             return await self._reader.attempt(request, NOTHING, None, False)
-        flight.use_lock(self._claim.lock(request.key))
+        flight.lock = self._claim.lock(request.key)
         return await self._reader.lead_if_free(request, flight)
 
     def join_batch(self, batch_keys: Collection[str], first: Load) -> None:
         self._batch = batch_keys, self.slot, first
 
     def is_hopeless(self, key: str) -> bool:
-        """As `Leader.is_hopeless`."""
         if self._alarm is not None and key in self._tokens:
             history = self._reader.tiers.memory.history
-            if history.changed(key, self._requests[key].tags, self._begun.tick):
+            if history.changed(key, self._requests[key].tags, self._began):
                 call_soon(self.loop, self._free_lock, key)
                 return True
         return not self.loop.is_running()
@@ -95,10 +96,12 @@ class Bundle:
         tiers, flights = self._reader.tiers, self._reader.flights
         for key in list(keys):
             flight = self._flights.pop(key)
-            lock, fence = self._claim.lock_and_fence(key)
-            flight.use_lock(lock)
-            leader = Leader(flights, flight, self.slot)
-            load = self._context.run(Load, tiers, self._requests[key], NOTHING, leader, fence, self._begun)
+            flight.lock = self._claim.lock(key)
+            load = self._context.run(
+                Load.leading, tiers, flights, flight, self._requests[key], NOTHING, self.slot
+            )
+            load.cause = self._cause
+            load.run_from(self._began, self._started, max(0, self._renew_at - monotonic()))
             if self._batch is not None:
                 load.join_batch(*self._batch)
             self._loads.append(load)
@@ -120,8 +123,7 @@ class Bundle:
                 policy.counters.time_load(duration)
                 if duration >= SHORTEST_WASTE:
                     policy.slow_keys.note(key, duration)
-            flight.use_lock(self._claim.lock(key))
-            self._reader.flights.pass_on(flight, self.loop)
+            self._reader.flights.pass_on(flight, self._claim.lock(key).passed_on())
         if flights and (outer := self._context.run(enclosing_dependencies)) is not None:
             outer.add_failure()
 
@@ -129,7 +131,7 @@ class Bundle:
         tiers, policy = self._reader.tiers, self._policy
         pause, now = renewal_pause(policy, policy.options.takeover), monotonic()
         causes = list(map(tiers.memory.why_missing, self._tokens))
-        self._begun = Begun(tick(), now, now + pause, causes[0])
+        self._began, self._started, self._renew_at, self._cause = tick(), now, now + pause, causes[0]
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)
         policy.counters.count_loads(causes)
         tiers.odd_names.note(self._tokens)
@@ -145,24 +147,24 @@ class Bundle:
     def _free_lock(self, key: str) -> None:
         if self._alarm is not None and key in self._flights:
             self.split_off([key])
-            self._loads[-1].check_history()
+            self._loads[-1].is_hopeless(key)
 
     def _stop(self) -> float:
         """Gives how long the loader has run."""
         if self._alarm is not None:
             self._alarm.cancel(self)
             self._alarm = None
-        return monotonic() - self._begun.started
+        return monotonic() - self._started
 
     def _entries(
         self, values: Mapping[str, Any], lifetime_of: Callable[[Any], Lifetime], duration: float
     ) -> dict[str, Entry]:
         tiers, policy, tags = self._reader.tiers, self._policy, self._tags()
-        started = self._begun.started + tiers.clock.offset
+        started = self._started + tiers.clock.offset
         settles_at = tiers.memory.history.settles_at(chain(tags, map(key_tag, self._flights)), started)
         if settles_at < math.inf or plain_tags(tags):
             return {}
-        now, jitter, max_size = tiers.clock.now(), policy.options.jitter, tiers.options.max_size
+        now, max_size, shard_of = tiers.clock.now(), tiers.options.max_size, self._claim.shard_of
         keys = [key for key in self._flights if key in values and key not in tiers.warm_keys]
         rows, entries = list(map(values.__getitem__, keys)), {}
         payloads = (policy.codec is BUILT_IN and encode_flat_rows(rows)) or repeat(None)
@@ -173,25 +175,19 @@ class Bundle:
                     payload = policy.codec.encode(value, key)
             except Exception:  # its `Load` meets the same error, and deals with it
                 continue
-            renew_at, fresh_until, stale_until, error_until, kept_until = deadlines(
-                lifetime, now, jitter, duration, math.inf
-            )
-            request = self._requests[key]
-            entry = Entry(
-                id_naming(self._claim.shard_of(key), entry_id),
-                request.terms.version,
-                False,
-                now,
-                renew_at,
-                fresh_until,
-                stale_until,
-                error_until,
-                kept_until,
-                request.tags,
-                self._tokens[key],
+            request, tokens = self._requests[key], self._tokens[key]
+            entry = new_entry(
+                tiers,
+                request,
+                entry_id,
+                shard_of(key),
                 payload,
-                0,
-                request.terms.variant,
+                lifetime,
+                request.tags,
+                tokens,
+                now,
+                duration,
+                math.inf,
             )
             if obstacle_to(entry, lifetime, max_size) is None:
                 entries[key] = entry
@@ -204,7 +200,8 @@ class Bundle:
         policy.counters.time_load(duration, len(stored))
         policy.counters.count_absent(sum([entry.payload is None for entry in stored.values()]))
         rows = zip(stored, stored.values(), map(values.__getitem__, stored), strict=True)
-        tiers.memory.admit_many(rows, policy, self._begun.tick, tiers.clock.now())
+        policy.voids.on_stored()
+        tiers.memory.admit_many(rows, policy, self._began, tiers.clock.now())
 
         def found(key: str) -> Found:
             return Found(FLIGHT, stored[key], values[key], since)
@@ -212,4 +209,4 @@ class Bundle:
         if (outer := self._context.run(enclosing_dependencies)) is not None:
             for key in stored:
                 outer.add(tiers, key, found(key))
-        self._reader.flights.end_all(map(self._flights.pop, stored), lambda key: Shared(found(key), policy))
+        self._reader.flights.end(map(self._flights.pop, stored), lambda key: Shared(found(key), policy))

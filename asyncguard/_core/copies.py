@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from asyncguard._core.entry import Entry
-from asyncguard._core.variants import Rivalry
+from asyncguard._core.variants import Variants
 
 _SHORTCUT_OVERHEAD = 100  # a table slot
 
@@ -28,7 +28,7 @@ class Owner(Protocol):
     def tags(self) -> tuple[str, ...]: ...
 
     @property
-    def rivalry(self) -> Rivalry: ...
+    def variants(self) -> Variants: ...
 
     @property
     def shortcuts(self) -> "Shortcuts": ...
@@ -42,7 +42,7 @@ class Copy(Struct, eq=False):
     """
 
     entry: Entry
-    owner: Rivalry  # each owner has its own, which is no container
+    owner: Variants  # each owner has its own, which is no container
     offset: float  # turns one of the entry's times into a monotonic one
     confirmed_at: float  # monotonic, like the next two. It is in the future once freezegun has let go
     hit_until: float
@@ -64,7 +64,7 @@ class Copy(Struct, eq=False):
 
     def use(self, key: str, owner: Owner) -> Any:
         """Give the value, fresh or not, as a caller of `owner` should have it."""
-        value = self.make() if self.owner is owner.rivalry and self.make else owner.decode(self.entry, key)
+        value = self.make() if self.owner is owner.variants and self.make else owner.decode(self.entry, key)
         self.hits += 1
         return value
 

@@ -21,6 +21,7 @@ from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
+from asyncguard._core.scheduling import together
 from asyncguard._core.stats import FILTER, MEMORY, Unstored
 from asyncguard._core.store import Verdict
 from asyncguard._core.tags import (
@@ -34,7 +35,6 @@ from asyncguard._core.tags import (
     whole_table,
 )
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.together import together
 from asyncguard._core.variants import Terms, home_of
 from asyncguard._threads import call_soon
 from asyncguard._tokens import TOKEN_LENGTH, split_tokens
@@ -86,7 +86,12 @@ class Dependencies(Struct, eq=False):
     @property
     def is_empty(self) -> bool:
         has_read = self._reads or self._rejections or self.inherited or self.ends_at < math.inf
-        return self.is_storable and not has_read and not self.added_tags and not self.is_private
+        return (
+            self.is_storable
+            and not has_read
+            and not self.added_tags
+            and not (self._doubts and self.is_private)
+        )
 
     @property
     def is_private(self) -> bool:

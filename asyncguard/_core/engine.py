@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
-from asyncguard._core.alarms import Alarms
 from asyncguard._core.clock import Clock
 from asyncguard._core.counters import total
 from asyncguard._core.dependencies import recall
@@ -16,6 +15,7 @@ from asyncguard._core.nesting import FRAME, Frame, enclosing_loads, has_written
 from asyncguard._core.partition import portable
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
+from asyncguard._core.scheduling import Alarms
 from asyncguard._core.slots import resize
 from asyncguard._core.stats import Stats
 from asyncguard._core.store import Change, Store
@@ -50,7 +50,7 @@ class Engine:
         # One test for both, as a memory hit can afford no second.
         self.partitions_or_verifies = self.partition is not None or options.verify > 0
         self.memory = memory
-        for policy in self._living_policies():
+        for policy in self.living_policies():
             policy.shortcuts.clear()  # They lead into the former memory.
         self.clock = clock
         self.tiers = Tiers(
@@ -73,7 +73,7 @@ class Engine:
         self._policies[id(policy)] = policy
         return policy
 
-    def _living_policies(self) -> list[Policy]:
+    def living_policies(self) -> list[Policy]:
         """`valuerefs` copies in one step. A loop would raise if another thread declared a function."""
         return [policy for ref in self._policies.valuerefs() if (policy := ref()) is not None]
 
@@ -98,7 +98,7 @@ class Engine:
     def add_tags(self, names: Iterable[str]) -> None:
         """Tag the value of this cache's innermost load around the caller, if there is one."""
         if load := next((load for load in enclosing_loads() if load.tiers is self.tiers), None):
-            load.request.policy.late_tags.expect()
+            load.request.policy.expects_late_tags = True
             load.dependencies.add_tags(self.tags(names, of_key=load.request.key))
 
     def prefix(self) -> str:
@@ -125,7 +125,7 @@ class Engine:
 
     def stats(self) -> Stats:
         by_name: dict[str, list[Policy]] = {}
-        for policy in self._living_policies():
+        for policy in self.living_policies():
             by_name.setdefault(policy.name, []).append(policy)
         health = self.tiers.store.health()
         return Stats(
@@ -145,7 +145,7 @@ class Engine:
     def reset_policies(self) -> None:
         self._invalidations.clear()
         self._changed_tables.clear()
-        for policy in self._living_policies():
+        for policy in self.living_policies():
             policy.reset()
 
     async def open(self) -> None:
@@ -172,7 +172,7 @@ class Engine:
         self.jobs.forget_tasks()
         self.reset_policies()
         self._limit = Limit()
-        for policy in self._living_policies():
+        for policy in self.living_policies():
             policy.limit.forget_loads()
         return inherited
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from asyncguard._tokens import TOKEN_LENGTH
 
@@ -26,7 +26,7 @@ class Entry(msgspec.Struct, array_like=True, tag=1, frozen=True, omit_defaults=T
     tags: tuple[str, ...]
     tokens: bytes  # what each of `tags` held before the load
     payload: bytes | None  # None is an absent row. A large one from the store is a memoryview
-    # Items from here on are left out where they can be, and release 0.1 ignores them.
+    # Items from here on are left out where they can be.
     ends_at: float = 0  # if not 0, neither it nor anything built on it is served later, as after `settle`
     variant: str | None = None  # see variants.py
     # There is no room for another: an array of 16 has a longer header, which would move the id.
@@ -51,9 +51,9 @@ class Entry(msgspec.Struct, array_like=True, tag=1, frozen=True, omit_defaults=T
         )
 
 
-def id_naming(shard: int | None, token: str) -> str:
+def id_naming(shard: int, token: str) -> str:
     """An entry's id, made of a new token."""
-    return token if shard is None else _SHARD_MARKS[shard] + token[1:]
+    return _SHARD_MARKS[shard] + token[1:]
 
 
 ID_BYTES = slice(3, 3 + TOKEN_LENGTH)
@@ -62,7 +62,7 @@ pack_entry = msgspec.msgpack.Encoder().encode
 unpack_entry = msgspec.msgpack.Decoder(Entry).decode
 NOT_AN_ENTRY = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-LARGE = 1 << 16
+_LARGE = 1 << 16
 
 
 def _field_of_twin(field: msgspec.structs.FieldInfo) -> tuple[str, Any] | tuple[str, Any, Any]:
@@ -74,6 +74,9 @@ _TWIN = msgspec.defstruct("Twin", map(_field_of_twin, msgspec.structs.fields(Ent
 _unpack_twin = msgspec.msgpack.Decoder(_TWIN).decode
 
 
-def unpack_large_entry(stored: bytes) -> Entry:
-    """Its payload is a view of `stored`: copying it would take as long as decoding it."""
-    return Entry(*msgspec.structs.astuple(_unpack_twin(stored)))
+def unpacked(stored: bytes) -> Entry | None:
+    """None for junk. A large one's payload is a view of `stored`: copying would take as long as decoding."""
+    try:
+        return unpack_entry(stored) if len(stored) < _LARGE else Entry(*astuple(_unpack_twin(stored)))
+    except NOT_AN_ENTRY:
+        return None

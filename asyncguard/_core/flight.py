@@ -1,15 +1,13 @@
 """Single-flight: the callers in this process that want one key, and the one who leads them.
 
-A flight has one lock and at most one `Leader`. The others wait for an `Outcome`. A leader's turn ends
-in one of three ways:
+A flight has at most one leader, whose `Load` it is. The others wait for an `Outcome`:
 
-    finish       it has a value or an error: every waiter gets that, and the lock is released
-    resign       it was cancelled: the newest waiter leads under the same lock, and the rest wait on.
-                 With no waiter, the lock is released
-    step_aside   its load has passed `takeover`: the newest waiter leads under a new lock
+    the leader has a value or an error   every waiter gets that
+    the leader is cancelled              the newest waiter leads, under the same lock, and the rest wait on.
+                                         With no waiter, the lock is released
+    its load passes `takeover`           the same, but the new leader competes for a new lock
 
 Only the present leader can end the flight or release its lock, so one that was replaced does no harm.
-`give_way` ends no turn: it frees the lock, and closes the flight to new callers.
 """
 
 import asyncio
@@ -21,17 +19,15 @@ from time import monotonic
 from types import TracebackType
 from typing import NamedTuple, Protocol, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from asyncguard._core.lifetimes import REST
-from asyncguard._core.null_store import NullLock
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
+from asyncguard._core.scheduling import Waiter
 from asyncguard._core.slots import Slot
-from asyncguard._core.store import Lock, Store
-from asyncguard._core.throttle import WASTED, Ending
+from asyncguard._core.store import Lock
 from asyncguard._core.variants import Terms
-from asyncguard._core.waiter import Waiter
 
 
 class Shared(Struct, frozen=True):
@@ -52,36 +48,33 @@ class Next(enum.Enum):
     LOAD_ALONE = enum.auto()
 
 
+LEAD, LOOK_AGAIN, LOAD_ALONE = Next
 Outcome: TypeAlias = Shared | Failed | Next
 
 
-_NO_LOCK_YET = NullLock()
-
-
-class Head(Protocol):
-    """What a flight's waiters know of its leader: a `Leader`, or the bundle that leads many flights."""
+class Leader(Protocol):
+    """What a flight's waiters know of it: a `Load`, or the bundle that leads many flights."""
 
     slot: Slot
     loop: asyncio.AbstractEventLoop
 
-    def is_hopeless(self, key: str) -> bool: ...
+    @property
+    def is_committing(self) -> bool: ...
+
+    def is_hopeless(self, key: str) -> bool:
+        """Whether a new caller would wait in vain. From any thread."""
 
 
 class Flight(Struct, eq=False):
     key: str
     terms: Terms
-    lock: Lock
+    began_at: float
     is_renewal: bool = False  # there may be a value to serve meanwhile
     is_refresh: bool = False
-    began_at: float = field(default_factory=lambda: monotonic())  # which a test may replace
-    leader: Head | None = None  # None between two leaders
-    waiters: dict[Waiter[Outcome], None] = field(default_factory=dict)
-    # The slots of the loads inside which its waiters wait.
-    waiting_loads: dict[Slot, None] = field(default_factory=dict)
-
-    def use_lock(self, lock: Lock) -> None:
-        """For one that a bundle has begun, and that now goes on alone."""
-        self.lock = lock
+    leader: Leader | None = None  # None between two leaders
+    lock: Lock | None = None  # what the last leader has left to the next
+    waiters: dict[Waiter[Outcome], None] | None = None
+    waiting_loads: dict[Slot, None] | None = None  # the slots of the loads inside which its waiters wait
 
     def needs(self, loop: asyncio.AbstractEventLoop) -> bool:
         """Whether it may be unable to go on while that loop is blocked."""
@@ -92,77 +85,58 @@ class Flight(Struct, eq=False):
 class Flights(dict[str, Flight]):
     """The flights that a new caller may join. Shared by all threads."""
 
-    __slots__ = ("_mutex", "_store")
+    __slots__ = ("_mutex",)
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self._mutex = threading.RLock()
 
     def is_first_load(self, key: str) -> bool:
-        """Whether a flight is loading a key that had no value. One that is hopeless is retired first."""
+        """Whether there is no more to find than a flight's value. One that is hopeless is retired first."""
         if (flight := self.get(key)) is None:
             return False
-        # A loads v1; B writes v2 and invalidates; C begins. C could not take v1, so it does not wait for it.
-        if (leader := flight.leader) is not None and leader.is_hopeless(key):
-            self.retire(flight)
-            return False
+        if (leader := flight.leader) is not None:
+            # A loads v1; B writes v2 and invalidates; C begins. C could not take v1, so it does not wait.
+            if leader.is_hopeless(key):
+                self.retire(flight)
+                return False
+            # The store has the value by now, and the loop that would hear so may be blocked by its caller.
+            if leader.is_committing and leader.loop is not asyncio._get_running_loop():
+                return False
         return not flight.is_renewal
 
-    def is_rival(self, request: Request) -> bool:
-        """Whether a flight is loading another variant of the key."""
+    def has_other_variant(self, request: Request) -> bool:
         flight = self.get(request.key)
         return flight is not None and not flight.terms.is_like(request.terms)
 
     def join(
-        self, request: Request, *, is_renewal: bool, wait: bool
+        self, request: Request, is_renewal: bool, waits: bool
     ) -> tuple[Flight, Waiter[Outcome] | None] | None:
         """Give a new flight to lead, or the flight and a waiter; None if the caller will not wait for it."""
-        key = request.key
-        with self._mutex:
-            if (flight := self.get(key)) is None:
-                flight = self[key] = Flight(key, request.terms, self._store.lock(key), is_renewal)
-                return flight, None
-            if not wait:
+        new = Flight(request.key, request.terms, monotonic(), is_renewal)
+        while (flight := self.setdefault(request.key, new)) is not new:
+            if not waits:
                 return None
             if not flight.terms.is_like(request.terms):  # Aside, there is nowhere else to go.
-                return (self.alone(request), None) if request.is_aside else None
-            waiter: Waiter[Outcome] = Waiter()
-            flight.waiters[waiter] = None
-            return flight, waiter
+                return (new, None) if request.is_aside else None
+            with self._mutex:
+                if self.get(request.key) is flight:  # or else it has ended in another thread
+                    waiter: Waiter[Outcome] = Waiter()
+                    flight.waiters = flight.waiters or {}
+                    flight.waiters[waiter] = None
+                    return flight, waiter
+        return new, None
 
-    def lead_free(self, requests: list[Request], head: Head) -> dict[str, Flight]:
-        """Start a flight for each key that has none. `head` gives one its lock before it passes it on."""
-        with self._mutex:
-            new = {
-                each.key: Flight(each.key, each.terms, _NO_LOCK_YET)
-                for each in requests
-                if each.key not in self
-            }
-            for flight in new.values():
-                flight.leader = head
-            self.update(new)
-        return new
-
-    def end_all(self, flights: Iterable[Flight], outcome_of: Callable[[str], Outcome]) -> None:
-        """For flights whose locks are released already."""
-        with self._mutex:
-            for flight in flights:
-                flight.leader = None
-                if flight.waiters:
-                    self._end(flight, outcome_of(flight.key))
-                elif self.get(flight.key) is flight:
-                    del self[flight.key]
-
-    def alone(self, request: Request) -> Flight:
-        """A flight that nobody else can join."""
-        return Flight(request.key, request.terms, self._store.lock(request.key))
+    def lead_free(self, requests: list[Request], leader: Leader) -> dict[str, Flight]:
+        """Start a flight for each key that has none."""
+        now = monotonic()
+        new = [Flight(each.key, each.terms, now, False, False, leader) for each in requests]
+        return {flight.key: flight for flight in new if self.setdefault(flight.key, flight) is flight}
 
     def supersede(self, request: Request) -> Flight:
-        """A flight that new callers join in place of the present one."""
-        key = request.key
+        """A refresh's flight, which new callers join in place of the present one."""
         with self._mutex:
-            flight = self[key] = Flight(
-                key, request.terms, self._store.lock(key), is_renewal=True, is_refresh=True
+            flight = self[request.key] = Flight(
+                request.key, request.terms, monotonic(), True, is_refresh=True
             )
             return flight
 
@@ -180,119 +154,69 @@ class Flights(dict[str, Flight]):
         `inside` is the slot of the load inside which the caller waits.
         """
         # A's load holds the last slot and joins B's flight, while B queues for a slot: both would wait
-        # for ever. So B is told, and may borrow A's.
-        with self._mutex:
-            if inside is not None:
+        # for ever. So B is told, and may borrow A's. We write and then read, as does a new leader.
+        if inside is not None:
+            with self._mutex:
+                flight.waiting_loads = flight.waiting_loads or {}
                 flight.waiting_loads[inside] = None
-            leader = flight.leader
-        if leader is not None:
+        if (leader := flight.leader) is not None:
             leader.slot.on_joined(() if inside is None else (inside,))
         # A leader in another thread blocks its loop, so its own timer for `takeover` never fires.
         is_elsewhere = leader is not None and leader.loop is not waiter.future.get_loop()
-        left, watch = until - monotonic(), takeover + REST if is_elsewhere else math.inf
+        left, watch = until - monotonic(), math.inf
+        if is_elsewhere and leader is not None:
+            watch = REST if leader.is_committing else takeover + REST
         try:
             await waiter.wait(None if left == watch == math.inf else min(left, watch))
         except BaseException:
             # A is cancelled and makes B the leader; B is cancelled before it wakes; C must not wait on.
-            if self._leave(flight, waiter) is Next.LEAD:
-                self.pass_on(flight, waiter.future.get_loop())
+            if self._leave(flight, waiter) is LEAD:
+                self.pass_on(flight, flight.lock)
             raise
         outcome = waiter.outcome or self._leave(flight, waiter)
         if outcome is None and watch < left:
             self.retire(flight)
-            return Next.LOOK_AGAIN
+            return LOOK_AGAIN
         return outcome
 
-    def _leave(self, flight: Flight, waiter: Waiter[Outcome]) -> Outcome | None:
+    def end(self, flights: Iterable[Flight], outcome_of: Callable[[str], Outcome]) -> None:
+        """`outcome_of` is asked only about the keys that somebody waits for."""
         with self._mutex:
-            flight.waiters.pop(waiter, None)
-            return waiter.outcome
+            for flight in flights:
+                flight.leader = None
+                if self.get(flight.key) is flight:
+                    del self[flight.key]
+                if flight.waiters:
+                    _wake_all(flight, outcome_of(flight.key))
 
-    def _end(self, flight: Flight, outcome: Outcome) -> None:
-        self.retire(flight)
-        if flight.waiters:  # to which nobody can add any more
-            with self._mutex:
-                for waiter in flight.waiters:
-                    waiter.wake(outcome)
-                flight.waiters.clear()
-
-    def pass_on(self, flight: Flight, loop: asyncio.AbstractEventLoop) -> None:
-        """Make the newest waiter lead, as the oldest is about to time out too."""
+    def turn_into_renewal(self, flight: Flight) -> None:
+        """Its leader has found a value after all, which those who wait may be able to serve."""
         with self._mutex:
-            flight.leader = None
+            if not flight.is_renewal:
+                flight.is_renewal = True
+                _wake_all(flight, LOOK_AGAIN)
+
+    def pass_on(self, flight: Flight, lock: Lock | None) -> None:
+        """Make the newest waiter lead, as the oldest is about to time out too. It gets the lock."""
+        with self._mutex:
+            flight.leader, flight.lock = None, lock
             while flight.waiters:
                 waiter, _ = flight.waiters.popitem()
                 if waiter.is_waiting:
-                    waiter.wake(Next.LEAD)
+                    waiter.wake(LEAD)
                     return
             self.retire(flight)
-        flight.lock.release(loop)
+        if lock is not None:
+            lock.release()
+
+    def _leave(self, flight: Flight, waiter: Waiter[Outcome]) -> Outcome | None:
+        with self._mutex:
+            if flight.waiters:
+                flight.waiters.pop(waiter, None)
+            return waiter.outcome
 
 
-class Leader:
-    """One caller's turn at the head of a flight."""
-
-    __slots__ = ("_flight", "_flights", "_is_outdated", "lock", "loop", "slot")
-
-    def __init__(self, flights: Flights, flight: Flight, slot: Slot) -> None:
-        self._flights = flights
-        self._flight = flight
-        self._is_outdated: Callable[[], bool] | None = None
-        self.lock = flight.lock
-        self.slot = slot
-        self.loop = asyncio.get_running_loop()
-        with flights._mutex:
-            flight.leader = self
-            waiting_loads = [*flight.waiting_loads] if flight.waiting_loads else None
-        if waiting_loads:
-            slot.on_joined(waiting_loads)
-
-    @property
-    def is_leading(self) -> bool:
-        return self._flight.leader is self
-
-    def on_loading(self, is_outdated: Callable[[], bool]) -> None:
-        """Its loader begins. From any thread, `is_outdated` tells if that load has been invalidated."""
-        self._is_outdated = is_outdated
-
-    def on_loaded(self, ending: Ending, started: float) -> None:
-        self._is_outdated = None
-        self.slot.give_back(ending, started)
-
-    def adopt(self, slot: Slot) -> None:
-        """Hold the slot of a whole batch."""
-        self.slot = slot
-        if self._flight.waiting_loads:
-            slot.on_joined([*self._flight.waiting_loads])
-
-    def is_hopeless(self, key: str) -> bool:
-        """Whether a new caller would wait in vain. From any thread."""
-        is_outdated = self._is_outdated
-        return (is_outdated is not None and is_outdated()) or not self.loop.is_running()
-
-    def finish(self, outcome: Outcome, *, rest: bool = False, even_if_replaced: bool = False) -> None:
-        self.slot.give_back()
-        if self._flight.leader is self:
-            self.lock.release(self.loop, rest=rest)
-            self._flight.leader = None
-        elif not even_if_replaced:
-            return
-        self._flights._end(self._flight, outcome)
-
-    def resign(self) -> None:
-        """Does nothing once its turn has ended."""
-        self.slot.give_back()
-        if self._flight.leader is self:
-            self._flights.pass_on(self._flight, self.loop)
-
-    def step_aside(self, started: float) -> None:
-        """Its lock expires about now, and its successor competes for a new one like any other process."""
-        self.slot.give_back(WASTED, started)
-        self._flight.lock = self._flights._store.lock(self._flight.key)
-        self.resign()
-
-    def give_way(self) -> None:
-        """Its value will not be stored, so no new caller and no other process should wait for it."""
-        self._flights.retire(self._flight)
-        if self.is_leading:
-            self.lock.release(self.loop)
+def _wake_all(flight: Flight, outcome: Outcome) -> None:
+    waiters, flight.waiters = flight.waiters, None
+    for waiter in waiters or ():
+        waiter.wake(outcome)

@@ -76,12 +76,6 @@ class FunctionLimit(Limit, Generic[T]):
         self._turns = 0
         self._logged_at = -math.inf
 
-    def count_start(self) -> None:
-        self.starts += 1
-
-    def count_lock_wait(self, change: int) -> None:
-        self.waiting_for_locks += change
-
     def on_load_ended(self, ending: Ending, started: float, now: float) -> None:
         self.throttle.on_load_ended(ending, started, now, self.running)
         former, self.size = self.size, self.throttle.size

@@ -1,156 +1,185 @@
-"""One run of a loader, from the moment that it may begin until its waiters have their outcome.
+"""A load: one caller's turn at the head of a flight, from asking for the lock until its value is stored.
 
-    RUNNING ---commit, fail---> CONCLUDING ---> ENDED
-       '-------abandon, release_waiters-----------^
+    COMPETING --begin--> RUNNING --commit, fail--> CONCLUDING --> COMMITTING --the store's verdict--> ENDED
 
 The core calls no loader. A feature does, usually in its caller's own task or thread. If that caller is
-cancelled, it abandons the load, and a waiter starts another (see flight.py).
-
-The value inherits from every cached call that its loader makes (see dependencies.py), and commit.py
-stores it.
+cancelled before the commit is sent, it abandons the load, and a waiter starts another (see flight.py).
 
 Two things can befall a running load, and neither stops its loader:
 
-- It passes `takeover`. Its leader steps aside, and a waiter starts a second load beside it.
-- Its key or a tag is invalidated. Then its value is not stored. It goes to its own caller, and to the
-  waiters whose calls began before the load did. The other waiters look again and start another load,
-  even those who joined before the invalidation.
+- It passes `takeover`. It leads no more, and a waiter starts a second load beside it.
+- Its key or a tag is invalidated. We read v1; B writes v2 and invalidates; we must not store v1. The lock's
+  fence sees to that (see store.py), or this process's history where there is no fence.
+
+    Verdict          Kept in memory      Given to its caller, and to the waiters that began before
+    CURRENT, LOCAL   yes                 the commit was sent
+    AWAY             unless a refresh    the commit was sent; with no memory tier, the load began
+    OUTDATED         no                  the load began
+
+The other waiters look again, and start another load.
 """
 
+import asyncio
 import enum
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
+from contextvars import Token
+from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from asyncguard._codec import Unencodable
-from asyncguard._core.alarms import TIMER_SLACK
-from asyncguard._core.commit import Commit
 from asyncguard._core.dependencies import Dependencies
-from asyncguard._core.flight import Failed, Leader, Next, Shared
+from asyncguard._core.entry import Entry
+from asyncguard._core.flight import LOAD_ALONE, Failed, Flight, Flights, Outcome, Shared
 from asyncguard._core.lifetimes import REST, Lifetime, is_client_error, is_timeout
 from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
 from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, Found, Request
+from asyncguard._core.request import NOTHING, READ, Found, Request
+from asyncguard._core.scheduling import TIMER_SLACK, Alarm
 from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER, Cause, Unstored
-from asyncguard._core.store import Fence, Verdict
+from asyncguard._core.stats import FILTER, FLIGHT, Cause, Unstored
+from asyncguard._core.store import AWAY, CURRENT, OUTDATED, Denial, Lock, Mode, Verdict
+from asyncguard._core.storing import (
+    drop_former,
+    guard_late_tags,
+    keep_copy,
+    new_entry,
+    obstacle_to,
+    settles_at,
+)
 from asyncguard._core.tags import Tags
 from asyncguard._core.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.tracing import Outcome, Span, Subject
+from asyncguard._core.tracing import Result, Span, Subject
 from asyncguard._secrets import masked
 from asyncguard._threads import call_soon
-from asyncguard._tokens import tick
+from asyncguard._tokens import new_token, tick
 
 logger = logging.getLogger("asyncguard")
 
-_LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
 _LOG_EVERY = 1000
 
 
 class State(enum.Enum):
-    RUNNING = enum.auto()  # the loader runs; a timer keeps its lock and fence alive
-    CONCLUDING = enum.auto()  # the loader is done, and the store is being asked
+    COMPETING = enum.auto()  # for a slot and the lock
+    RUNNING = enum.auto()  # the loader runs, and a timer keeps the lock and its fence alive
+    CONCLUDING = enum.auto()  # the loader is done
+    COMMITTING = enum.auto()  # the store's reply will end it, whatever becomes of its caller
     ENDED = enum.auto()
 
 
-RUNNING, CONCLUDING, ENDED = State
-CURRENT, AWAY = Verdict.CURRENT, Verdict.AWAY
+COMPETING, RUNNING, CONCLUDING, COMMITTING, ENDED = State
 
 
-class Begun(NamedTuple):
-    """When a load began that was until now part of a bundle (see bundle.py)."""
-
-    tick: int
-    started: float  # monotonic, like the next
-    renew_at: float
-    cause: Cause  # of the bundle's first key
-
-
-class Load:
+class Load(Struct, eq=False):
     """Run the loader inside `with load:`. Then end it, in the event loop that gave it."""
 
-    __slots__ = (
-        "_alarm",
-        "_batch_keys",
-        "_began",
-        "_cause",
-        "_dependencies",
-        "_duration",
-        "_entered",
-        "_fence",
-        "_frame",
-        "_is_detached",
-        "_leader",
-        "_outer",
-        "_span",
-        "_started",
-        "former",
-        "is_answered",
-        "loop",
-        "request",
-        "state",
-        "tiers",
-    )
+    tiers: Tiers
+    flights: Flights
+    flight: Flight
+    request: Request
+    former: Found  # what it replaces, expired or about to be
+    slot: Slot
+    lock: Lock
+    loop: asyncio.AbstractEventLoop
+    outer: Dependencies | None  # those of the load around its caller
+    state: State = COMPETING
+    began: int = 0  # a tick
+    started: float = 0  # the same moment, monotonic
+    duration: float = 0
+    cause: Cause = "cold"
+    dependencies: Dependencies | None = None  # its own, once the loader runs
+    batch_keys: Collection[str] = ()
+    is_answered: bool = False  # its caller has what it gets, and no longer waits
+    is_detached: bool = False  # its loader runs in a task that may outlive its caller
+    unstored: Unstored | None = None
+    _alarm: Alarm | None = None
+    _frame: Frame | None = None
+    _entered: Token[Frame | None] | None = None
+    _span: Span | None = None
 
-    def __init__(
-        self,
-        tiers: Tiers,
-        request: Request,
-        former: Found,
-        leader: Leader,
-        fence: Fence,
-        begun: Begun | None = None,
-    ) -> None:
-        tiers.odd_names.note((request.home, *request.tags[len(request.policy.tags) :]))
-        self.tiers = tiers
-        self.request = request
-        self.former = former  # what this load replaces, expired or about to be
-        self.is_answered = False  # its caller has what it gets, and no longer waits
-        self.state = RUNNING
-        self._is_detached = False
-        self.loop = leader.loop
-        self._leader = leader
-        self._fence = fence
-        self._outer = enclosing_dependencies()  # those of the load around its caller
-        self._dependencies: Dependencies | None = None  # its own, once the loader runs
-        self._frame: Frame | None = None
-        self._batch_keys: Collection[str] = ()
-        self._span: Span | None = None
-        if begun is None:
-            self._began, self._started, self._duration = tick(), monotonic(), 0.0
-            self._keep_alive_within(request.policy.options.takeover)
-            self._cause = tiers.cause_of_load(request, former, is_away=fence.verdict is AWAY)
-            request.policy.counters.count_load(self._cause)
-        else:
-            self._began, self._started, self._duration = begun.tick, begun.started, 0.0
-            self._cause = begun.cause
-            self._keep_alive_within(max(0, begun.renew_at - monotonic()))
-        leader.on_loading(self.check_history)
+    __repr__ = object.__repr__  # error trackers must not see a value
+
+    @classmethod
+    def leading(
+        cls, tiers: Tiers, flights: Flights, flight: Flight, request: Request, former: Found, slot: Slot
+    ) -> "Load":
+        lock, flight.lock = flight.lock or tiers.store.lock(request.key), None
+        outer = None if FRAME.get() is None else enclosing_dependencies()
+        load = flight.leader = cls(
+            tiers, flights, flight, request, former, slot, lock, asyncio.get_running_loop(), outer
+        )
+        if flight.waiting_loads:
+            slot.on_joined([*flight.waiting_loads])
+        return load
+
+    # While it is COMPETING.
+
+    def ask_for_lock(self, mode: Mode) -> Awaitable[Denial | None]:
+        request, options = self.request, self.request.policy.options
+        ttl = options.lock_ttl if options.lock_ttl < options.takeover else options.takeover
+        asking = self.lock.acquire(
+            mode, self.former.entry_id, ttl, request.tags, request.policy.expects_late_tags
+        )
+        return self.tiers.delays.timed(asking) if self.tiers.delays.are_timed else asking
+
+    def begin_unless_loaded(self) -> "Found | Load":
+        """We miss; A's load ends, and so does its flight; we lead a new one. The store's lock would have told
+        us that the entry has changed. Without one, look once more.
+        """
+        if (newer := self.tiers.recall(self.request)) is not None:
+            if self.request.purpose is READ and newer.is_young(self.tiers.clock.now()):
+                return self.serve(newer)
+            self.former = newer
+        return self.begin()
+
+    def begin(self) -> "Load":
+        tiers, request, policy = self.tiers, self.request, self.request.policy
+        tiers.odd_names.note_load(request.key, request.tags[len(policy.tags) :])
+        self.cause = tiers.cause_of_load(request, self.former, self.lock.verdict is AWAY)
+        policy.counters.load_causes[self.cause] += 1
+        policy.misses.note_miss()
+        self.run_from(tick(), monotonic(), renewal_pause(policy, policy.options.takeover))
+        return self
+
+    def run_from(self, began: int, started: float, until_renewal: float) -> None:
+        self.state, self.began, self.started = RUNNING, began, started
+        self._alarm = self.tiers.alarms.set(self.loop, until_renewal, self, self._keep_alive)
+
+    def serve(self, found: Found, rest: float = 0, *, has_failed: bool = False) -> Found:
+        """End the flight with an entry that is there already. For `rest` seconds nobody here reloads it."""
+        now = self.tiers.clock.now()
+        if rest and (entry := found.entry) is not None:
+            limit = entry.error_until if has_failed else entry.stale_until
+            self.tiers.memory.rest(self.request.key, entry, min(now + rest, limit))
+        found = found.as_answer(now)
+        self.end(Shared(found, self.request.policy), rest=has_failed)
+        return found
+
+    # While it is RUNNING.
 
     def __enter__(self) -> None:
-        if self._dependencies is None:
-            self._dependencies = Dependencies(self.tiers, self.loop, self._fence.verdict is CURRENT)
+        if self.dependencies is None:
+            self.dependencies = Dependencies(self.tiers, self.loop, self.lock.verdict is CURRENT)
+        tiers, request = self.tiers, self.request
         self._frame = Frame(
             Running(
-                self.tiers,
-                self.request,
-                self._batch_keys,
-                self._leader.slot,
-                self._dependencies,
-                self._began,
-                self._is_detached,
+                tiers, request, self.batch_keys, self.slot, self.dependencies, self.began, self.is_detached
             )
         )
-        if self._is_detached and self.is_answered:
+        if self.is_detached and self.is_answered:
             self._frame.forget_outer_loads()
-        if (start_span := self.tiers.tracing.start) is not None:
-            self._span = start_span(self._subject())
+        if (start_span := tiers.tracing.start) is not None:
+            size = len(self.batch_keys) or None
+            self._span = start_span(Subject(tiers.options.namespace, request.policy.name, self.cause, size))
         self._entered = FRAME.set(self._frame)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        assert self._entered is not None
         try:
             leave(self._entered)
         except ValueError:
@@ -158,220 +187,309 @@ class Load:
         if self._span is not None:
             self._span.leave(error)
 
-    def detach(self) -> None:
-        """Its loader will run in a task that may outlive its caller."""
-        self._is_detached = True
-
     def join_batch(self, batch_keys: Collection[str], slot: Slot, first: "Load") -> None:
         """One call of the loader is loading all these keys, in this one slot."""
-        self._leader.adopt(slot)
-        self._batch_keys = batch_keys
-        self._dependencies = first._dependencies or Dependencies(
-            self.tiers, self.loop, self._fence.verdict is CURRENT, len(batch_keys) > 1
+        self.slot, self.batch_keys = slot, batch_keys
+        if self.flight.waiting_loads:
+            slot.on_joined([*self.flight.waiting_loads])
+        self.dependencies = first.dependencies or Dependencies(
+            self.tiers, self.loop, self.lock.verdict is CURRENT, len(batch_keys) > 1
         )
 
     @property
-    def inherits_nothing(self) -> bool:
-        """Once it is sealed: its loader has made no cached call, and added no tag."""
-        return self._dependencies is None or self._dependencies.is_empty
+    def is_committing(self) -> bool:
+        return self.state is COMMITTING
 
-    def keep_former_dependencies(self) -> None:
-        """The value is the former one, confirmed by a loader that has not read all that it is made of."""
-        if self._dependencies is not None:
-            self._dependencies.keep(self.request.key, self.former)
+    def is_hopeless(self, key: str) -> bool:
+        if self.state is RUNNING and self.tiers.memory.history.changed(key, self.request.tags, self.began):
+            call_soon(self.loop, self._renew)  # which asks the fence, and so frees the lock
+            return True
+        return not self.loop.is_running()
+
+    def _keep_alive(self) -> None:
+        if self.flight.leader is self and self._until_takeover() < TIMER_SLACK:
+            # Its lock expires about now, and its successor competes for a new one like any other process.
+            self.slot.give_back(WASTED, self.started)
+            self.flights.pass_on(self.flight, None)
+        self._renew()
+        longest = self._until_takeover() if self.flight.leader is self else math.inf
+        self._alarm = self.tiers.alarms.set(
+            self.loop, renewal_pause(self.request.policy, longest), self, self._keep_alive
+        )
+
+    def _until_takeover(self) -> float:
+        return self.started + self.request.policy.options.takeover - monotonic()
+
+    def _renew(self) -> None:
+        if self.state is RUNNING:
+            lock_ttl = max(0, min(self.request.policy.options.lock_ttl, self._until_takeover()))
+            self.lock.renew(lock_ttl, self._on_outdated)
+
+    def _on_outdated(self) -> None:
+        """Its value will not be stored, so no new caller and no other process should wait for it."""
+        if self.state is RUNNING:
+            self.flights.retire(self.flight)
+            if self.flight.leader is self:
+                self.lock.release()
 
     def answer_caller(self, found: Found | None) -> None:
         """Note what its caller gets, None being an error. Only the first counts: a caller may leave early."""
         if not self.is_answered:
             self.is_answered = True
-            if self._outer is not None:
-                self._outer.add(self.tiers, self.request.key, found or NOTHING)
+            if self.outer is not None:
+                self.outer.add(self.tiers, self.request.key, found or NOTHING)
 
-    async def seal(self) -> None:
-        """Settle what the loader has read. A batch calls it first, as its commits share the result."""
-        self._move_to(CONCLUDING, USED, "loaded")
-        if self._dependencies is not None and self._dependencies.needs_sealing:
-            await self._dependencies.seal()
-
-    async def commit(
-        self, value: Any, lifetime: Lifetime, late_tags: Tags = (), *, is_absent: bool = False
-    ) -> bool:
-        """Store the value unless it was invalidated meanwhile, and give it to the waiters. True if stored.
-
-        `is_absent` says that a value other than None stands for a missing row.
-        """
-        request, policy = self.request, self.request.policy
-        is_absent = is_absent or value is None
-        is_a_note = self._dependencies is None  # in place of the value: see `skip_dependencies`
-        self._move_to(CONCLUDING, USED, "absent" if is_absent else "unshared" if is_a_note else "loaded")
-        try:
-            if self._is_private:
-                await self._refuse_as_private()
-                return False
-            if is_absent:
-                policy.counters.count_absent()
-            elif self.former.source is FILTER and policy.audit and request.member:
-                await policy.audit.on_false_rejection(request.key, request.tags, request.member)
-            try:
-                payload = None if value is None else policy.codec.encode(value, request.key)
-            except Unencodable as error:
-                await self.refuse(Unstored.UNENCODABLE, error)
-                return False
-            commit, tags, dependencies = self._commit(), request.tags, self._dependencies
-            if late_tags or tags is not policy.tags or not (dependencies is None or dependencies.is_empty):
-                tags = await commit.guard_late_tags(late_tags)
-            found = await commit.store(value, commit.entry(payload, lifetime, tags), lifetime)
-            self.answer_caller(found)
-            # A load that was taken over, and still ends first, serves its successor's waiters.
-            self._leader.finish(Shared(found, policy), even_if_replaced=found.is_stored)
-            self.state = ENDED
-            return found.is_stored
-        finally:
-            self.abandon()
-
-    async def refuse(self, reason: Unstored, error: Exception | None) -> None:
-        """The value is good for its own caller alone: it can be neither stored nor shared."""
-        policy = self.request.policy
-        self._move_to(CONCLUDING, USED, "loaded")
-        try:
-            key, times = self.request.home, policy.counters.times_unstored(reason)
-            if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
-                logger.error("%s is not cached: %s (key %r)", policy.name, error, masked(key))
-            await self._commit().note_unstored(reason)
-            self.release_waiters()
-        finally:
-            self.abandon()
+    def keep_former_dependencies(self) -> None:
+        """The value is the former one, confirmed by a loader that has not read all that it is made of."""
+        if self.dependencies is not None:
+            self.dependencies.keep(self.request.key, self.former)
 
     def skip_dependencies(self) -> None:
         """What it will commit is not made of what the loader has read. Its caller's value is."""
-        if self._outer is not None and self._dependencies is not None:
-            self._outer.absorb(self._dependencies)
-        self._dependencies, self.is_answered = None, True
+        if self.outer is not None and self.dependencies is not None:
+            self.outer.absorb(self.dependencies)
+        self.dependencies, self.is_answered = None, True
+
+    # The ways to end it.
+
+    async def commit(
+        self,
+        value: Any,
+        lifetime: Lifetime,
+        late_tags: Tags = (),
+        *,
+        is_absent: bool = False,
+        waits: bool = True,
+    ) -> bool:
+        """Store the value unless it was invalidated meanwhile, and give it to the waiters. True if stored.
+
+        `is_absent` says that a value other than None stands for a missing row. Without `waits`, it may
+        return once the commit is on its way, and so before that is known.
+        """
+        request, is_absent = self.request, is_absent or value is None
+        built_on = self._on_loaded(is_absent)
+        try:
+            if built_on is not None and built_on.is_private:
+                return await self._refuse_private(built_on.why_private)
+            if self.former.source is FILTER and not is_absent:
+                await self._report_false_rejection()
+            payload, tags = request.policy.encode(value, request.key), request.tags
+            if built_on is not None or late_tags or tags is not request.policy.tags:
+                tags = await guard_late_tags(self.tiers, request, self.lock, built_on, late_tags)
+            if sent := self._send(
+                value, self._entry(payload, lifetime, tags, built_on), lifetime, built_on, waits
+            ):
+                await sent
+        except Unencodable as error:
+            return await self.refuse(Unstored.UNENCODABLE, error)
+        finally:
+            if self.state is not COMMITTING or self.outer is not None:
+                self.abandon()
+        return self.unstored is None or await self._after_storing_nothing(self.unstored)
+
+    async def refuse(self, reason: Unstored, error: Exception | None) -> bool:
+        """The value is good for its own caller alone: it can be neither stored nor shared."""
+        policy, key = self.request.policy, self.request.home
+        self.stop(USED, "loaded")
+        try:
+            times = policy.counters.times_unstored(reason)
+            if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
+                logger.error("%s is not cached: %s (key %r)", policy.name, error, masked(key))
+            policy.counters.count_unstored(reason.value)
+            await self._after_storing_nothing(reason)
+            self.end(LOAD_ALONE)
+        finally:
+            self.abandon()
+        return False
 
     async def fail(self, error: Exception, *, log: bool = True) -> Found | None:
         """Give the waiters the error or, under `stale_if_error`, the former value. Returns the latter."""
         tiers, request = self.tiers, self.request
-        self._move_to(CONCLUDING, WASTED if is_timeout(error) else OTHER, "error", error)
+        self.stop(WASTED if is_timeout(error) else OTHER, "error", error)
         request.policy.counters.count_error()
         try:
-            if self._is_private:  # and so may its error be
-                self._leader.finish(Next.LOAD_ALONE)
+            if self.dependencies is not None and self.dependencies.is_private:  # and so may its error be
+                self.end(LOAD_ALONE)
                 return None
             may_hide = self.former.hides_errors(tiers.clock.now()) and not is_client_error(error)
-            if not may_hide or (found := await tiers.stand_in(request)) is None:
-                self._leader.finish(Failed(error, error.__traceback__))
+            if not may_hide or (found := await tiers.stale_value(request)) is None:
+                self.end(Failed(error, error.__traceback__))
                 return None
             request.policy.counters.count_hidden_error()
             if log:
                 logger.error("%s failed, so an older value is served", request.policy.name, exc_info=error)
             self.answer_caller(found)
-            return serve_former(tiers, request, self._leader, found, REST, has_failed=True)
+            return self.serve(found, REST, has_failed=True)
         finally:
             self.abandon()
 
     def release_waiters(self) -> None:
         """The result cannot be shared: every waiter loads for itself, at once."""
-        self._move_to(ENDED, OTHER, "unshared")
-        self._leader.finish(Next.LOAD_ALONE)
+        self.stop(OTHER, "unshared")
+        self.end(LOAD_ALONE)
 
     def abandon(self) -> None:
-        """Leave the load to a waiter. Does nothing once it has ended, so it belongs in a `finally`."""
+        """Leave the flight to a waiter. It does nothing once the load has ended, as in a `finally`."""
         if self.state is not ENDED:
-            self._move_to(ENDED, WASTED, "cancelled")
-            self._leader.resign()
+            self.stop(WASTED, "cancelled")
+            self._on_caller_done()
+        if self.state is not ENDED and self.state is not COMMITTING:
+            self.state = ENDED
+            self.slot.give_back()
+            if self.flight.leader is self:
+                self.flights.pass_on(self.flight, self.lock.passed_on())
 
-    @property
-    def _is_private(self) -> bool:
-        return self._dependencies is not None and self._dependencies.is_private
+    def end(self, outcome: Outcome, *, rest: bool = False) -> None:
+        """Release the lock, and tell the waiters."""
+        self.state = ENDED
+        self._on_caller_done()
+        self.slot.give_back()
+        if self.flight.leader is self:
+            self.lock.release(rest=rest)
+            self.flights.end((self.flight,), lambda _: outcome)
 
-    async def _refuse_as_private(self) -> None:
-        assert self._dependencies is not None
-        if (reason := self._dependencies.why_private) is Unstored.TRANSACTION:
+    def stop(self, ending: Ending, result: Result, error: Exception | None = None) -> None:
+        """The loader runs no more."""
+        if self.state is not RUNNING:
+            return
+        self.state, policy, now = CONCLUDING, self.request.policy, monotonic()
+        assert self._alarm is not None
+        self._alarm.cancel(self)
+        self.slot.give_back(ending, self.started)
+        duration = self.duration = now - self.started
+        policy.counters.time_load(duration)
+        if result == "cancelled" and duration >= SHORTEST_WASTE:
+            policy.slow_keys.note(self.request.key, duration)
+        elif policy.slow_keys and ending is USED:
+            policy.slow_keys.on_loaded(self.request.key, duration)
+        if self._frame is not None:
+            self._frame.close()
+        if self._span is not None:
+            self._span.end(result, error)
+
+    def _on_caller_done(self) -> None:
+        if self.dependencies is not None:
+            self.answer_caller(None)
+
+    async def _refuse_private(self, reason: Unstored) -> bool:
+        if reason is Unstored.TRANSACTION:
             self.request.policy.voids.on_private(self.request.policy.name)
-        await self.refuse(reason, None)
+        return await self.refuse(reason, None)
 
-    def _commit(self) -> Commit:
-        return Commit(
-            self.tiers,
+    # The commit.
+
+    def _on_loaded(self, is_absent: bool) -> Dependencies | None:
+        """Gives what the value is built on, if anything."""
+        dependencies = self.dependencies
+        self.stop(USED, "absent" if is_absent else "unshared" if dependencies is None else "loaded")
+        self.request.policy.counters.absent += is_absent
+        return None if dependencies is None or dependencies.is_empty else dependencies
+
+    async def _report_false_rejection(self) -> None:
+        if (audit := (request := self.request).policy.audit) is not None and request.member is not None:
+            await audit.on_false_rejection(request.key, request.tags, request.member)
+
+    async def _after_storing_nothing(self, reason: Unstored) -> bool:
+        """Says whether this process has kept the value all the same."""
+        if self.request.purpose is not READ:
+            await drop_former(self.tiers, self.request, self.lock, self.former, self.began, reason)
+        return reason is Unstored.AWAY
+
+    def _entry(
+        self, payload: bytes | None, lifetime: Lifetime, tags: Tags, built_on: Dependencies | None
+    ) -> Entry:
+        tiers, lock, now = self.tiers, self.lock, self.tiers.clock.now()
+        ends_at = settles_at(tiers, self.request.key, tags, lock, self.started, now)
+        if built_on is not None:
+            ends_at = min(ends_at, built_on.ends_at)
+            if built_on.inherited is not None:
+                lock.inherit(*built_on.inherited)
+                tags = tuple(dict.fromkeys((*tags, *built_on.inherited.tokens)))
+        return new_entry(
+            tiers,
             self.request,
-            self.former,
-            self._leader,
-            self._fence,
-            self._dependencies,
-            self._began,
-            self._started,
-            self._duration,
+            new_token(),
+            lock.shard,
+            payload,
+            lifetime,
+            tags,
+            lock.tokens,
+            now,
+            self.duration,
+            ends_at,
         )
 
-    def _subject(self) -> Subject:
-        batch_size = len(self._batch_keys) or None
-        return Subject(self.tiers.options.namespace, self.request.policy.name, self._cause, batch_size)
+    def _send(
+        self, value: Any, entry: Entry, lifetime: Lifetime, built_on: Dependencies | None, waits: bool
+    ) -> Awaitable[object] | None:
+        tiers, is_read, since = self.tiers, self.request.purpose is READ, tick()
+        self.unstored = obstacle_to(entry, lifetime, tiers.options.max_size)
+        if built_on is not None and not built_on.is_storable:
+            self.unstored, since = self.unstored or Unstored.INNER, self.began
+        # Only a plain load's caller goes on without the verdict. A load around it must know what it has got.
+        is_plain = is_read and built_on is None and self.outer is None and self.unstored is None
+        waits = (
+            waits or not is_plain or tiers.memory.history.changed(self.request.key, entry.tags, self.began)
+        )
+        self.state = COMMITTING
+        if tiers.delays.are_timed:
+            tiers.delays.begin(self)
+        # Even with nothing to store, the verdict tells whether later callers may have the value.
+        on_verdict = partial(self._on_verdict, value, entry, since)
+        return self.lock.commit(
+            None if self.unstored else entry, on_verdict, announce=not is_read, waits=waits
+        )
 
-    def _move_to(
-        self, state: State, ending: Ending, outcome: Outcome, error: Exception | None = None
-    ) -> None:
-        if self.state is RUNNING:
-            policy = self.request.policy
-            self._alarm.cancel(self)
-            self._leader.on_loaded(ending, self._started)
-            self._duration = monotonic() - self._started
-            policy.counters.time_load(self._duration)
-            if state is ENDED and ending is WASTED and self._duration >= SHORTEST_WASTE:
-                policy.slow_keys.note(self.request.key, self._duration)
-            elif policy.slow_keys and ending is USED:
-                policy.slow_keys.on_loaded(self.request.key, self._duration)
-            if self._frame is not None:
-                self._frame.close()
-            if self._span is not None:
-                self._span.end(outcome, error)
-        if state is ENDED and self._dependencies is not None:
-            self.answer_caller(None)
-        self.state = state
+    def _on_verdict(self, value: Any, entry: Entry, since: int, verdict: Verdict) -> None:
+        tiers, request, policy = self.tiers, self.request, self.request.policy
+        if self.state is ENDED:
+            return
+        self.state = ENDED
+        if tiers.delays.are_timed:
+            tiers.delays.end(self)
+        if verdict is not CURRENT:
+            since = self._on_doubtful_verdict(verdict, entry, since)
+        is_stored = self.unstored is None or self.unstored is Unstored.AWAY
+        try:
+            if self.unstored is not None:
+                self._note_unstored(self.unstored)
+            if is_stored:
+                keep_copy(tiers, request, entry, value, verdict, self.began, self.dependencies)
+        finally:
+            found = Found(FLIGHT, entry, value, since, b"", 0, False, is_stored)
+            if self.outer is not None:
+                self.answer_caller(found)
+            if is_leading := self.flight.leader is self:
+                self.lock.release()
+            # A load that was taken over, and still ends first, serves its successor's waiters.
+            if is_leading or is_stored:
+                self.flights.end((self.flight,), lambda _: Shared(found, policy))
 
-    # While it is RUNNING.
+    def _on_doubtful_verdict(self, verdict: Verdict, entry: Entry, since: int) -> int:
+        """Gives the tick at which the value was last known to be current."""
+        tiers, key = self.tiers, self.request.key
+        # We pass `takeover`; our successor reads a newer row and stores it; then our loader returns.
+        newer = None if self.flight.leader is self else tiers.memory.get(key)
+        if (
+            verdict is OUTDATED
+            or (newer is not None and newer.entry.stored_at > self.started + tiers.clock.offset)
+            or tiers.memory.history.changed(key, entry.tags, self.began)
+        ):
+            self.unstored = self.unstored or Unstored.INVALIDATED
+            return self.began
+        if verdict is AWAY:
+            self.unstored = self.unstored or Unstored.AWAY
+            if not tiers.memory.is_on:  # It is only as good as a memory copy, and the user wants none.
+                return self.began
+        return since
 
-    def check_history(self) -> bool:
-        """Whether this process knows it to be invalidated. If so the fence is asked, which frees the lock."""
-        request = self.request
-        if is_outdated := self.tiers.memory.history.changed(request.key, request.tags, self._began):
-            call_soon(self.loop, self._renew)
-        return is_outdated
-
-    def _until_takeover(self) -> float:
-        return self._started + self.request.policy.options.takeover - monotonic()
-
-    def _keep_alive_within(self, longest: float) -> None:
-        pause = renewal_pause(self.request.policy, longest)
-        self._alarm = self.tiers.alarms.set(self.loop, pause, self, self._keep_alive)
-
-    def _keep_alive(self) -> None:
-        if self._leader.is_leading and self._until_takeover() < TIMER_SLACK:
-            self._leader.step_aside(self._started)
-        self._renew()
-        self._keep_alive_within(self._until_takeover() if self._leader.is_leading else math.inf)
-
-    def _renew(self) -> None:
-        if self.state is RUNNING:
-            lock_ttl = max(0, min(self.request.policy.options.lock_ttl, self._until_takeover()))
-            self._fence.renew(lock_ttl, self._on_outdated)
-
-    def _on_outdated(self) -> None:
-        if self.state is RUNNING:
-            self._leader.give_way()
+    def _note_unstored(self, reason: Unstored) -> None:
+        policy = self.request.policy
+        policy.counters.count_unstored(reason.value)
+        if reason is Unstored.INVALIDATED and self.dependencies is not None:
+            policy.voids.on_voided(policy.name, partial(self.dependencies.changed_tables, self.began))
+            self.dependencies.drop_copies()
 
 
 def renewal_pause(policy: Policy, longest: float) -> float:
-    return min(policy.options.lock_ttl / 3, _LONGEST_BETWEEN_RENEWALS, longest)
-
-
-def serve_former(
-    tiers: Tiers, request: Request, leader: Leader, found: Found, rest: float = 0, *, has_failed: bool = False
-) -> Found:
-    """End a flight with an entry that is there already. For `rest` seconds nobody here reloads it."""
-    now = tiers.clock.now()
-    if rest and (entry := found.entry) is not None:
-        limit = entry.error_until if has_failed else entry.stale_until
-        tiers.memory.rest(request.key, entry, min(now + rest, limit))
-    found = found.as_answer(now)
-    leader.finish(Shared(found, request.policy), rest=has_failed)
-    return found
+    return policy.renew_every if policy.renew_every < longest else longest

@@ -59,7 +59,7 @@ class Memory:
         self._whole_budget = budget
         self._trust = trust
         self._held = Copies(budget)
-        self._copies: Mapping[str, Copy] = self._held.by_key
+        self.copies: Mapping[str, Copy] = self._held.by_key
         self._outdated: OrderedDict[int, None] = OrderedDict()  # by hash: keys that were invalidated lately
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
@@ -72,18 +72,18 @@ class Memory:
         return self._held.weight
 
     def __len__(self) -> int:
-        return len(self._copies)
+        return len(self.copies)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._copies
+        return key in self.copies
 
     def has_any(self, keys: list[str]) -> bool:
-        return bool(self._copies) and not self._copies.keys().isdisjoint(keys)
+        return bool(self.copies) and not self.copies.keys().isdisjoint(keys)
 
     def hit(self, key: str, owner: Owner) -> Callable[[], Any] | None:
         """Give a function that returns the value, if a fresh one needs no further thought."""
-        copy = self._copies.get(key)
-        if copy is None or copy.owner is not owner.rivalry:
+        copy = self.copies.get(key)
+        if copy is None or copy.owner is not owner.variants:
             return None
         if not copy.hit_until > monotonic() >= copy.confirmed_at and not self._renew(key, copy):
             return None
@@ -93,11 +93,11 @@ class Memory:
 
     def hit_variant(self, key: str, owner: Owner, terms: Terms) -> Callable[[], Any] | None:
         """As `hit`, whose lines it repeats for speed, for a call that has a variant."""
-        copy = self._copies.get(key)
+        copy = self.copies.get(key)
         if (
             copy is None
             or copy.entry.variant != terms.variant
-            or copy.owner is not owner.rivalry
+            or copy.owner is not owner.variants
             or (not copy.hit_until > monotonic() >= copy.confirmed_at and not self._renew(key, copy))
         ):
             return self.hit_aside(key, owner, terms)
@@ -106,18 +106,18 @@ class Memory:
         return (copy.hits and copy.make) or self._prepare(key, copy, owner)
 
     def hit_aside(self, key: str, owner: Owner, terms: Terms) -> Callable[[], Any] | None:
-        return self.hit(terms.aside(key), owner) if owner.rivalry.is_known else None
+        return self.hit(terms.aside(key), owner) if owner.variants.are_many else None
 
     def hit_entry(self, key: str, owner: Owner, terms: Terms) -> tuple[Callable[[], Any], Entry] | None:
         """As `hit`, for any variant, and with the entry that the value comes from."""
-        copy = self._copies.get(key)
+        copy = self.copies.get(key)
         if copy is None or not terms.suits(copy.entry):
-            copy = self._copies.get(key := terms.aside(key)) if owner.rivalry.is_known else None
+            copy = self.copies.get(key := terms.aside(key)) if owner.variants.are_many else None
         if copy is None:
             return None
         make = self.hit(key, owner)
         # Another thread may have replaced the copy in between.
-        return (make, copy.entry) if make and self._copies.get(key) is copy else None
+        return (make, copy.entry) if make and self.copies.get(key) is copy else None
 
     def peek(self, key: str, owner: Owner, terms: Terms) -> Entry | None:
         """The entry that a hit would come from, valid or not. It counts no hit."""
@@ -131,19 +131,19 @@ class Memory:
         key, copy = self._locate(key, owner, terms)
         if copy is None or copy.make is not make or copy.shortcut is not None:
             return
-        if copy.owner is not owner.rivalry or not terms.suits(copy.entry):
+        if copy.owner is not owner.variants or not terms.suits(copy.entry):
             return
         # To keep a long text would evict all the rest.
         if (size := _size(shortcut)) > self._held.budget // 8:
             return
         with self._lock:
             # Since the hit, another thread may have dropped the copy, and nothing would drop its shortcut.
-            if self._copies.get(key) is copy and copy.shortcut is None:
+            if self.copies.get(key) is copy and copy.shortcut is None:
                 self._held.add_shortcut(copy, owner.shortcuts, shortcut, size)
 
     def get(self, key: str, even_unconfirmed: bool = False) -> Copy | None:
         """Give the copy, fresh or not, unless it was invalidated or the store has to confirm it."""
-        copy = self._copies.get(key)
+        copy = self.copies.get(key)
         if copy is None or copy.confirmed_at > monotonic():
             return None
         if copy.trusted_until <= monotonic() and not even_unconfirmed:
@@ -160,20 +160,7 @@ class Memory:
 
     def confirmed_until(self, key: str) -> float:
         """The monotonic time at which the store must confirm the key's copy, if there is one."""
-        return math.inf if (copy := self._copies.get(key)) is None else copy.confirmed_until
-
-    def admit(
-        self,
-        key: str,
-        entry: Entry,
-        owner: Owner,
-        value: Any,
-        since: int,
-        now: float,
-        confirmed_until: float = math.inf,
-    ) -> None:
-        """Keep an entry whose read or load began at tick `since`, unless it was invalidated meanwhile."""
-        self.admit_many(((key, entry, value),), owner, since, now, confirmed_until)
+        return math.inf if (copy := self.copies.get(key)) is None else copy.confirmed_until
 
     def admit_many(
         self,
@@ -183,14 +170,14 @@ class Memory:
         now: float,
         confirmed_until: float = math.inf,
     ) -> None:
-        """As `admit`, for each key with its entry and value."""
+        """Keep each entry, whose read or load began at tick `since`, unless it was invalidated meanwhile."""
         if not self.is_on:
             return
         if not owner.copy:  # before the lock is taken, as weighing a value may run its code
             rows = _weighed(rows)
         if self._siblings is not None:
             confirmed_until = min(confirmed_until, self.ask_siblings())
-        history, start, rivalry, tags = self.history, monotonic(), owner.rivalry, owner.tags
+        history, start, variants, tags = self.history, monotonic(), owner.variants, owner.tags
         offset, until, new = start - now, start + self._trust, []
         if confirmed_until < until:
             until = confirmed_until
@@ -202,7 +189,7 @@ class Memory:
                 renews, payload = entry.renew_at + offset, entry.payload
                 hit_until = renews if renews < until else until
                 weight = _OVERHEAD + len(key) + len(payload or b"")
-                copy = Copy(entry, rivalry, offset, start, hit_until, until, since, self._epoch, weight)
+                copy = Copy(entry, variants, offset, start, hit_until, until, since, self._epoch, weight)
                 if entry.tags == tags:
                     force_setattr(entry, "tags", tags)  # an equal tuple, which many copies share
                 else:
@@ -217,15 +204,15 @@ class Memory:
 
     def copy_of(self, key: str, entry: Entry, owner: Owner) -> Copy | None:
         """The copy that was made of this very entry, however long ago."""
-        copy = self._copies.get(key)
-        if copy is None or copy.owner is not owner.rivalry or entry.warm:
+        copy = self.copies.get(key)
+        if copy is None or copy.owner is not owner.variants or entry.warm:
             return None
         return copy if copy.entry.id == entry.id and copy.entry.variant == entry.variant else None
 
     def confirm(self, key: str, copy: Copy, entry: Entry, since: int, now: float) -> None:
         """The store still had its entry at tick `since`. It keeps what makes a hot value cheap to copy."""
         with self._lock:
-            if self._copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
+            if self.copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
                 copy.checked, copy.epoch = since, copy.epoch and self._epoch
                 self._held.count_hit(copy)
                 start = monotonic()
@@ -233,11 +220,11 @@ class Memory:
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
 
     def rest(self, key: str, entry: Entry, until: float) -> None:
-        if (copy := self._copies.get(key)) is not None and copy.entry.id == entry.id:
+        if (copy := self.copies.get(key)) is not None and copy.entry.id == entry.id:
             copy.rest_until = until
 
     def prolong(self, key: str, entry: Entry, duration: float) -> None:
-        if (copy := self._copies.get(key)) is not None and copy.entry.id == entry.id:
+        if (copy := self.copies.get(key)) is not None and copy.entry.id == entry.id:
             copy.entry, copy.hit_until = entry, min(copy.trusted_until, monotonic() + duration)
 
     def lend(self, weight: int) -> None:
@@ -292,7 +279,7 @@ class Memory:
             self._record(key_tag(key), voids_before=voids_before)
             self._held.remove(key)
             if not changed:
-                self.admit(key, entry, owner, value, self.history.latest, now)
+                self.admit_many(((key, entry, value),), owner, self.history.latest, now)
 
     def void_loads(self, key: str, before: int | None = None) -> None:
         """Keep the copy, but admit nothing that began before now, or `before` that tick."""
@@ -316,7 +303,7 @@ class Memory:
         if self._siblings is None or copy.confirmed_until > monotonic():
             return False
         until = self.ask_siblings()
-        if self._copies.get(key) is not copy:
+        if self.copies.get(key) is not copy:
             return False
         copy.confirmed_until, copy.hit_until = until, min(copy.entry.renew_at + copy.offset, until)
         return copy.hit_until > monotonic()
@@ -325,7 +312,7 @@ class Memory:
         if copy.epoch is None and copy.checked >= self.history.latest:
             return True
         with self._lock:
-            if self._copies.get(key) is not copy:
+            if self.copies.get(key) is not copy:
                 return False
             if self.history.changed(None, copy.entry.tags, copy.checked):
                 self._remove_outdated(key)
@@ -351,16 +338,16 @@ class Memory:
             copy.make = partial(owner.decode, copy.entry, key)
             return repeat(value).__next__
         with self._lock:
-            if self._copies.get(key) is copy and copy.make is None:
+            if self.copies.get(key) is copy and copy.make is None:
                 copy.make = make
                 self._held.add_weight(copy, extra)
         return make
 
     def _locate(self, key: str, owner: Owner, terms: Terms) -> tuple[str, Copy | None]:
         """The key or the place aside of it, whichever a call on these terms reads, and what is there."""
-        copy = self._copies.get(key)
-        if owner.rivalry.is_known and (copy is None or not terms.suits(copy.entry)):
-            copy = self._copies.get(key := terms.aside(key))
+        copy = self.copies.get(key)
+        if owner.variants.are_many and (copy is None or not terms.suits(copy.entry)):
+            copy = self.copies.get(key := terms.aside(key))
         return key, copy
 
     def _remove_outdated(self, key: str) -> None:

@@ -1,26 +1,23 @@
 """The store of `Cache()`. It holds no entry and grants every lock, so memory is the only tier."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import math
+from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import cached_property
 from typing import Protocol
 
 from asyncguard._core.entry import Entry
 from asyncguard._core.store import (
+    LOCAL,
     REJECTED,
     Change,
     Contents,
-    Denied,
-    Fence,
     Health,
-    Held,
     Lock,
-    Lookups,
     Member,
     Mode,
     Piece,
     Reply,
-    UnsharedFence,
     Verdict,
 )
 from asyncguard._core.tags import Tags
@@ -38,23 +35,44 @@ class Members(Protocol):
 
 
 class NullLock:
-    _FENCE = UnsharedFence(Verdict.LOCAL)
+    """It has no fence, so the load asks its own process's history."""
+
+    verdict = LOCAL
+    tokens = b""
+    shard: int | None = None
+    settles_at = tags_settle_at = math.inf
+    has_committed = False
 
     async def acquire(
         self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
-    ) -> Fence | Held | Denied:
-        return self._FENCE
+    ) -> None:
+        pass
 
     async def wait(self, seconds: float) -> None:
         pass
 
-    def release(self, loop: asyncio.AbstractEventLoop, *, rest: bool = False) -> None:
+    def renew(self, lock_ttl: float, if_outdated: Callable[[], None]) -> None:
         pass
+
+    async def add_tags(self, tags: Tags) -> None:
+        pass
+
+    def inherit(self, tokens: dict[str, bytes], verdict: Verdict) -> None:
+        pass
+
+    def commit(
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+    ) -> None:
+        on_verdict(LOCAL)
+
+    def release(self, *, rest: bool = False) -> None:
+        pass
+
+    def passed_on(self) -> Lock:
+        return self
 
 
 class NullStore:
-    since = 0
-
     def __init__(self) -> None:
         self._filters: dict[str, Members] = {}
         self._lock = NullLock()
@@ -62,13 +80,7 @@ class NullStore:
     def add_filter(self, name: str, members: Members) -> None:
         self._filters[name] = members
 
-    def lookups(self) -> Lookups:
-        return self
-
-    def is_away_for(self, key: str) -> bool:
-        return False
-
-    async def one(self, key: str, tags: Tags, member: Member | None) -> Reply:
+    async def look(self, key: str, tags: Tags, member: Member | None) -> Reply:
         return None if member is None or self._filters[member[0]].may_contain(member[1]) else REJECTED
 
     async def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:

@@ -25,6 +25,10 @@ class OddNames:
         if ("*" in text or "<" in text or "%" in text) and len(self._names) < _MOST_NAMES:
             self._names.update(filter(_may_be_pattern, names))
 
+    def note_load(self, key: str, own_tags: tuple[str, ...]) -> None:
+        if own_tags or "*" in key or "<" in key or "%" in key:
+            self.note((key.partition(" ")[0], *own_tags))
+
     def __contains__(self, name: str) -> bool:
         """An application that has too many to remember evidently means them."""
         return name in self._names or len(self._names) >= _MOST_NAMES

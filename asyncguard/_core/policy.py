@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from asyncguard._codec import BUILT_IN, Codec, decode_all
+from asyncguard._codec import BUILT_IN, Codec
 from asyncguard._core.copies import Shortcuts
 from asyncguard._core.counters import Counters
 from asyncguard._core.entry import Entry
@@ -13,11 +13,12 @@ from asyncguard._core.refusals import Refusals
 from asyncguard._core.slots import Slot
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, scope_tag
-from asyncguard._core.variants import Rivalry, Terms, Trim, home_of
+from asyncguard._core.variants import Terms, Trim, Variants, home_of
 from asyncguard._core.voids import Voids
 from asyncguard._options import LoadOptions
 
 _MOST_SLOW_KEYS = 1000
+_LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
 
 
 class SlowKeys(OrderedDict[str, float]):
@@ -33,16 +34,6 @@ class SlowKeys(OrderedDict[str, float]):
             self.pop(key, None)
 
 
-class LateTags:
-    """Whether a commit may bring tags that were unknown before the load. Guarding those costs a command."""
-
-    def __init__(self, are_expected: bool) -> None:
-        self.are_expected = are_expected
-
-    def expect(self) -> None:
-        self.are_expected = True
-
-
 class Borrowing:
     """Whether its loader has been seen to use a session that it did not open."""
 
@@ -53,15 +44,19 @@ class Borrowing:
 
 
 class Misses:
-    """How many reads in a row have found nothing at all in the store."""
+    """Whether more than one in nine of the recent reads from the store has ended in a load."""
 
-    __slots__ = ("in_a_row",)
+    __slots__ = ("_credit", "are_likely")
 
     def __init__(self) -> None:
-        self.in_a_row = 0
+        self._credit, self.are_likely = 0, False
 
-    def note(self, is_miss: bool) -> None:
-        self.in_a_row = self.in_a_row + 1 if is_miss else 0
+    def note_miss(self) -> None:
+        self._credit, self.are_likely = self._credit + 8 * (self._credit < 24), True
+
+    def note_hit(self) -> None:
+        self._credit -= 1
+        self.are_likely = self._credit > 0
 
 
 class Audit(Protocol):
@@ -74,19 +69,20 @@ class Audit(Protocol):
     async def on_false_rejection(self, key: str, tags: Tags, member: Member) -> None: ...
 
 
-@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Policy:
     name: str  # labels its statistics
     options: LoadOptions
     tags: Tags  # that all its entries carry; the last is the one that `clear` invalidates
-    late_tags: LateTags
+    expects_late_tags: bool  # that are unknown before the load. Guarding those costs a command
     audit: Audit | None
     terms: Terms  # of a call that has no variant
-    rivalry: Rivalry
+    variants: Variants
     shortcuts: Shortcuts
     misses: Misses
     borrowing: Borrowing
     voids: Voids
+    renew_every: float  # the lock of a running load
     codec: Codec
     copy: bool
     limit: FunctionLimit[Slot]
@@ -113,14 +109,15 @@ class Policy:
             name,
             options,
             tags=(EVERYTHING, *[scope_tag(scope) for scope in scopes if scope]),
-            late_tags=LateTags(has_late_tags),
+            expects_late_tags=has_late_tags,
             audit=audit,
             terms=Terms(version, None, trim),
-            rivalry=Rivalry(),
+            variants=Variants(),
             shortcuts={},
             misses=Misses(),
             borrowing=Borrowing(),
             voids=Voids(),
+            renew_every=min(options.lock_ttl / 3, _LONGEST_BETWEEN_RENEWALS),
             codec=options.codec or BUILT_IN,
             copy=options.copy,
             limit=limit or FunctionLimit(name, options.max_loads),
@@ -133,11 +130,8 @@ class Policy:
         payload = entry.payload
         return None if payload is None else self.codec.decode(payload, key)
 
-    def decode_many(self, entries: list[Entry], keys: list[str]) -> list[Any]:
-        payloads: list[Any] = [entry.payload for entry in entries]
-        if self.codec is BUILT_IN and all(payloads):
-            return decode_all(payloads)
-        return list(map(self.decode, entries, keys))
+    def encode(self, value: Any, key: str) -> bytes | None:
+        return None if value is None else self.codec.encode(value, key)
 
     def invalidation(self, key: str) -> Change:
         return Change("key", home_of(key), self.tags[-1])

@@ -4,233 +4,172 @@
       |
       |--- a caller here leads a flight for the key --> follow --> its value or error; or lead; or look again
       |
-      '--- lead (see lead.py): take a slot, ask for the lock
-             |--- another process holds it --> wait, look again --> Found, or ask again
-             '--- it is ours --> Load
+      '--- lead: take a slot, and ask for the lock
+             |--- it is ours --> Load
+             |--- there is an entry after all --> Found, or ask again
+             '--- another process holds it --> wait, look again --> Found, or ask again
+
+Asking for the lock also tells what the store holds. So while a function often misses, its calls skip the
+look in the store, and a miss waits for one trip.
 
 A caller that has a value to serve, however stale, never waits for another's load. It serves that value,
-or it gets the `Load`, which its feature may run in the background. Any other wait lasts as long as the
-caller's `Patience`; under `stale_if_error`, only until the load seems to hang.
+or it gets the `Load`, which its feature may run in the background. Any other wait lasts until the
+caller's `Deadlines`; under `stale_if_error`, only until the load seems to hang.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
+from typing import cast
+
+from msgspec.structs import replace
 
 from asyncguard._codec import Undecodable
-from asyncguard._core.contest import FORCE, LOCK, UNLOCKED, Contest
-from asyncguard._core.dependencies import Dependencies
-from asyncguard._core.entry import Entry
-from asyncguard._core.flight import Failed, Flight, Flights, Leader, Next, Outcome
+from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
 from asyncguard._core.holder import innermost_slot
 from asyncguard._core.jobs import Jobs
-from asyncguard._core.lead import acquire, ignore, lead
+from asyncguard._core.lifetimes import REST
 from asyncguard._core.limits import Limit
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME, refuse_recursion
-from asyncguard._core.patience import ENDLESS, Patience
-from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
-from asyncguard._core.stats import FILTER, FLIGHT, RIVAL
-from asyncguard._core.store import REJECTED, Denied, Held, Lookups, Member, Reply
-from asyncguard._core.tags import Tags
+from asyncguard._core.nesting import FRAME, enclosing_dependencies, refuse_recursion
+from asyncguard._core.request import NOTHING, READ, Found, Request
+from asyncguard._core.scheduling import Waiter
+from asyncguard._core.stats import FILTER, FLEET, FLIGHT, OTHER_VARIANT
+from asyncguard._core.store import (
+    CURRENT,
+    FORCE,
+    LOCK,
+    UNLESS_RESTING,
+    UNLOCKED,
+    Changed,
+    Denial,
+    Held,
+    Mode,
+    Resting,
+)
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.transactions import TRANSACTIONS, unless_starving
-from asyncguard._core.variants import Terms
-from asyncguard._core.waiter import Waiter
-from asyncguard._core.waiting import Waiting
-from asyncguard._tokens import tick
+from asyncguard._core.waiting import NEVER, Deadlines, Waiting
 
-_LEAD, _LOOK_AGAIN, _LOAD_ALONE = Next
-_COLD = 4  # misses in a row
+# If others' loads store nothing that we can use, as when the database fails, the fleet must not queue
+# behind them. After this many, a leader loads without the lock.
+_MOST_FRUITLESS_LOADS = 2
+_MOST_USELESS_ENTRIES = 3
+_PAST_EXPIRY = 0.002
+
+
+def _ignore() -> None:
+    pass
 
 
 class Reader:
     """Reads keys from one set of tiers, with one flight to a key.
 
-    After `alone_after` seconds of waiting for another's load, a caller gets a load of its own. Without
-    `needs_slot`, the caller sees to `max_loads` itself.
+    Without `needs_slot`, the caller sees to `max_loads` itself. `on_wait` is called before the caller waits
+    for a slot or for another's load, and so never for a hit.
     """
 
     def __init__(self, tiers: Tiers, jobs: Jobs, limit: Limit) -> None:
         self.tiers = tiers
-        self.flights = Flights(tiers.store)
+        self.flights = Flights()
         self.jobs = jobs
         self.waiting = Waiting(tiers, limit)
-        self._limit = limit
 
     async def get(
-        self,
-        policy: Policy,
-        key: str,
-        tags: Tags,
-        member: Member | None,
-        terms: Terms,
-        alone_after: float | None = None,
-        needs_slot: bool = True,
+        self, request: Request, alone_after: float | None = None, needs_slot: bool = True
     ) -> Found | Load:
-        """As `read`, and count the answer. A fresh entry in the store or a rejected id takes a fast path."""
-        tiers, began = self.tiers, tick()
-        policy.counters.reads.add()
-        if key in self.flights or self.jobs.are_waiting or policy.rivalry.is_known or tiers.memory.get(key):
-            request, found = Request(policy, key, tags, member, began, terms), None
-        elif policy.misses.in_a_row >= _COLD and self._may_skip_the_look(policy, key, member):
-            request, found = Request(policy, key, tags, member, began, terms), NOTHING
-        else:
-            lookups = tiers.store.lookups()
-            reply = await lookups.one(key, tags, member)
-            if reply is REJECTED and _is_turned_away(policy, key, tags, member):
-                policy.counters.rejected.add()
-                return TURNED_AWAY
-            found = tiers.decoded(policy, terms, key, reply, lookups.since) if type(reply) is Entry else None
-            if reply is None or policy.misses.in_a_row:
-                policy.misses.note(reply is None)
-            if found is not None and found.is_young(tiers.clock.now()):
-                policy.counters.redis_hits.add()
-                return found
-            request = Request(policy, key, tags, member, began, terms)
-            found = await self._first_look(request, found, reply, lookups)
-        result = await self.read(request, found, self.waiting.patience(policy, alone_after), needs_slot)
-        if type(result) is Found:
-            policy.counters.count_answer(result.source, result.is_stale)
-        return result
+        """Look up, else load. Counts the answer, and the load around the caller depends on it.
 
-    def hit_blocking(
-        self, loop: asyncio.AbstractEventLoop, policy: Policy, key: str, tags: Tags, terms: Terms
-    ) -> Found | None:
-        """The fast path of `get` for a thread whose calls run in `loop`. None if it takes `get`."""
-        tiers, since = self.tiers, tick()
-        if policy.misses.in_a_row or self.jobs.are_waiting or key in self.flights or tiers.memory.get(key):
+        After `alone_after` seconds of waiting for another's load, the caller gets a load of its own.
+        """
+        tiers, policy = self.tiers, request.policy
+        next(policy.counters.reads.counter)
+        outer = None if FRAME.get() is None else enclosing_dependencies()
+        try:
+            if (found := self._look_here(request)) is None and not policy.variants.are_many:
+                reply = await tiers.store.look(request.key, request.tags, request.member)
+                found = tiers.found_in(request, reply, request.began)
+            if (
+                found is None
+                or found is NOTHING
+                or not (found.is_young(tiers.clock.now()) or _is_turned_away(request, found))
+            ):
+                result = await self.read(
+                    request, found, self.waiting.deadlines(policy, alone_after), needs_slot
+                )
+                if type(result) is not Found:
+                    return result
+                found = result
+        except BaseException:
+            if outer is not None:
+                outer.add_failure()
+            raise
+        policy.counters.count_answer(found.source, found.is_stale)
+        if outer is not None:
+            outer.add_answer(tiers, request, found)
+        return found
+
+    def hit_blocking(self, loop: asyncio.AbstractEventLoop, request: Request) -> Found | None:
+        """A hit in the store, read by a thread itself. None if it takes `get`, in the `loop` of its calls."""
+        tiers, policy, key = self.tiers, request.policy, request.key
+        if policy.misses.are_likely or self.jobs.are_waiting or key in self.flights or tiers.memory.get(key):
             return None
-        if (entry := tiers.store.look_blocking(loop, key, tags)) is None:
+        if (entry := tiers.store.look_blocking(loop, key, request.tags)) is None:
             return None
-        found = tiers.decoded(policy, terms, key, entry, since)
-        if found is None or not found.is_young(tiers.clock.now()):
+        if not (found := tiers.found_in(request, entry, request.began)).is_young(tiers.clock.now()):
             return None
         policy.counters.reads.add()
         policy.counters.redis_hits.add()
+        if (outer := enclosing_dependencies()) is not None:
+            outer.add(tiers, key, found)
         return found
 
-    def _may_skip_the_look(self, policy: Policy, key: str, member: Member | None) -> bool:
-        """While a function only misses, ask for the lock at once: if there is an entry, that tells us too.
-
-        Not if the caller would queue for a slot that a hit does not need, or if a filter or a copy may
-        have the answer.
-        """
-        has_room = policy.limit.has_room and self._limit.has_room
-        return has_room and member is None and not self.tiers.memory.get(key, even_unconfirmed=True)
-
-    async def _first_look(
-        self, request: Request, found: Found | None, reply: Reply, lookups: Lookups
-    ) -> Found:
-        if found is None:
-            return self.tiers.found_in(request, reply, lookups)
-        return await self.tiers.prolonged(request.key, found) if found.entry and found.entry.warm else found
-
-    async def get_for(
-        self,
-        dependencies: Dependencies,
-        request: Request,
-        alone_after: float | None = None,
-        needs_slot: bool = True,
-    ) -> Found | Load:
-        """As `get`, inside a load. What the caller loads itself, its own `Load` adds."""
-        try:
-            result = await self.get(
-                request.policy,
-                request.key,
-                request.tags,
-                request.member,
-                request.terms,
-                alone_after,
-                needs_slot,
-            )
-        except BaseException:
-            dependencies.add_failure()
-            raise
-        if type(result) is Found:
-            dependencies.add_answer(self.tiers, request, result)
-        return result
-
-    async def read(
+    def read(
         self,
         request: Request,
         found: Found | None,
-        patience: Patience,
+        deadlines: Deadlines,
         needs_slot: bool,
-        on_wait: Callable[[], None] = ignore,
-        may_starve: bool = True,
-    ) -> Found | Load:
-        """`found` saves the first look. Whoever passes the answer on to a user counts it.
-
-        Calls `on_wait` before it waits for a slot or for another's load, and so never for a hit.
-        """
-        if may_starve and TRANSACTIONS.get():
-            reading = self.read(request, found, patience, needs_slot, on_wait, may_starve=False)
-            if result := await unless_starving(reading):
-                return result
-            found, patience, needs_slot = None, patience._replace(load_alone_at=0), False
-        while (result := await self.attempt(request, found, patience, needs_slot, on_wait)) is None:
-            found = None
-        return result
+        on_wait: Callable[[], None] = _ignore,
+    ) -> Awaitable[Found | Load]:
+        """As `get`, but its caller counts the answer. `found` saves the first look."""
+        reading = cast(
+            "Awaitable[Found | Load]", self.attempt(request, found, deadlines, needs_slot, on_wait)
+        )
+        return self._unless_starving(reading, request, deadlines) if TRANSACTIONS.get() else reading
 
     async def attempt(
         self,
         request: Request,
         found: Found | None,
-        patience: Patience | None,
+        deadlines: Deadlines | None,
         needs_slot: bool,
-        on_wait: Callable[[], None] = ignore,
+        on_wait: Callable[[], None] = _ignore,
     ) -> Found | Load | None:
-        """One round of `read`. None says to look again or, with no `patience`, that it would have waited."""
-        if self.jobs.are_waiting:
-            self.jobs.start()
-        is_loading, is_known = self.flights.is_first_load(request.key), found is not None
-        if found is None and not request.policy.rivalry.is_known:
-            # While the first load of a key runs there is nothing to find, so a crowd sends no reads.
-            found = NOTHING if is_loading else await self.tiers.look(request)
-        if (
-            found is None
-            or found.source is RIVAL
-            or request.policy.rivalry.is_known
-            or self.flights.is_rival(request)
-        ):
-            request, found = await self.place(request, found)
-        if (
-            found.source is FILTER
-            and not is_known
-            and _is_turned_away(request.policy, request.key, request.tags, request.member)
-        ):
-            return found
-        now = self.tiers.clock.now()
-        if (request.purpose is READ and found.is_young(now)) or found.is_resting(now):
-            return found.as_answer(now)
-        return await self._join(request, found, now, patience, needs_slot, on_wait)
+        """As `read`. With no `deadlines`, it gives None where it would have waited for another's load."""
+        at_home = request
+        while True:
+            if found is not NOTHING or request.policy.variants.are_many or request.key in self.flights:
+                request, found, is_answer = await self._look(at_home, found)
+                if is_answer:
+                    return found
+            joined = self._join(request, found, deadlines)
+            if type(joined) is not tuple:
+                result: Found | Load | None = cast("Found | None", joined)
+            elif joined[1] is None:
+                result = await self._lead(request, found, joined[0], LOCK, deadlines, needs_slot, on_wait)
+            else:
+                assert deadlines is not None
+                result = await self._follow(
+                    request, found, joined[0], joined[1], deadlines, needs_slot, on_wait
+                )
+            if result is not None or deadlines is None:
+                return result
+            request, found = at_home, None
 
-    async def locate(self, request: Request) -> tuple[Request, Found]:
-        """What a read would find, and the request for the place where it is or belongs."""
-        found = await self.tiers.look(request)
-        if found.source is RIVAL or request.policy.rivalry.is_known:
-            return await self.place(request, found)
-        return request, found
-
-    async def place(self, request: Request, found: Found | None = None) -> tuple[Request, Found]:
-        """Choose between the key and the place aside of it (see variants.py), and look there."""
-        tiers, aside = self.tiers, request.aside()
-        if (there := tiers.recall(aside)) is not None and there.is_young(tiers.clock.now()):
-            return aside, there
-        if found is None:
-            found, there = await tiers.look_at_both(request, aside)
-        elif found.entry is None and found.source is not FILTER:
-            there = await tiers.look(aside)
-        is_taken = found.source is RIVAL or self.flights.is_rival(request)
-        if is_taken:
-            request.policy.rivalry.note()
-        if found.is_young(tiers.clock.now()) or found.source is FILTER:
-            return request, found
-        if is_taken or (found.entry is None and there is not None and there.entry is not None):
-            return aside, there or NOTHING
-        return request, found
+    async def lead_if_free(self, request: Request, flight: Flight) -> Found | Load | None:
+        """The rest of an `attempt` with no deadlines, for a batch that has the flight of a missing key."""
+        return await self._lead(request, NOTHING, flight, LOCK, None, False, _ignore)
 
     async def refresh(self, request: Request) -> Load:
         """Void the loads under way and load the key, whatever it holds. Readers keep the former value.
@@ -244,93 +183,226 @@ class Reader:
         former = NOTHING if copy is None else Found(entry_id=copy.entry.id)
         if earlier is None or not earlier.is_refresh:
             tiers.memory.void_loads(key)
-        leader = self._leader(request, self.flights.supersede(request), needs_slot=True)
+        slot = self.waiting.slot(request.policy)
+        load = Load.leading(tiers, self.flights, self.flights.supersede(request), request, former, slot)
         try:
-            await self.waiting.queue(request.policy, leader.slot)
-            fence = await acquire(tiers, leader, request, former, FORCE)
+            await self.waiting.queue(request.policy, slot)
+            await load.ask_for_lock(FORCE)
         except BaseException:
-            leader.resign()
+            load.abandon()
             raise
-        assert not isinstance(fence, Held | Denied)
-        return Load(tiers, request, former, leader, fence)
+        return load.begin()
 
-    async def _join(
+    async def locate(self, request: Request, found: Found | None = None) -> tuple[Request, Found]:
+        """What a read finds, and its request: for the key, or the place aside of it (see variants.py)."""
+        tiers, variants = self.tiers, request.policy.variants
+        if found is None and not variants.are_many:
+            found = await tiers.look(request)
+        is_taken = self.flights.has_other_variant(request)
+        if found is not None and not (variants.are_many or is_taken or found.source is OTHER_VARIANT):
+            return request, found
+        return await tiers.look_aside(request, found, is_taken)
+
+    def _look_here(self, request: Request) -> Found | None:
+        """What this process knows of the key. None if the store has to be asked."""
+        if self.jobs.are_waiting:
+            self.jobs.start()
+        key, policy, tiers = request.key, request.policy, self.tiers
+        if policy.variants.are_many:
+            return None
+        if key in self.flights:
+            # While the first load of a key runs there is nothing to find, so a crowd sends no reads.
+            return NOTHING if self.flights.is_first_load(key) else tiers.recall(request)
+        if key in tiers.memory.copies and tiers.may_recall(key):
+            return tiers.recall(request)
+        # The caller must not queue for a slot that a hit does not need, or lock what a filter would reject.
+        if policy.misses.are_likely and request.member is None and request.purpose is READ:
+            return NOTHING if policy.limit.has_room and self.waiting.cache_limit.has_room else None
+        return None
+
+    async def _look(self, request: Request, found: Found | None) -> tuple[Request, Found, bool]:
+        """Also says whether what it has found answers the call."""
+        is_new = found is None
+        if (found := found or self._look_here(request)) is not None and found.entry and found.entry.warm:
+            found = await self.tiers.prolonged(request.key, found)
+        request, found = await self.locate(request, found)
+        now = self.tiers.clock.now()
+        if (request.purpose is READ and found.is_young(now)) or found.is_resting(now):
+            return request, found.as_answer(now), True
+        return request, found, is_new and _is_turned_away(request, found)
+
+    def _join(
+        self, request: Request, found: Found, deadlines: Deadlines | None
+    ) -> tuple[Flight, Waiter[Outcome] | None] | Found | None:
+        """The flight to lead or to follow. A caller that will not follow gets its stale value, if any."""
+        is_servable = is_renewal = False
+        if found.entry is not None:
+            now = self.tiers.clock.now()
+            is_servable, is_renewal = found.is_servable(now), found.hides_errors(now)
+        if not is_servable and FRAME.get() is not None:
+            refuse_recursion(self.tiers, request)
+        joined = self.flights.join(request, is_renewal, deadlines is not None and not is_servable)
+        return joined or (found.as_answer(now) if is_servable else None)
+
+    async def _lead(
         self,
         request: Request,
         found: Found,
-        now: float,
-        patience: Patience | None,
+        flight: Flight,
+        mode: Mode,
+        deadlines: Deadlines | None,
         needs_slot: bool,
         on_wait: Callable[[], None],
     ) -> Found | Load | None:
-        """Lead the key's flight, or follow it."""
-        is_servable, hides_errors = found.is_servable(now), found.hides_errors(now)
-        if not is_servable and FRAME.get() is not None:
-            refuse_recursion(self.tiers, request)
-        joined = self.flights.join(request, is_renewal=hides_errors, wait=bool(patience) and not is_servable)
-        if joined is None:
-            return found.as_answer(now) if is_servable else None
-        flight, waiter = joined
-        if patience is None:
-            return await lead(
-                self.tiers, self._leader(request, flight, needs_slot), request, found, Contest(None, LOCK)
-            )
+        """Win the lock, or find the value that its holder has stored. None says to look again."""
+        tiers, slot = self.tiers, self.waiting.slot(request.policy, needs_slot)
+        denials: list[Denial] = []
+        load = Load.leading(tiers, self.flights, flight, request, found, slot)
+        try:
+            # The slot comes first, or a queue in this process would hold up the whole fleet.
+            while slot.try_take() or await self._queue(load, deadlines, on_wait):
+                may_rest = mode is LOCK and flight.is_renewal and load.former.hides_errors(tiers.clock.now())
+                if (denial := await load.ask_for_lock(UNLESS_RESTING if may_rest else mode)) is None:
+                    return load.begin() if load.lock.verdict is CURRENT else load.begin_unless_loaded()
+                denials.append(denial)
+                result = await self._after_denial(load, denials, deadlines, on_wait)
+                if not isinstance(result, Mode):
+                    break
+                mode = result
+            else:
+                result = None
+                if request.purpose is READ and load.former.is_servable(tiers.clock.now()):
+                    return load.serve(load.former)
+        except BaseException:
+            load.abandon()
+            raise
+        load.abandon()
+        if result is None and deadlines is not None:
+            return await self.waiting.give_up(request, load.former, deadlines)
+        return result
 
-        limit = (
-            patience if patience is ENDLESS else patience._replace(give_up_at=self.waiting.deadline(patience))
+    async def _queue(self, load: Load, deadlines: Deadlines | None, on_wait: Callable[[], None]) -> bool:
+        """For a slot. False if the caller has a stale value to serve instead, or its time is up."""
+        if load.request.purpose is READ and load.former.is_servable(self.tiers.clock.now()):
+            return False
+        on_wait()
+        return await load.slot.take(
+            self._limited(deadlines or NEVER, load.request, load.former, load.flight).give_up_at
         )
-        if hides_errors:
-            # Once the flight seems to hang, all its callers take the stale value, new ones at once.
-            hangs_at = flight.began_at + request.policy.limit.throttle.hang
-            limit = patience._replace(give_up_at=min(patience.give_up_at, hangs_at))
-        step = _LEAD if waiter is None else await self._follow(request, flight, waiter, limit, on_wait)
-        if type(step) is Found:
-            return step
-        if step is _LOOK_AGAIN:
+
+    async def _after_denial(
+        self, load: Load, denials: list[Denial], deadlines: Deadlines | None, on_wait: Callable[[], None]
+    ) -> Found | Mode | None:
+        """The answer, or how to ask for the lock next. None if the caller leaves the flight."""
+        tiers, request, denial, mode = self.tiers, load.request, denials[-1], LOCK
+        if type(denial) is Held:
+            if load.former.is_servable(tiers.clock.now()):
+                return load.serve(load.former, min(REST, denial.seconds_left))
+            on_wait()
+            if deadlines is None or (waited := await self._wait_for_lock(load, denials, deadlines)) is None:
+                return None
+            mode = waited
+        if type(denial) is Changed and denial.since:
+            found = await tiers.prolonged(request.key, tiers.found_in(request, denial.reply, denial.since))
+        else:
+            found = await tiers.look(request, in_memory=False)
+        if found.source is OTHER_VARIANT and not request.is_aside:
+            request.policy.variants.are_many = True
+            load.end(LOOK_AGAIN)  # or the waiters would take turns at finding this out
             return None
-        if step is not None:
-            flight, mode = (flight, LOCK) if step is _LEAD else (self.flights.alone(request), UNLOCKED)
-            leader = self._leader(request, flight, needs_slot)
-            if result := await lead(self.tiers, leader, request, found, Contest(limit, mode), on_wait):
-                return result
-        return await self.waiting.give_up(request, found, patience)
+        return self._after_look(load, found, denials) or mode
 
-    async def lead_if_free(self, request: Request, flight: Flight) -> Found | Load | None:
-        """The rest of an `attempt` with no patience, for a batch that has the flight of a missing key."""
-        leader = self._leader(request, flight, needs_slot=False)
-        return await lead(self.tiers, leader, request, NOTHING, Contest(None, LOCK))
+    def _after_look(self, load: Load, found: Found, denials: list[Denial]) -> Found | Mode | None:
+        now, kinds = self.tiers.clock.now(), [type(denial) for denial in denials]
+        if load.request.purpose is READ and found.is_young(now):
+            # What it finds after a wait is another process's load, not a hit.
+            return load.serve(replace(found, source=FLEET) if Held in kinds else found)
+        if found.hides_errors(now):
+            if kinds[-1] is Resting:
+                return load.serve(found, REST / 4, has_failed=True)
+            self.flights.turn_into_renewal(load.flight)
+        load.former = found
+        # Two releases each store an entry that lacks a tag of the other, and would look again without end.
+        return UNLOCKED if kinds.count(Changed) > _MOST_USELESS_ENTRIES else None
 
-    def _leader(self, request: Request, flight: Flight, needs_slot: bool) -> Leader:
-        return Leader(self.flights, flight, self.waiting.slot(request.policy, needs_slot))
+    async def _wait_for_lock(self, load: Load, denials: list[Denial], deadlines: Deadlines) -> Mode | None:
+        """Gives how to ask next, or None if the caller gives up."""
+        holders = [denial for denial in denials if type(denial) is Held]
+        load.slot.give_back()
+        deadlines = self._limited(deadlines, load.request, load.former, load.flight)
+        left = deadlines.first - monotonic()
+        if left <= 0 and deadlines.gives_up:
+            return None
+        if left <= 0 or len({held.holder for held in holders}) > _MOST_FRUITLESS_LOADS:
+            return UNLOCKED
+        load.slot.function.waiting_for_locks += 1
+        try:
+            await load.lock.wait(min(left, holders[-1].seconds_left) + _PAST_EXPIRY)
+        finally:
+            load.slot.function.waiting_for_locks -= 1
+        return LOCK
 
     async def _follow(
         self,
         request: Request,
+        found: Found,
         flight: Flight,
         waiter: Waiter[Outcome],
-        patience: Patience,
+        deadlines: Deadlines,
+        needs_slot: bool,
         on_wait: Callable[[], None],
-    ) -> Found | Next | None:
-        """None if the caller gives up."""
-        takeover = request.policy.options.takeover
+    ) -> Found | Load | None:
+        """Wait for the leader, or take its place. None says to look again."""
+        policy, limited = request.policy, self._limited(deadlines, request, found, flight)
         # A load that is not going to wait must not lend its place: it would run on beside the borrower.
-        inside = innermost_slot() if patience.ends_at > monotonic() else None
+        inside = innermost_slot() if limited.first > monotonic() else None
         on_wait()
-        request.policy.counters.waits_begun.add()
+        policy.counters.waits_begun.add()
         try:
-            outcome = await self.flights.follow(flight, waiter, patience.ends_at, takeover, inside)
+            outcome = await self.flights.follow(
+                flight, waiter, limited.first, policy.options.takeover, inside
+            )
         finally:
-            request.policy.counters.waits_ended.add()
-        if outcome is None:
-            return None if patience.gives_up else _LOAD_ALONE
-        return _take(request, outcome)
+            policy.counters.waits_ended.add()
+        if outcome is None and limited.gives_up:
+            return await self.waiting.give_up(request, found, deadlines)
+        step = LOAD_ALONE if outcome is None else _take(request, outcome)
+        if not isinstance(step, Next) or step is LOOK_AGAIN:
+            return step if isinstance(step, Found) else None
+        if step is LOAD_ALONE:  # in a flight that nobody else can join
+            flight = Flight(request.key, request.terms, flight.began_at)
+        return await self._lead(
+            request, found, flight, LOCK if step is LEAD else UNLOCKED, deadlines, needs_slot, on_wait
+        )
+
+    def _limited(self, deadlines: Deadlines, request: Request, found: Found, flight: Flight) -> Deadlines:
+        """Those of one wait."""
+        if found.hides_errors(self.tiers.clock.now()):
+            # Once the flight seems to hang, all its callers take the stale value, new ones at once.
+            hangs_at = flight.began_at + request.policy.limit.throttle.hang
+            return deadlines._replace(give_up_at=min(deadlines.give_up_at, hangs_at))
+        return (
+            deadlines
+            if deadlines is NEVER
+            else deadlines._replace(give_up_at=self.waiting.overloaded_at(deadlines))
+        )
+
+    async def _unless_starving(
+        self, reading: Awaitable[Found | Load], request: Request, deadlines: Deadlines
+    ) -> Found | Load:
+        """A caller whose connection the running loads are waiting for loads by itself, with no slot."""
+        result = await unless_starving(reading) or await self.attempt(
+            request, None, deadlines._replace(load_alone_at=0), needs_slot=False
+        )
+        assert result is not None
+        return result
 
 
-def _is_turned_away(policy: Policy, key: str, tags: Tags, member: Member | None) -> bool:
-    """Whether an id that the filter has rejected ends here, or goes on to be audited."""
-    return (
-        policy.audit is not None and member is not None and not policy.audit.lets_through(key, tags, member)
-    )
+def _is_turned_away(request: Request, found: Found) -> bool:
+    """Whether the filter has rejected the id, and the call ends here. Now and then one is audited."""
+    if found.source is not FILTER or (audit := request.policy.audit) is None or request.member is None:
+        return False
+    return not audit.lets_through(request.key, request.tags, request.member)
 
 
 def _take(request: Request, outcome: Outcome) -> Found | Next:
@@ -339,20 +411,16 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
         return outcome
     if isinstance(outcome, Failed):
         raise outcome.error.with_traceback(outcome.traceback)
-    policy, found, owner = request.policy, outcome.found, outcome.owner
-    assert found.entry is not None
+    policy, found, entry = request.policy, outcome.found, outcome.found.entry
+    assert entry is not None
     # A loads v1 and sends its commit; B writes v2 and invalidates; we begin, and join A's flight before
     # the commit's answer arrives. v1 was current for A, but is not for us.
-    if (
-        request.began > found.since
-        or not request.has_tags_of(found.entry)
-        or not request.terms.suits(found.entry)
-    ):
-        return _LOOK_AGAIN
+    if request.began > found.since or not request.has_tags_of(entry) or not request.terms.suits(entry):
+        return LOOK_AGAIN
     try:
         value = (
-            found.value if owner is policy and not policy.copy else policy.decode(found.entry, request.key)
+            found.value if outcome.owner is policy and not policy.copy else policy.decode(entry, request.key)
         )
     except Undecodable:
-        return _LOAD_ALONE
-    return Found(FLIGHT, found.entry, value, is_stale=found.is_stale, is_stored=found.is_stored)
+        return LOAD_ALONE
+    return Found(FLIGHT, entry, value, is_stale=found.is_stale, is_stored=found.is_stored)

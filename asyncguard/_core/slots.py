@@ -15,10 +15,12 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
+from msgspec import Struct
+
 from asyncguard._core.limits import FunctionLimit, Limit
+from asyncguard._core.scheduling import Waiter
 from asyncguard._core.throttle import OTHER, Ending
 from asyncguard._core.transactions import TRANSACTIONS, unless_starving
-from asyncguard._core.waiter import Waiter
 
 _RECHECK = 1.0
 
@@ -53,44 +55,30 @@ def resize(limit: Limit, size: int | None) -> None:
         _QUEUES.admit()
 
 
-class Slot:
-    """`parent` is the slot of the load inside which this one is asked for. One that is not needed counts
-    as taken, and occupies nothing.
-    """
+class Slot(Struct, eq=False):
+    function: "FunctionLimit[Slot]"
+    _cache: Limit
+    _parent: "Slot | None"  # that of the load inside which this one is asked for
+    _is_needed: bool  # if not, it counts as taken, and occupies nothing
+    _waiting_loads: "tuple[Slot, ...]" = ()
+    _is_held: bool = False
+    _places: Iterable[Limit] = ()  # its own, not those borrowed
+    _lender: "Slot | None" = None
+    _borrower: "Slot | None" = None
+    _waiter: Waiter[bool] | None = None  # while it queues
+    _offers: "list[Slot] | tuple[()]" = ()  # the lenders at which it queues too
+    _borrowers: "dict[FunctionLimit[Any], dict[Slot, None]] | None" = None  # that queue for its place
 
-    __slots__ = (
-        "_borrower",
-        "_borrowers",
-        "_cache",
-        "_is_held",
-        "_is_needed",
-        "_lender",
-        "_offers",
-        "_parent",
-        "_places",
-        "_waiter",
-        "_waiting_loads",
-        "function",
-    )
-
-    def __init__(
-        self, function: "FunctionLimit[Slot]", cache: Limit, parent: "Slot | None", is_needed: bool = True
-    ) -> None:
-        self.function = function
-        self._cache = cache
-        self._parent = parent
-        self._is_needed = is_needed
-        self._is_held = False
-        self._places: Iterable[Limit] = ()  # its own, not those borrowed
-        self._lender: Slot | None = None
-        self._borrower: Slot | None = None
-        self._waiter: Waiter[bool] | None = None  # while it queues
-        self._offers: list[Slot] | tuple[()] = ()  # the lenders at which it queues too
-        self._borrowers: dict[FunctionLimit[Any], dict[Slot, None]] | None = None  # that queue for its place
-        self._waiting_loads: tuple[Slot, ...] = () if parent is None else (parent,)
-        if parent is not None:
-            with _QUEUES.mutex:
-                self._lenders()
+    @classmethod
+    def inside(
+        cls, parent: "Slot | None", function: "FunctionLimit[Slot]", cache: Limit, is_needed: bool
+    ) -> "Slot":
+        if parent is None:
+            return cls(function, cache, None, is_needed)
+        slot = cls(function, cache, parent, is_needed, (parent,))
+        with _QUEUES.mutex:
+            slot._lenders()
+        return slot
 
     def is_inside(self, other: "Slot") -> bool:
         slot = self._parent
@@ -194,7 +182,7 @@ class Slot:
 
     def _hold(self, places: Iterable[Limit]) -> None:
         self._is_held, self._places = True, places
-        self.function.count_start()
+        self.function.starts += 1
         for limit in places:
             limit.running += 1
 

@@ -123,13 +123,13 @@ class Source(enum.Enum):
     NOWHERE = enum.auto()
     MEMORY = enum.auto()
     STORE = enum.auto()
-    RIVAL = enum.auto()  # no answer: the key holds another variant
+    OTHER_VARIANT = enum.auto()  # no answer: the key holds another variant
     FILTER = enum.auto()  # which has rejected the id
     FLIGHT = enum.auto()  # another caller's load in this process
     FLEET = enum.auto()  # a load in another process, which the caller waited for
 
 
-NOWHERE, MEMORY, STORE, RIVAL, FILTER, FLIGHT, FLEET = Source
+NOWHERE, MEMORY, STORE, OTHER_VARIANT, FILTER, FLIGHT, FLEET = Source
 
 
 class Unstored(enum.Enum):

@@ -1,17 +1,16 @@
 """All that the core may ask of the store that processes share.
 
-    Store.lookups() -> Lookups.one()                    what is under a key
-    Store.lock()    -> Lock.acquire() -> Fence.commit()  the right to load it, and to store the value
-    Store.claim()   -> Claim.acquire(), Claim.commit()  the same for the plain misses of a batch
-    Store.send()                                         invalidations
+    Store.look()                                       what is under a key
+    Store.lock()  -> Lock.acquire(), Lock.commit()     the right to load it, and to store the value
+    Store.claim() -> Claim.acquire(), Claim.commit()   the same for the plain misses of a batch
+    Store.send()                                       invalidations
 
-Trouble is an answer, never an error: a store that is away finds nothing, and grants every lock with a
-fence whose verdict is AWAY. The one exception is credentials that it has never accepted.
+Trouble is an answer, never an error: a store that is away finds nothing, and grants every lock with the
+verdict AWAY. The one exception is credentials that it has never accepted.
 """
 
 import asyncio
 import enum
-import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 from urllib.parse import unquote
@@ -30,22 +29,13 @@ class Rejected(enum.Enum):
 
 REJECTED = Rejected.REJECTED
 
+
+class Unknown(bytes):
+    """The store could not be asked about the key, or about one of its entry's tags. Then this is its id."""
+
+
 Reply: TypeAlias = Entry | bytes | Rejected | None
 """A valid entry; the id of an entry that is invalid or unreadable; the filter's refusal; or nothing."""
-
-
-class Lookups(Protocol):
-    """The reads that travel together."""
-
-    @property
-    def since(self) -> int:
-        """Once one is answered: a tick before it was sent."""
-
-    def is_away_for(self, key: str) -> bool:
-        """Once it is answered: the store could not be asked about this key, or about one of its tags."""
-
-    def one(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
-        """An entry is valid if it has all of `tags`, and none of its own tags was invalidated."""
 
 
 class Piece(NamedTuple):
@@ -57,12 +47,19 @@ class Piece(NamedTuple):
 
 
 class Mode(enum.StrEnum):
-    """How to ask for a lock. UNLOCKED and FORCE always give a fence."""
+    """How to ask for a lock."""
 
     LOCK = "lock"  # take it if it is free
     UNLESS_RESTING = "unless-resting"  # the same, unless a reload has just failed
-    UNLOCKED = "unlocked"  # leave it alone
+    UNLOCKED = "unlocked"  # leave it alone, and only set up the fence
     FORCE = "force"  # for a refresh: take it from anyone, and void the loads under way but refreshes
+
+    @property
+    def may_be_denied(self) -> bool:
+        return self in (LOCK, UNLESS_RESTING)
+
+
+LOCK, UNLESS_RESTING, UNLOCKED, FORCE = Mode
 
 
 class Held(NamedTuple):
@@ -72,9 +69,18 @@ class Held(NamedTuple):
     seconds_left: float
 
 
-class Denied(enum.Enum):
-    CHANGED = enum.auto()  # somebody has stored an entry since the caller looked
-    RESTING = enum.auto()  # a reload has just failed
+class Changed(NamedTuple):
+    """The key has an entry that the caller has not seen. If the store has read it too, `since` is not 0."""
+
+    reply: Reply = None
+    since: int = 0  # a tick before it was read
+
+
+class Resting:
+    """A reload has just failed."""
+
+
+Denial: TypeAlias = Held | Changed | Resting
 
 
 class Verdict(enum.Enum):
@@ -84,38 +90,34 @@ class Verdict(enum.Enum):
     LOCAL = enum.auto()  # there is no store, so this process knows of every invalidation
 
 
-class Fence(Protocol):
-    """Tells one load whether its key or a tag was invalidated since it began.
+CURRENT, OUTDATED, AWAY, LOCAL = Verdict
 
-    In Redis it is a token beside the key and one for each tag, which an invalidation replaces.
+
+class Lock(Protocol):
+    """One load's lock on its key, which makes processes take turns.
+
+    It comes with a *fence*, which tells the load whether its key or a tag was invalidated since it began.
+    In Redis that is a token beside the key and one for each tag. An invalidation replaces a token, and a
+    commit stores only if none has changed. The fence outlives the lock. The fields describe it.
     """
 
-    @property
-    def verdict(self) -> Verdict:
-        """So far. Only CURRENT can still change."""
+    verdict: Verdict  # so far. Only CURRENT can still change
+    tokens: bytes  # what each of its tags held before the load. The entry is valid while they hold the same
+    shard: int | None  # where the tokens of its broad tags are, if the store splits those
+    settles_at: float  # infinite, unless the key was invalidated less than `settle` before the load
+    tags_settle_at: float  # the same for its tags. Their tokens last one more `settle`
+    has_committed: bool  # the store has answered `commit`
 
-    @property
-    def tokens(self) -> bytes:
-        """What each of its tags held before the load. The entry is valid while they hold the same."""
+    async def acquire(
+        self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
+    ) -> Denial | None:
+        """None if the load may begin. `seen` is the id of the entry that the caller found wanting, if any."""
 
-    @property
-    def shard(self) -> int | None:
-        """Where the tokens of its broad tags are, if the store splits those."""
-
-    @property
-    def settles_at(self) -> float:
-        """Infinite, unless the key was invalidated less than `settle` before the load."""
-
-    @property
-    def tags_settle_at(self) -> float:
-        """The same for its tags. Their tokens last one more `settle`."""
-
-    @property
-    def has_committed(self) -> bool:
-        """The store has answered `commit`."""
+    async def wait(self, seconds: float) -> None:
+        """After `Held`, until the lock may have been released."""
 
     def renew(self, lock_ttl: float, if_outdated: Callable[[], None]) -> None:
-        """Keep the fence and the lock alive. Does not wait."""
+        """Keep the lock and the fence alive. Does not wait."""
 
     async def add_tags(self, tags: Tags) -> None:
         """Guard tags that were unknown before the load, as if they had been known."""
@@ -123,45 +125,37 @@ class Fence(Protocol):
     def inherit(self, tokens: dict[str, bytes], verdict: Verdict) -> None:
         """Guard these tags too, which must still hold these tokens. `verdict` is what is known of them."""
 
-    async def commit(self, entry: Entry | None, *, announce: bool) -> Verdict:
+    def commit(
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+    ) -> Awaitable[object] | None:
         """In one step: store the entry if the fence stands, and release the lock.
 
-        With None, drop the former entry instead. With `announce`, every process drops its copy.
+        With None, drop the former entry instead. With `announce`, every process drops its copy. The caller
+        awaits the result, if any: until `on_verdict` has been called or, without `waits`, until the
+        commit is sure to leave this process.
         """
 
+    def release(self, *, rest: bool = False) -> None:
+        """Does not wait, so a cancelled task may call it. With `rest`, the next to ask may hear `Resting`."""
 
-class Lock(Protocol):
-    """One flight's lock on one key. It passes from each leader of the flight to the next."""
-
-    async def acquire(
-        self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
-    ) -> Fence | Held | Denied:
-        """`seen` is the id of the entry that the caller found wanting, if any."""
-
-    async def wait(self, seconds: float) -> None:
-        """After `Held`, until the lock may have been released."""
-
-    def release(self, loop: asyncio.AbstractEventLoop, *, rest: bool = False) -> None:
-        """Does not wait, so a cancelled task may call it. With `rest`, the next to ask may hear RESTING."""
+    def passed_on(self) -> "Lock":
+        """For the next leader of the flight: the same lock, held or not, with no fence yet."""
 
 
 class Claim(Protocol):
     """The locks and fences of many keys, for as long as nothing unusual happens to them."""
 
     async def acquire(self, keys: list[str], tags: list[Tags], ttl: float) -> dict[str, bytes]:
-        """Gives `Fence.tokens` for each key that was unused, is now ours, and has nothing that settles."""
+        """Gives `Lock.tokens` for each key that was unused, is now ours, and has nothing that settles."""
 
     async def commit(self, entries: dict[str, Entry]) -> list[str]:
-        """Gives the keys that are stored, CURRENT and released. The others need their `Fence.commit`."""
+        """Gives the keys that are stored, CURRENT and released. The others need their `Lock.commit`."""
 
     def shard_of(self, key: str) -> int | None:
-        """As `Fence.shard`."""
+        """As `Lock.shard`."""
 
     def lock(self, key: str) -> Lock:
-        """For a key that goes on alone. It may be held already."""
-
-    def lock_and_fence(self, key: str) -> tuple[Lock, Fence]:
-        """The same, for a key that `acquire` has given."""
+        """For a key that goes on alone. If `acquire` has given the key, it is held and has its fence."""
 
 
 class Change(NamedTuple):
@@ -209,10 +203,11 @@ class Health(NamedTuple):
 
 
 class Store(Protocol):
-    def lookups(self) -> Lookups: ...
+    def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
+        """An entry is valid if it has all of `tags`, and none of its own tags was invalidated."""
 
     def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:
-        """As `Lookups.one` for each key, with no filter."""
+        """As `look` for each key, with no filter."""
 
     def look_blocking(self, loop: asyncio.AbstractEventLoop, key: str, tags: Tags) -> Entry | None:
         """A fast path for a thread whose calls run in `loop`: a valid entry, or None to ask there."""
@@ -262,28 +257,3 @@ class Store(Protocol):
         """Begin to connect, and do not wait."""
 
     async def close(self) -> None: ...
-
-
-class UnsharedFence:
-    """Stands in where the store cannot give a fence. The load then asks its own process's history."""
-
-    __slots__ = ("verdict",)
-    tokens = b""
-    shard = None
-    settles_at = tags_settle_at = math.inf
-    has_committed = False
-
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
-
-    def renew(self, lock_ttl: float, if_outdated: Callable[[], None]) -> None:
-        pass
-
-    async def add_tags(self, tags: Tags) -> None:
-        pass
-
-    def inherit(self, tokens: dict[str, bytes], verdict: Verdict) -> None:
-        pass
-
-    async def commit(self, entry: Entry | None, *, announce: bool) -> Verdict:
-        return self.verdict

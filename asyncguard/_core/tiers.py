@@ -1,35 +1,73 @@
 """Memory in front of the store: looking a key up in both, and invalidating it in both."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from itertools import compress
-from operator import is_not
-from typing import Any, cast
+from collections.abc import Awaitable, Collection, Sequence
+from time import monotonic
+from typing import TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from asyncguard._codec import Undecodable
-from asyncguard._core.alarms import Alarms
 from asyncguard._core.clock import MOST_SKEW, Clock
 from asyncguard._core.copies import Copy
-from asyncguard._core.delays import Delays
 from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.memory import Memory
 from asyncguard._core.patterns import OddNames
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
-from asyncguard._core.stats import MEMORY, RIVAL, STORE, Cause
-from asyncguard._core.store import REJECTED, Change, Lookups, Reply, Store
+from asyncguard._core.scheduling import Alarms, together
+from asyncguard._core.stats import FILTER, MEMORY, OTHER_VARIANT, STORE, Cause
+from asyncguard._core.store import REJECTED, Change, Reply, Store, Unknown
 from asyncguard._core.tags import filter_tag, is_data, named_tables
-from asyncguard._core.together import together
 from asyncguard._core.tracing import Tracing
 from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._core.variants import Terms
 from asyncguard._core.waves import Waves
 from asyncguard._options import CacheOptions
 from asyncguard._tokens import tick
+
+T = TypeVar("T")
+
+_NOTICEABLE_DELAY = 0.01
+_TRIPS = 4  # a look, a lock and a commit, and the lock of the load before it in the queue
+_DELAYS_REMEMBERED = 1.0
+
+
+class Delays:
+    """How long the store keeps loads waiting. That is no sign of overload, so `max_wait` allows for it."""
+
+    def __init__(self) -> None:
+        self.are_timed = False  # until some call has a `max_wait`
+        self._asked_at: dict[object, float] = {}  # the oldest first
+        self._longest, self._forgotten_at = 0.0, 0.0
+
+    def begin(self, question: object) -> None:
+        self._asked_at[question] = monotonic()
+
+    def end(self, question: object) -> None:
+        now = monotonic()
+        delay = now - self._asked_at.pop(question, now)
+        if delay > _NOTICEABLE_DELAY and (delay > self._longest or now > self._forgotten_at):
+            self._longest, self._forgotten_at = delay, now + _DELAYS_REMEMBERED + _TRIPS * delay
+
+    async def timed(self, question: Awaitable[T]) -> T:
+        self.begin(question)
+        try:
+            return await question
+        finally:
+            self.end(question)
+
+    def allowance(self) -> float:
+        """The seconds that the store may have added to a wait. `redis_timeout` bounds each trip."""
+        now = monotonic()
+        longest = self._longest if now <= self._forgotten_at else 0
+        try:
+            longest = max(longest, now - next(iter(self._asked_at.values()), now))
+        except RuntimeError:  # another thread has just asked, or been answered
+            return self.allowance()
+        return _TRIPS * longest if longest > _NOTICEABLE_DELAY else 0
 
 
 class Tiers(Struct, frozen=True, eq=False):
@@ -51,20 +89,39 @@ class Tiers(Struct, frozen=True, eq=False):
     async def look(self, request: Request, *, in_memory: bool = True) -> Found:
         found = self.recall(request) if in_memory else None
         if found is None:
-            lookups = self.store.lookups()
-            reply = await lookups.one(request.key, request.tags, request.member)
-            found = self.found_in(request, reply, lookups)
+            since = tick()
+            found = self.found_in(
+                request, await self.store.look(request.key, request.tags, request.member), since
+            )
         return await self.prolonged(request.key, found) if found.entry and found.entry.warm else found
 
-    async def look_at_both(self, one: Request, other: Request) -> tuple[Found, Found]:
-        """In one trip."""
-        found: dict[str, Found] = {}
-        await together(
-            (one, other), self.look, lambda request, result: found.__setitem__(request.key, result)
-        )
-        return found[one.key], found[other.key]
+    async def look_aside(
+        self, request: Request, found: Found | None, is_taken: bool
+    ) -> tuple[Request, Found]:
+        """Choose between the key and the place aside of it (see variants.py), and look there.
 
-    async def stand_in(self, request: Request) -> Found | None:
+        `found` is what the key holds, if that is known. It `is_taken` if another variant is being loaded.
+        """
+        aside = request.aside()
+        if (there := self.recall(aside)) is not None and there.is_young(self.clock.now()):
+            return aside, there
+        if found is None:  # both in one trip
+            both: dict[str, Found] = {}
+            await together(
+                (request, aside), self.look, lambda each, result: both.__setitem__(each.key, result)
+            )
+            found, there = both[request.key], both[aside.key]
+        elif found.entry is None and found.source is not FILTER:
+            there = await self.look(aside)
+        if is_taken := is_taken or found.source is OTHER_VARIANT:
+            request.policy.variants.are_many = True
+        if found.is_young(self.clock.now()) or found.source is FILTER:
+            return request, found
+        if is_taken or (found.entry is None and there is not None and there.entry is not None):
+            return aside, there or NOTHING
+        return request, found
+
+    async def stale_value(self, request: Request) -> Found | None:
         """The value that `stale_if_error` allows in place of a load that has failed or hangs.
 
         We find v1 expired, and wait for a load; B invalidates; the load fails. We must not serve v1, so
@@ -78,7 +135,7 @@ class Tiers(Struct, frozen=True, eq=False):
         since, copy = tick(), self.memory.get(request.key)
         return None if copy is None else _found_in_copy(request, copy, copy.entry, since)
 
-    def cause_of_load(self, request: Request, former: Found, *, is_away: bool) -> Cause:
+    def cause_of_load(self, request: Request, former: Found, is_away: bool) -> Cause:
         if request.purpose is not READ:
             return "refresh"
         if is_away:
@@ -87,29 +144,32 @@ class Tiers(Struct, frozen=True, eq=False):
             return "expired"
         cause = self.memory.why_missing(request.key)
         # The store had an entry, which its tags have outdated.
-        return "invalidated" if former.entry_id and former.source is not RIVAL else cause
+        return "invalidated" if former.entry_id and former.source is not OTHER_VARIANT else cause
 
     def may_recall(self, key: str) -> bool:
         """Whether memory has a copy that `look` could give, if the store has nothing or is away."""
         copy = self.memory.get(key, even_unconfirmed=True)
         return copy is not None and (_has_error_window(copy.entry) or self.memory.get(key) is not None)
 
-    def found_in(self, request: Request, reply: Reply, lookups: Lookups) -> Found:
-        """Take what the store has answered."""
-        since = lookups.since
-        if isinstance(reply, Entry):
+    def found_in(self, request: Request, reply: Reply, since: int) -> Found:
+        """Take what the store has answered to a question that was asked after the tick `since`."""
+        if type(reply) is Entry:
+            if request.policy.misses.are_likely:
+                request.policy.misses.note_hit()
             found = self.decoded(request.policy, request.terms, request.key, reply, since)
-            return found or Found(RIVAL, entry_id=reply.id)
-        if reply is REJECTED:
-            return TURNED_AWAY
-        found = self._last_resort(request) if lookups.is_away_for(request.key) else NOTHING
-        return found if reply is None else replace(found, entry_id=reply)
+            return found or Found(OTHER_VARIANT, entry_id=reply.id)
+        if reply is None or reply is REJECTED:
+            return NOTHING if reply is None else TURNED_AWAY
+        assert isinstance(reply, bytes)
+        return replace(
+            self._last_resort(request) if type(reply) is Unknown else NOTHING, entry_id=bytes(reply)
+        )
 
     def decoded(self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int) -> Found | None:
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
         if (entry.variant != terms.variant or entry.version != terms.version) and not terms.suits(entry):
             return None
-        if entry.stored_at > self.clock.now() + MOST_SKEW:  # by a clock that has jumped, so of unknown age
+        if entry.stored_at > (now := self.clock.now()) + MOST_SKEW:  # by a clock that has jumped
             return Found(entry_id=entry.id)
         if entry.variant is None and terms.variant is not None:
             # Its tags were checked for this call alone, so in memory it must not suit every variant.
@@ -123,42 +183,14 @@ class Tiers(Struct, frozen=True, eq=False):
         if terms.trim is not None:
             entry = terms.trim(entry, value)
         if copy is not None:
-            memory.confirm(key, copy, entry, since, self.clock.now())
+            memory.confirm(key, copy, entry, since, now)
         elif memory.is_on:
-            memory.admit_many(((key, entry, value),), policy, since, self.clock.now())
+            memory.admit_many(((key, entry, value),), policy, since, now)
         return Found(STORE, entry, value, since, entry.id)
-
-    def decoded_many(
-        self, policy: Policy, terms: Terms, keys: list[str], replies: list[Reply], since: int
-    ) -> tuple[list[bool], list[Any]]:
-        """`decoded` for a whole list. Says which replies it has taken, and gives their values.
-
-        It takes those that need no thought: young, made on these very terms, and not in memory yet.
-        """
-        now, version, variant = self.clock.now(), terms.version, terms.variant
-        taken = [
-            type(each) is Entry
-            and each.stored_at - MOST_SKEW < now < each.renew_at
-            and (each.version == version or terms.accepts(each.version))
-            and each.variant == variant
-            for each in replies
-        ]
-        if self.memory.has_any(keys):
-            taken = [is_taken and key not in self.memory for is_taken, key in zip(taken, keys, strict=True)]
-        entries = cast("list[Entry]", list(compress(replies, taken)))
-        keys = list(compress(keys, taken))
-        try:
-            values = policy.decode_many(entries, keys)
-        except Undecodable:
-            return [False] * len(taken), []
-        if terms.trim is not None and any(map(is_not, map(terms.trim, entries, values), entries)):
-            return [False] * len(taken), []
-        self.memory.admit_many(zip(keys, entries, values, strict=True), policy, since, now)
-        return taken, values
 
     async def prolonged(self, key: str, found: Found) -> Found:
         """A warm entry outlives its ttl for as long as some process keeps it."""
-        if (entry := found.entry) is None or found.is_young(self.clock.now()):
+        if (entry := found.entry) is None or not entry.warm or found.is_young(self.clock.now()):
             return found
         if key not in self.warm_keys and not await self.store.is_kept_warm(key):
             return found
@@ -206,13 +238,13 @@ def _has_error_window(entry: Entry) -> bool:
 
 def _found_in_copy(request: Request, copy: Copy, entry: Entry, since: int) -> Found | None:
     if not request.terms.suits(entry):
-        return Found(RIVAL, entry_id=entry.id)
+        return Found(OTHER_VARIANT, entry_id=entry.id)
     if not request.has_tags_of(entry):
         return None
     try:
         value = copy.use(request.key, request.policy)
     except Undecodable:
-        return Found(RIVAL, entry_id=entry.id)
+        return Found(OTHER_VARIANT, entry_id=entry.id)
     if request.terms.trim is not None:
         entry = request.terms.trim(entry, value)
     return Found(MEMORY, entry, value, since, entry.id, copy.rest_until)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from asyncguard._core.stats import Cause
 
-Outcome: TypeAlias = Literal["loaded", "absent", "unshared", "error", "cancelled"]
+Result: TypeAlias = Literal["loaded", "absent", "unshared", "error", "cancelled"]
 
 
 class Subject(NamedTuple):
@@ -23,7 +23,7 @@ class Span(Protocol):
     def leave(self, error: BaseException | None) -> None:
         """The loader has returned or raised. Called in the context that started the span."""
 
-    def end(self, outcome: Outcome, error: Exception | None) -> None:
+    def end(self, result: Result, error: Exception | None) -> None:
         """Called once, in any thread."""
 
 

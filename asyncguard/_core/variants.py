@@ -3,7 +3,7 @@
 They may differ in `version`, in the fields of a class, or in something of the call that the key leaves
 out, such as the subclass of an ignored `self`. The first lives under the key. A reader that finds the key
 occupied by another goes *aside*: it uses a key that is derived from that one, and its entry carries the
-key's own tag. So whatever invalidates the key drops them all, release 0.1 too.
+key's own tag. So whatever invalidates the key drops them all.
 
 A refresh always takes the key itself, and drops the others as it does so.
 """
@@ -82,13 +82,10 @@ class TermsByVariant(dict[str, Terms]):
         return terms
 
 
-class Rivalry(Struct, eq=False, gc=False):
-    """Whether a reader has ever had to go aside. Until then it need not look there."""
+class Variants(Struct, eq=False, gc=False):
+    """Whether one function or rule has ever had to go aside. Until then it need not look there."""
 
-    is_known: bool = False
-
-    def note(self) -> None:
-        self.is_known = True
+    are_many: bool = False
 
 
 def home_of(key: str) -> str:

@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 from asyncguard._core.choices import Choices
 from asyncguard._core.load import Load
 from asyncguard._core.nesting import FRAME, only_reads
-from asyncguard._core.request import READ, REFRESH, Found
-from asyncguard._core.store import Member
-from asyncguard._core.tags import Tags
+from asyncguard._core.request import READ, REFRESH, Found, Request
 from asyncguard._core.variants import Terms
 from asyncguard._functions.compiled_call import compile_call
 from asyncguard._functions.detach import LoadStopped, run_detached, serve_former_now, should_detach
@@ -17,6 +15,7 @@ from asyncguard._functions.entries import Entries
 from asyncguard._functions.loader import Args, Kwargs, SingleRun, abandon, run_async, run_blocking
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
 from asyncguard._sync.bridge import run_engine
+from asyncguard._tokens import tick
 
 current_frame = FRAME.get
 
@@ -53,8 +52,10 @@ class CachedFunction(Entries):
                 shortcut = None
         if frame is not None and not only_reads(frame):
             make, shortcut = self.engine.recall(frame, key, policy, terms), None
-        else:
+        elif key in memory.copies or policy.variants.are_many:
             make = memory.hit_variant(key, policy, terms)
+        else:
+            return None
         if make is not None:
             next(policy.counters.memory_hits.counter)
             if shortcut is not None:
@@ -62,32 +63,27 @@ class CachedFunction(Entries):
         return make
 
     async def _read(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Any:
-        loader, choices = self.loader, self.join(args, kwargs)
-        if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
-            loader.count_bypass(choices)
-            return loader.answer(await loader.call_uncached(self.func, *args, **kwargs))
-        tags, member = self._tags_and_member(args, kwargs)
-        terms = loader.terms_under(choices, terms)
-        found = await (
-            self.engine.reader.get(self.policy, key, tags, member, terms)
-            if current_frame() is None
-            else loader.get(key, tags, member, terms)
-        )
-        if type(found) is Found:
-            return loader.answer(found.value)
+        loader, engine = self.loader, self.engine
+        if current_frame() is not None or not (self.plan.takes_only_values and engine.options.enabled):
+            choices = self.join(args, kwargs)
+            if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
+                loader.count_bypass(choices)
+                return loader.answer(await loader.call_uncached(self.func, *args, **kwargs))
+            terms = loader.terms_under(choices, terms)
+        found = await engine.reader.get(self._request(key, terms, args, kwargs))
         try:
-            return loader.answer(await self._load(found, args, kwargs))
+            value = found.value if type(found) is Found else await self._load(found, args, kwargs)
         except LoadStopped:
             return await self._unverified(*args, **kwargs)
+        return loader.answer(None) if value is None else value
 
     def _read_blocking(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Any:
         loader, choices = self.loader, self.join(args, kwargs)
         if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
             loader.count_bypass(choices)
             return loader.answer(loader.call_uncached_blocking(self.func, *args, **kwargs))
-        tags, member = self._tags_and_member(args, kwargs)
-        terms = loader.terms_under(choices, terms)
-        return loader.answer(loader.get_blocking(key, tags, member, terms, self.func, args, kwargs))
+        request = self._request(key, loader.terms_under(choices, terms), args, kwargs)
+        return loader.answer(loader.get_blocking(request, self.func, args, kwargs))
 
     def _verify(self, args: Args, kwargs: Kwargs) -> Awaitable[Any]:
         return verified(self.loader, self._again(args, kwargs), partial(self._unverified, *args, **kwargs))
@@ -116,7 +112,7 @@ class CachedFunction(Entries):
         if (load := await self._begin_refresh(args, kwargs, self.join(args, kwargs))) is None:
             return await self.loader.call_uncached(func, *args, **kwargs)
         if is_detached:
-            load.detach()
+            load.is_detached = True
         return await run_async(SingleRun(self.loader, load, func, args, kwargs))
 
     def refresh_blocking(self, args: Args, kwargs: Kwargs) -> Any:
@@ -127,10 +123,10 @@ class CachedFunction(Entries):
             run_blocking(self.engine, SingleRun(self.loader, load, self.func, args, kwargs))
         )
 
-    def _tags_and_member(self, args: Args, kwargs: Kwargs) -> tuple[Tags, Member | None]:
+    def _request(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Request:
         if self.plan.tags is None and self.plan.member is None:
-            return self.policy.tags, None
-        return self.tags(args, kwargs), self.member(args, kwargs)
+            return Request(self.policy, key, self.policy.tags, None, tick(), terms)
+        return Request(self.policy, key, self.tags(args, kwargs), self.member(args, kwargs), tick(), terms)
 
     def _again(self, args: Args, kwargs: Kwargs) -> OneAgain:
         request = self.request(self.whole_key(args, kwargs), args, kwargs, READ)

@@ -11,10 +11,11 @@ from asyncguard._core.bundle import Bundle
 from asyncguard._core.choices import Choices
 from asyncguard._core.load import Load
 from asyncguard._core.request import READ, Found, Request
+from asyncguard._core.scheduling import together
 from asyncguard._core.stats import Unstored
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
-from asyncguard._core.together import together
+from asyncguard._core.throttle import USED
 from asyncguard._core.variants import Terms
 from asyncguard._functions.detach import LoadStopped, run_detached, should_detach
 from asyncguard._functions.effects import Effects
@@ -214,8 +215,12 @@ class _BatchRun:
                 together(part, commit) if isinstance(part, list) else part.commit(plain, loader.lifetimes.of)
             )
 
-        await self.loads[0].seal()
-        plain = values if self.loads[0].inherits_nothing and not self.effects.obstacle() else {}
+        self.loads[0].stop(USED, "loaded")
+        read = self.loads[0].dependencies
+        assert read is not None
+        if read.needs_sealing:  # once, as all the loads share the result
+            await read.seal()
+        plain = values if read.is_empty and not self.effects.obstacle() else {}
         early = self.loads[:]
         parts: list[Bundle | list[Load]] = [early, *self._bundles]
         await together(parts, commit_part, steps_per_turn=1)

@@ -11,8 +11,8 @@ from asyncguard._core.lifetimes import is_client_error
 from asyncguard._core.load import Load
 from asyncguard._core.partition import follows_context
 from asyncguard._core.request import Found
+from asyncguard._core.scheduling import together
 from asyncguard._core.store import Change
-from asyncguard._core.together import together
 from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._functions.loader import Run, run_async
 
@@ -80,7 +80,7 @@ class _Detached:
         self._borrowing = run.loads[0].request.policy.borrowing
         self._value: Any = None
         self._error: Exception | None = None
-        run.loads[0].detach()
+        run.loads[0].is_detached = True
         self.task = engine.jobs.spawn(self._run(run))
         self.task.add_done_callback(lambda _: run.abandon())  # if it is cancelled before it starts
 
@@ -114,7 +114,7 @@ class _Detached:
 async def _formers(run: Run) -> list[Found] | None:
     """None unless every key still has one: they may have been invalidated while the caller waited."""
     found: dict[Load, Found | None] = {}
-    await together(run.loads, lambda load: load.tiers.stand_in(load.request), found.__setitem__)
+    await together(run.loads, lambda load: load.tiers.stale_value(load.request), found.__setitem__)
     formers = [former for load in run.loads if (former := found[load]) is not None]
     return formers if len(formers) == len(found) else None
 

@@ -40,21 +40,27 @@ def _state_reader(cls: type) -> Callable[[Any], list[object]] | None:
 class Effects:
     """Make it before the loader runs."""
 
-    __slots__ = ("_before", "connections", "databases")
+    __slots__ = ("before", "connections", "databases")
 
     def __init__(self, databases: Databases, func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.databases = databases
         # Tuples, as two empty lists for each load under way make the garbage collector run more often.
-        self._before: tuple[tuple[object, Callable[[Any], list[object]], list[object]], ...] = ()
+        self.before: tuple[tuple[object, Callable[[Any], list[object]], list[object]], ...] = ()
         self.connections: tuple[object, ...] = ()  # those of a driver, on which it may leave writes
-        for item in within_reach(func, args, kwargs):
-            if read := _state_reader(type(item)):  # type: ignore[arg-type]
-                self._before += ((item, read, read(item)),)
-            elif databases.is_driver(item):
-                self.connections += (item,)
+        # The objects that it is given, and their attributes for the `self` of a view or a repository.
+        for argument in (*args, *kwargs.values(), *held_by(func)):
+            if type(argument) in _INERT:
+                continue
+            for item in (argument, *_attributes(argument)):
+                if type(item) in _INERT:
+                    continue
+                if read := _state_reader(type(item)):
+                    self.before += ((item, read, read(item)),)
+                elif databases.is_driver(item):
+                    self.connections += (item,)
 
     def obstacle(self) -> ResponseChanged | None:
-        for item, read, before in self._before:
+        for item, read, before in self.before:
             # By identity, which also shows a header that is set to the value that it had.
             if len(after := read(item)) != len(before) or not all(map(is_, before, after)):
                 return ResponseChanged(
@@ -62,16 +68,6 @@ class Effects:
                     "Set the status and headers, and add tasks, in a route that calls the cached function"
                 )
         return None
-
-
-def within_reach(func: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The objects that a loader is given, and their attributes for the `self` of a view or a repository."""
-    found = []
-    for argument in (*args, *kwargs.values(), *held_by(func)):
-        if type(argument) not in _INERT:
-            found.append(argument)
-            found += [item for item in _attributes(argument) if type(item) not in _INERT]
-    return found
 
 
 def held_by(func: Any) -> Sequence[Any]:

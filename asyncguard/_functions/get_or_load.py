@@ -64,7 +64,8 @@ class GetOrLoad:
         if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
             loader.count_bypass(choices)
             return loader.answer(await loader.call_uncached(func))
-        found = await loader.get(key, all_tags, member, loader.terms_under(choices, loader.terms))
+        terms = loader.terms_under(choices, loader.terms)
+        found = await self._engine.reader.get(Request(loader.policy, key, all_tags, member, tick(), terms))
         if isinstance(found, Found):
             return loader.answer(found.value)
         return loader.answer(await run_async(SingleRun(loader, found, func, (), {})))
@@ -95,8 +96,10 @@ class GetOrLoad:
         if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
             loader.count_bypass(choices)
             return loader.answer(loader.call_uncached_blocking(func))
-        terms = loader.terms_under(choices, loader.terms)
-        return loader.answer(loader.get_blocking(key, all_tags, member, terms, func, (), {}))
+        request = Request(
+            loader.policy, key, all_tags, member, tick(), loader.terms_under(choices, loader.terms)
+        )
+        return loader.answer(loader.get_blocking(request, func, (), {}))
 
     def _choose(
         self, key: str, func: Any, ttl: Ttl, tags: str | Iterable[str], id: object, options: Mapping[str, Any]

@@ -7,6 +7,7 @@ own task or thread, and it ends each load with what that call has returned or ra
 import inspect
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from types import CoroutineType
 from typing import Any, Protocol, TypeAlias
 
 from msgspec.structs import replace
@@ -23,12 +24,10 @@ from asyncguard._core.choices import (
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import always, doubt_loads, enclosing_dependencies, has_written
+from asyncguard._core.nesting import always, doubt_loads, has_written
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.stats import Unstored
-from asyncguard._core.store import Member
-from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.not_found import NotFound, disown
@@ -38,7 +37,6 @@ from asyncguard._options import LoadOptions
 from asyncguard._sync.bridge import Blocked, run_engine
 from asyncguard._sync.portal import PORTAL
 from asyncguard._threads import call_soon
-from asyncguard._tokens import tick
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -70,7 +68,7 @@ async def run_async(run: Run) -> Any:
         with run.loads[0]:
             try:
                 result = run.call()
-                if inspect.isawaitable(result):
+                if type(result) is CoroutineType or inspect.isawaitable(result):
                     result = await result
             except Exception:  # which may stand for None, or be shared
                 await run.effects.databases.ask_after_load(run.effects.connections)
@@ -181,52 +179,22 @@ class Loader:
         with self.absent_as_none():
             return _refuse_coroutine(func(*args, **kwargs))
 
-    def get(
-        self,
-        key: str,
-        tags: Tags,
-        member: Member | None,
-        terms: Terms,
-        alone_after: float | None = None,
-        needs_slot: bool = True,
-    ) -> Coroutine[Any, Any, Found | Load]:
-        reader, policy = self.engine.reader, self.policy
-        if (outer := enclosing_dependencies()) is None:
-            return reader.get(policy, key, tags, member, terms, alone_after, needs_slot)
-        return reader.get_for(
-            outer, Request(policy, key, tags, member, tick(), terms), alone_after, needs_slot
-        )
-
-    def get_blocking(
-        self,
-        key: str,
-        tags: Tags,
-        member: Member | None,
-        terms: Terms,
-        func: Callable[..., Any],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> Any:
+    def get_blocking(self, request: Request, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         reader = self.engine.reader
-        if PORTAL.loop is not None and (
-            hit := reader.hit_blocking(PORTAL.loop, self.policy, key, tags, terms)
-        ):
-            if (outer := enclosing_dependencies()) is not None:
-                outer.add(reader.tiers, key, hit)
+        if PORTAL.loop is not None and (hit := reader.hit_blocking(PORTAL.loop, request)):
             return hit.value
         blocked = Blocked()
-        patience = blocked.patience(reader, self.policy, key)
-        found = run_engine(
-            self.engine, self.get(key, tags, member, terms, patience, blocked.loop is None), abandon
+        getting = reader.get(
+            request, blocked.patience(reader, self.policy, request.key), blocked.loop is None
         )
-        if isinstance(found, Found):
+        if isinstance(found := run_engine(self.engine, getting, abandon), Found):
             return found.value
         return run_blocking(self.engine, SingleRun(self, found, func, args, kwargs))
 
     async def commit(
         self, load: Load, value: Any, args: Args, kwargs: Kwargs, effects: Effects | None = None
     ) -> Any:
-        if effects is not None and (obstacle := effects.obstacle()):
+        if effects is not None and effects.before and (obstacle := effects.obstacle()):
             await load.refuse(Unstored.UNENCODABLE, obstacle)
             return value
         try:
@@ -239,7 +207,7 @@ class Loader:
         except Exception as error:
             disown(error)
             return await self.fail(load, error)
-        await load.commit(value, lifetime, tags)
+        await load.commit(value, lifetime, tags, waits=False)
         return value
 
     async def fail(self, load: Load, error: Exception) -> Any:

@@ -142,9 +142,9 @@ class FunctionWithJobs(CachedFunction):
             await self.engine.tiers.change(self.changes_of_call(args, kwargs))
 
     async def _reload(self, args: Args, kwargs: Kwargs, request: Request) -> None:
-        load = await self.engine.reader.attempt(request, None, patience=None, needs_slot=True)
+        load = await self.engine.reader.attempt(request, None, deadlines=None, needs_slot=True)
         if isinstance(load, Load):
-            load.detach()
+            load.is_detached = True
             run = run_async(
                 SingleRun(self.loader, load, partial(self._call_for_job, request.key), args, kwargs)
             )

@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.load import Load
 from asyncguard._core.nesting import FRAME, enclosing_dependencies, only_reads
-from asyncguard._core.patience import Overloaded
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats import FLIGHT
+from asyncguard._core.waiting import Overloaded
 from asyncguard._http.filling.fill import Fill
 from asyncguard._http.filling.load import AppFailed, AppOverloaded, PageLoad
 from asyncguard._http.filling.verified import verified
@@ -167,7 +167,7 @@ class Visit:
         if section.defaults.ttl is None:
             self._patience = section.hints.patience(request.key, self._scope["path"])
         reader, listener, failures_left = section.engine.reader, self._listener, _MOST_FAILURES
-        patience = reader.waiting.patience(section.policy, self._patience)
+        patience = reader.waiting.deadlines(section.policy, self._patience)
         while True:
             if section.hints.failures and (found := await self._spare_the_app(request)) is not None:
                 return found

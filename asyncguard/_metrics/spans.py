@@ -5,7 +5,7 @@ from traceback import format_exception
 
 from opentelemetry import context, trace
 
-from asyncguard._core.tracing import Outcome, Subject
+from asyncguard._core.tracing import Result, Subject
 from asyncguard._core.transactions import Borrowed
 from asyncguard._secrets import masked_text
 
@@ -44,7 +44,7 @@ class LoadSpan:
         if isinstance(error, Exception) and not self._has_ended:
             self._raised = error
 
-    def end(self, outcome: Outcome, error: Exception | None) -> None:
+    def end(self, outcome: Result, error: Exception | None) -> None:
         # What a page's app has raised says more than the error that its waiters get, if they get any.
         error, self._raised, self._has_ended = self._raised or error, None, True
         if isinstance(error, Borrowed):  # the load starts again, in its caller's task

@@ -6,12 +6,13 @@ from typing import Any
 
 from asyncguard._core.entry import Entry, pack_entry
 from asyncguard._core.lifetimes import milliseconds
+from asyncguard._core.store import CURRENT
 from asyncguard._core.tags import Tags
 from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.held_tags import LOAD_ALLOWANCE, HeldTags
+from asyncguard._redis.held_tags import HeldTags
 from asyncguard._redis.link import Links
-from asyncguard._redis.lock import RedisFence, RedisLock
+from asyncguard._redis.lock import FENCE_MS, RedisLock
 from asyncguard._tokens import new_token
 
 _MOST_BYTES = 1 << 20  # in one command
@@ -39,7 +40,7 @@ class RedisClaim:
         if pipeline.succeeded is None:
             self._maybe_held = set(keys)  # a command may still run after its caller is cancelled
         held = self._hold(pipeline, keys, 0)
-        args = (milliseconds(ttl), LOAD_ALLOWANCE * 1000)
+        args = (milliseconds(ttl), FENCE_MS)
         parts = [self._run(pipeline, script.CLAIM_MANY, keys[part], args) for part in self._parts(len(keys))]
         self._claiming = pipeline
         await pipeline.wait()
@@ -76,12 +77,12 @@ class RedisClaim:
         return self._tags[key][1] if self._link.tier.names.shards > 1 else None
 
     def lock(self, key: str) -> RedisLock:
-        return RedisLock(self._links, key).resumed(self._lock_token, key in self._maybe_held, self._claiming)
-
-    def lock_and_fence(self, key: str) -> tuple[RedisLock, RedisFence]:
-        lock, (tags, _) = self.lock(key), self._tags[key]
-        fence, shard = RedisFence(lock, self._link), self.shard_of(key)
-        return lock, fence.resumed(self._fence_token, tags, shard, self._tokens[key], self._asked_at)
+        names, may_be_held = self._link.tier.names.entry_lock_fence(key), key in self._maybe_held
+        lock = RedisLock(self._links, self._link, key, names, self._lock_token, may_be_held, self._claiming)
+        if key in self._tokens:
+            lock.verdict, lock.guard, lock.asked_at = CURRENT, self._fence_token, self._asked_at
+            lock.tags, lock.tokens, lock.shard = self._tags[key][0], self._tokens[key], self.shard_of(key)
+        return lock
 
     def _parts(self, count: int, largest: int = 1) -> list[slice]:
         """What goes in one command. Where there are shards, each key has a slot of its own."""

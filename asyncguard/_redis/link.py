@@ -17,17 +17,15 @@ from time import monotonic
 
 from redis.exceptions import ClusterDownError, NoPermissionError, RedisError
 
-from asyncguard._core.alarms import Alarms
+from asyncguard._core.scheduling import Alarms
 from asyncguard._redis import script
 from asyncguard._redis.client.blocking import BlockingReads
 from asyncguard._redis.client.cluster import Cluster
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover, has_new_primary
 from asyncguard._redis.client.pipeline import Pipeline
-from asyncguard._redis.client.wire import Wire
+from asyncguard._redis.client.wire import Command, Wire
 from asyncguard._redis.listener import BEATS_PER_ROUND, HEARTBEAT, Listener
-from asyncguard._redis.lone_lookup import LoneLookup
-from asyncguard._redis.lookups import Lookups
 from asyncguard._redis.primaries import PROBE_EVERY, Primaries
 from asyncguard._redis.replay import replay
 from asyncguard._redis.restarts import Marker
@@ -53,7 +51,6 @@ class Link:
         self.blocking_reads: BlockingReads | Cluster | None = None  # likewise
         self._pipeline = Pipeline(loop)
         self._pipeline.finish(False)  # so that the first caller opens another
-        self._lookups: Lookups | None = None
         self._deferred: deque[Callable[[], None]] = deque(maxlen=_MOST_DEFERRED)
         self._task = loop.create_task(
             self._run(not self.is_away), name="asyncguard link", context=contextvars.Context()
@@ -68,38 +65,43 @@ class Link:
         """A cluster's pipelines are too many commands to gain by splitting a crowd."""
         return self._connections is not None and self._connections.is_idle and self.tier.names.shards == 1
 
-    def pipeline(self) -> Pipeline:
-        """The pipeline that leaves next. If Redis is away, it has failed already."""
-        if not self._pipeline.is_sealed:
-            return self._pipeline
+    def pipeline(self, *, is_urgent: bool = False) -> Pipeline:
+        """The pipeline that leaves next, at the end of the turn. If Redis is away, it has failed already.
+
+        An urgent caller adds its commands and calls `send`. If it is alone they leave at once.
+        """
+        if not (latest := self._pipeline).is_sealed:
+            latest.callers += 1
+            return latest
         pipeline = self._pipeline = Pipeline(self.loop, self._is_lone_server_idle)
         connections = self._connections
         if self.is_away or (connections is not None and isinstance(connections.failure, TimeoutError)):
             pipeline.finish(False)
         else:
-            pipeline.then(self._check_refusal)
+            pipeline.then(self.check_refusal)
             if connections is not None and connections.failure is None:
-                connections.submit(pipeline)
+                # Callers that came together last time probably will again, and are worth a turn's wait.
+                is_alone = latest.callers == 1 and (latest.succeeded is not None or not latest.is_awaited)
+                connections.submit(pipeline, awaits_flush=is_urgent and is_alone)
+        return pipeline
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether a read may go by `send_alone`. Callers that came together last time probably will again."""
+        return self._pipeline.callers == 1 and self._connections is not None and self._connections.is_quiet
+
+    def send_alone(self, command: Command) -> None:
+        assert self._connections is not None
+        self._connections.send_alone(command)
+
+    def send(self, pipeline: Pipeline) -> Pipeline:
+        if pipeline.callers == 1 and self._connections is not None:
+            self._connections.flush()
         return pipeline
 
     def _submit_if_up(self, pipeline: Pipeline) -> None:
         if self._connections is not None:
             self._connections.submit(pipeline)
-
-    def lookups(self) -> Lookups | LoneLookup:
-        """Callers that came together last time probably will again, and are worth a turn's wait."""
-        connections, latest = self._connections, self._lookups
-        if latest is not None and not latest.pipeline.is_sealed:
-            return latest
-        if connections is not None and (latest is None or len(latest.keys) <= 1) and connections.is_idle:
-            return LoneLookup(connections, self.tier, self.pipelined_lookups, self.loop.create_future())
-        return self.pipelined_lookups()
-
-    def pipelined_lookups(self) -> Lookups:
-        lookups = self._lookups
-        if lookups is None or lookups.pipeline.is_sealed:
-            lookups = self._lookups = Lookups(self, self.tier.names, self.tier.filters, self.tier.known_tags)
-        return lookups
 
     def when_up(self, callback: Callable[[], None]) -> None:
         """Call back once the link is up again. If there are many, the oldest are dropped."""
@@ -305,7 +307,7 @@ class Link:
         if not self._pipeline.is_sealed:
             self._pipeline.finish(False)
 
-    def _check_refusal(self, pipeline: Pipeline) -> None:
+    def check_refusal(self, pipeline: Pipeline) -> None:
         if pipeline.refusal is None:
             return
         if "read only replica" in str(pipeline.refusal) or (

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection, Container
 
 from msgspec import msgpack
 from redis.exceptions import RedisError, ResponseError
 
+from asyncguard._core.scheduling import Waiter
 from asyncguard._redis.client.cluster import Cluster, Part
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Pipeline
@@ -15,12 +17,14 @@ from asyncguard._redis.client.wire import Wire
 from asyncguard._redis.messages import Question, question_in
 from asyncguard._redis.primaries import Primaries
 from asyncguard._redis.tier import RedisTier
+from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
 HEARTBEAT = 1.0
 BEATS_PER_ROUND = 4
 _TRIES_TO_LISTEN = 3
+_MOST_WOKEN = 200
 
 
 class Listener:
@@ -31,28 +35,32 @@ class Listener:
         self.is_subscribed = False
         self._tier = tier
         self._loop = loop
-        self._sleepers: dict[str, set[asyncio.Future[None]]] = {}
+        self._sleepers: dict[str, set[Waiter[None]]] = {}
+        self._woken: deque[tuple[int, Container[str]]] = deque(maxlen=_MOST_WOKEN)  # each after its tick
 
-    def listen(self, key: str) -> "asyncio.Future[None]":
-        """A future that is done when the lock of `key` may have been released. Pair with `unlisten`."""
-        future: asyncio.Future[None] = self._loop.create_future()
-        self._sleepers.setdefault(key, set()).add(future)
-        return future
+    def listen(self, key: str, waiter: Waiter[None]) -> None:
+        """Resume the waiter when the lock of `key` may have been released. Pair with `unlisten`."""
+        self._sleepers.setdefault(key, set()).add(waiter)
 
-    def unlisten(self, key: str, future: "asyncio.Future[None]") -> None:
+    def unlisten(self, key: str, waiter: Waiter[None]) -> None:
         sleepers = self._sleepers[key]
-        sleepers.discard(future)
+        sleepers.discard(waiter)
         if not sleepers:
             del self._sleepers[key]
 
-    def wake(self, key: str) -> None:
-        for future in self._sleepers.get(key, ()):
-            if not future.done():
-                future.set_result(None)
+    def has_woken(self, key: str, since: int) -> bool:
+        """Whether a waiter would have been resumed that had listened from that tick."""
+        recent = itertools.takewhile(lambda woken: woken[0] > since, reversed(self._woken))
+        return any(key in keys for _, keys in recent)
+
+    def wake(self, keys: Collection[str]) -> None:
+        self._woken.append((tick(), keys))
+        for key in keys if self._sleepers else ():
+            for waiter in self._sleepers.get(key, ()):
+                waiter.resume()
 
     def wake_all(self) -> None:
-        for key in self._sleepers:
-            self.wake(key)
+        self.wake(list(self._sleepers))
 
     async def subscribe(self, connections: Connections, wire: Wire) -> None:
         wire.listen(self._on_message)
@@ -110,9 +118,7 @@ class Listener:
         if (question := question_in(message)) is not None:
             self._answer(question)
             return
-        for key in self._tier.channel.hear(message):
-            if key in self._sleepers:
-                self.wake(key)
+        self.wake(self._tier.channel.hear(message))
 
     def _answer(self, question: Question) -> None:
         try:

@@ -1,187 +1,137 @@
-"""A flight's lock in Redis, and the fence of each load under it, with the tokens of its tags."""
+"""One load's lock in Redis, with its fence and the tokens of its tags. The core's `Lock` has the contract."""
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
+
 from asyncguard._core.entry import Entry, pack_entry
 from asyncguard._core.lifetimes import REST, milliseconds
-from asyncguard._core.store import Change, Denied, Fence, Held, Mode, UnsharedFence, Verdict
+from asyncguard._core.scheduling import Waiter
+from asyncguard._core.store import (
+    AWAY,
+    CURRENT,
+    FORCE,
+    OUTDATED,
+    Change,
+    Changed,
+    Denial,
+    Held,
+    Mode,
+    Resting,
+    Verdict,
+)
 from asyncguard._core.tags import Tags, is_broad
-from asyncguard._core.waiter import Waiter
 from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Unanswered, Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.held_tags import LOAD_ALLOWANCE, HeldTags
 from asyncguard._redis.link import Link, Links
-from asyncguard._tokens import new_token, split_tokens
+from asyncguard._redis.lookups import Lookups, Wanted, ask_for
+from asyncguard._tokens import new_token, split_tokens, tick
 
+FENCE_MS = LOAD_ALLOWANCE * 1000
 _WARM_TAG_SECONDS = 30 * 86400
 # The bits of what renew.lua, commit.lua and release.lua return.
 _FENCE_STANDS, _HAS_WAITERS = 1, 2
 # Messages wake a waiter. It polls in case one is lost, or if it may not subscribe.
 _POLL, _POLL_UNSUBSCRIBED = 1.5, 0.05
 
-CURRENT, OUTDATED, AWAY, _ = Verdict
-_FORCE = Mode.FORCE
-_NO_FENCE = UnsharedFence(AWAY)
 
+class RedisLock(Struct, eq=False):
+    links: Links
+    link: Link
+    key: str
+    names: tuple[str, str, str]  # of the entry, the lock and the fence
+    token: str  # that the lock holds
+    may_be_held: bool = False
+    claiming: Pipeline | None = None  # until that is answered
+    verdict: Verdict = AWAY
+    guard: str | bytes = ""  # what the fence holds
+    tags: Tags = ()
+    tokens: bytes = b""
+    shard: int | None = None
+    asked_at: float = 0  # on the clock of entries, like the next two
+    settles_at: float = math.inf
+    tags_settle_at: float = math.inf
+    has_committed: bool = False
+    _asked: int = 0  # a tick
+    _has_more_tags: bool = False  # than a reader knows
+    _log: Item | None = None  # the position of the tag log before the load
+    _refreshed_scope: str | None = None
+    _former: bytes = b""  # the id of the entry that a refresh replaces
 
-class RedisLock:
-    __slots__ = ("_claiming", "_links", "_may_be_held", "_was_released", "key", "token")
-
-    def __init__(self, links: Links, key: str) -> None:
-        self.key = key
-        self.token = new_token() + links.tier.signature
-        self._links = links
-        self._claiming: Pipeline | None = None  # if its caller has left before the answer
-        self._may_be_held = False
-        self._was_released = False  # by its holder, while we asked for it
-
-    def resumed(self, token: str, may_be_held: bool, claiming: Pipeline | None) -> "RedisLock":
-        """Go on from where a claim for many keys has left off."""
-        self.token, self._may_be_held, self._claiming = token, may_be_held, claiming
-        return self
+    def passed_on(self) -> "RedisLock":
+        successor = RedisLock(
+            self.links, self.link, self.key, self.names, self.token, self.may_be_held, self.claiming
+        )
+        self.may_be_held = False
+        return successor
 
     async def acquire(
         self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
-    ) -> Fence | Held | Denied:
-        link = self._links.current()
-        fence, pipeline = RedisFence(self, link), link.pipeline()
-        claim = fence.ask(pipeline, mode, seen, ttl, tags, expects_more_tags)
-        was_held, was_sent = self._may_be_held, pipeline.succeeded is None
-        self._may_be_held = True  # a command may still run after its caller is cancelled
-        # Redis tells us "held"; the holder releases; its message, on another connection, reaches us first.
-        # So listen before asking.
-        released = link.listener.listen(self.key)
-        try:
-            await pipeline.wait()
-        finally:
-            if pipeline.succeeded is None:
-                self._claiming = pipeline
-            link.listener.unlisten(self.key, released)
-        self._was_released = released.done()
-        refusal = _refusal(claim.reply) if type(claim.reply) is list else None
-        if refusal is None and claim.reply is not None:
-            if fence.held.is_in_doubt:
-                await fence.hold_again()
-            if fence.take(claim.reply):
-                return fence
-            self.release(link.loop)
-        is_answered = pipeline.succeeded and not isinstance(pipeline.refusal, Unanswered)
-        self._may_be_held = was_held or (was_sent and not is_answered)
-        if refusal is not None:
-            return refusal
-        link.tier.check_credentials()
-        await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
-        return _NO_FENCE
+    ) -> Denial | None:
+        link = self.link = self.links.current()
+        tier, pipeline = link.tier, link.pipeline(is_urgent=True)
+        if tier.names.shards > 1:
+            self.shard = tier.names.shard(self.names[0])
+        # Always a new guard: with an old one, a fence that an invalidation removed could come back.
+        self.guard, self.tags, self._asked, self.asked_at = new_token(), tags, tick(), tier.clock.now()
+        claim = pipeline.run(
+            script.CLAIM,
+            self.names,
+            (self.token, self.guard, seen, math.ceil(ttl * 1000), FENCE_MS, mode._value_),
+        )
+        held = tier.tag_holder.hold(pipeline, tags, self.shard or 0)
+        wanted = None if seen else ask_for(tier, pipeline, self.key, tags)
+        if expects_more_tags:
+            self._log = pipeline.run_once(script.LOG_TAG, tier.names.tag_log, "")
+        # Whether it runs or not, as a command may still run after its caller is cancelled.
+        was_held, was_sent, self.may_be_held, self.claiming = (
+            self.may_be_held,
+            not pipeline.is_sealed,
+            True,
+            pipeline,
+        )
+        await link.send(pipeline).wait()
+        self.claiming = None
+
+        if claim.reply is None or (type(claim.reply) is list and claim.reply[0] != b"fence"):
+            is_answered = pipeline.succeeded and not isinstance(pipeline.refusal, Unanswered)
+            self.may_be_held = was_held or (was_sent and not is_answered)
+            return await self._denial(claim.reply, pipeline, wanted, mode)
+        if held.is_in_doubt:
+            held = await self._hold_again(held)
+        if not self._take_fence(claim.reply, held, mode):
+            self.release()
+            await self._go_without()
+        return None
 
     async def wait(self, seconds: float) -> None:
-        if self._was_released:
+        link = self.links.current()
+        # Redis tells us "held"; the holder releases; its message, on another connection, reaches us first.
+        if link.listener.has_woken(self.key, self._asked):
             return
-        link = self._links.current()
-        released = link.listener.listen(self.key)
         waiter, poll = Waiter[None](), _POLL if link.listener.is_subscribed else _POLL_UNSUBSCRIBED
-        released.add_done_callback(lambda _: waiter.resume())
         alarm = link.alarms.set(link.loop, min(poll, seconds), waiter, waiter.resume)
+        link.listener.listen(self.key, waiter)
         try:
             await waiter.wait()
         finally:
             alarm.cancel(waiter)
-            link.listener.unlisten(self.key, released)
-
-    def release(self, loop: asyncio.AbstractEventLoop, *, rest: bool = False) -> None:
-        if self._may_be_held:
-            self._may_be_held = False
-            if (link := self._links.if_open(loop)) is not None:
-                claiming, self._claiming, tier = self._claiming, None, link.tier
-                if claiming is None or not (tier.names.shards > 1 or tier.address.sharding.is_hidden):
-                    self._send_release(link, rest)
-                else:  # the claim may wait for an earlier stage, or be redirected, and must not be overtaken
-                    claiming.then(lambda _: self._send_release(link, rest))
-
-    def on_committed(self) -> None:
-        """A commit has released it in Redis."""
-        self._may_be_held = False
-
-    def _send_release(self, link: Link, rest: bool = False) -> None:
-        pipeline, keys = link.pipeline(), link.tier.names.entry_lock_fence(self.key)
-        item = pipeline.run(script.RELEASE, keys[1:], (self.token, milliseconds(REST) if rest else 0))
-        pipeline.then(partial(_wake_waiters, link, self.key, item))
-
-        def retry_if_away(_: Pipeline) -> None:
-            if item.reply is None and (not pipeline.succeeded or isinstance(pipeline.refusal, Unreachable)):
-                link.when_up(partial(self._send_release, link))
-
-        pipeline.then(retry_if_away)
-
-
-class RedisFence:
-    """`ask` for it and `take` the reply. From then on it is the core's `Fence`."""
-
-    def __init__(self, lock: RedisLock, link: Link) -> None:
-        self.verdict = CURRENT
-        self.tokens = b""
-        self.settles_at = self.tags_settle_at = math.inf
-        self.has_committed = False
-        self._lock = lock
-        self._link = link
-        self._names = link.tier.names
-        self._keys = self._names.entry_lock_fence(lock.key)
-        self.shard = self._names.shard(self._keys[0]) if self._names.shards > 1 else None
-        self._former = b""  # the id of the entry that a refresh replaces
-        # Always a new token: with an old one, a fence that an invalidation removed could come back.
-        self._token: str | bytes = new_token()
-
-    def ask(
-        self,
-        pipeline: Pipeline,
-        mode: Mode,
-        seen: bytes | str,
-        ttl: float,
-        tags: Tags,
-        expects_more_tags: bool,
-    ) -> Item:
-        args = (self._lock.token, self._token, seen, milliseconds(ttl), LOAD_ALLOWANCE * 1000, mode._value_)
-        self._tags, self.held, self._asked_at = tags, self._hold(pipeline, tags), self._link.tier.clock.now()
-        self._named_tags = len(tags)  # those that a reader knows
-        self._log = pipeline.run_once(script.LOG_TAG, self._names.tag_log, "") if expects_more_tags else None
-        self._refreshed_scope = [*filter(is_broad, tags)][-1] if mode is _FORCE else None
-        return pipeline.run(script.CLAIM, self._keys, args)
-
-    def resumed(
-        self, token: str, tags: Tags, shard: int | None, tokens: bytes, asked_at: float
-    ) -> "RedisFence":
-        """In place of `ask` and `take`, where a claim for many keys has made the fence."""
-        self._token, self._tags, self.tokens, self._asked_at = token, tags, tokens, asked_at
-        self._named_tags, self._log, self._refreshed_scope, self.shard = len(tags), None, None, shard
-        return self
-
-    async def hold_again(self) -> None:
-        """A broad tag was invalidated or lost since it was last held."""
-        while self.held.is_in_doubt and self.held.tokens is not None:
-            pipeline = self._link.pipeline()
-            self.held, self._asked_at = self._hold(pipeline, self._tags), self._link.tier.clock.now()
-            await pipeline.wait()
-
-    def take(self, reply: int | list[Any]) -> bool:
-        """False if Redis is too full to hold the tags."""
-        if isinstance(reply, list):
-            _, self._token, settle_ms, entry_id = reply
-            self._former = entry_id if self._refreshed_scope else b""
-            if settle_ms >= 0:
-                self.settles_at = self._asked_at + settle_ms / 1000 + self._link.tier.settle_lead
-        return self._adopt(self.held, self._asked_at) and (self._log is None or self._log.reply is not None)
+            link.listener.unlisten(self.key, waiter)
 
     def renew(self, lock_ttl: float, if_outdated: Callable[[], None]) -> None:
         if self.verdict is not CURRENT:
             return
-        pipeline = self._link.pipeline()
-        args = (self._lock.token, self._token, milliseconds(lock_ttl), LOAD_ALLOWANCE * 1000)
-        renewal = pipeline.run(script.RENEW, self._keys[1:], args)
-        held, tokens = self._hold(pipeline, self._tags), self.tokens
+        pipeline = self.link.pipeline()
+        renewal = pipeline.run(
+            script.RENEW, self.names[1:], (self.token, self.guard, milliseconds(lock_ttl), FENCE_MS)
+        )
+        held, tokens = self._hold(pipeline, self.tags), self.tokens
 
         def on_reply(_: Pipeline) -> None:
             if _verdict(renewal, held, tokens) is OUTDATED and not self.has_committed:
@@ -194,85 +144,161 @@ class RedisFence:
         """There was no token to read before the load, so the log tells if one was invalidated since."""
         if self.verdict is not CURRENT:
             return
+        tier = self.link.tier
         # A load that did not expect them has only the position of some earlier moment, which errs safely.
-        position = self._link.tier.log_position if self._log is None else self._log.reply
-        pipeline, asked_at = self._link.pipeline(), self._link.tier.clock.now()
+        position = tier.log_position if self._log is None else self._log.reply
+        pipeline, asked_at = self.link.pipeline(), tier.clock.now()
         held = self._hold(pipeline, tags)
         await pipeline.wait()
-        if not self._adopt(held, asked_at):
+        if not self._take_tokens(held, asked_at):
             self.verdict = AWAY
             return
-        self._tags += tags
+        self.tags, self._has_more_tags = self.tags + tags, True
         # An invalidation writes the log and then the token. We read the token and then the log. So if we
         # hold its new token, we also see it in the log.
-        pipeline, log = self._link.pipeline(), self._names.tag_log
-        logged = [pipeline.run_once(script.READ_TAG_LOG, log, position, tag) for tag in tags]
+        pipeline = self.link.pipeline()
+        logged = [pipeline.run_once(script.READ_TAG_LOG, tier.names.tag_log, position, tag) for tag in tags]
         await pipeline.wait()
         for item in logged:
             if item.reply is None or item.reply < 0:
                 self.verdict = AWAY if item.reply is None else OUTDATED
                 return
-            if (settles_at := item.reply / 1e6 + self._link.tier.settle) > self._asked_at:
+            if (settles_at := item.reply / 1e6 + tier.settle) > self.asked_at:
                 self.tags_settle_at = min(self.tags_settle_at, settles_at)
 
     def inherit(self, tokens: dict[str, bytes], verdict: Verdict) -> None:
         if self.verdict is not CURRENT:
             return
-        own = dict(zip(self._tags, split_tokens(self.tokens), strict=True))
+        own = dict(zip(self.tags, split_tokens(self.tokens), strict=True))
         if verdict is CURRENT and any(own.get(tag, token) != token for tag, token in tokens.items()):
             verdict = OUTDATED
         if verdict is CURRENT:
-            self._tags, self.tokens = tuple(own | tokens), b"".join((own | tokens).values())
+            self.tags, self.tokens = tuple(own | tokens), b"".join((own | tokens).values())
+            self._has_more_tags |= len(self.tags) > len(own)
         self.verdict = verdict
 
-    async def commit(self, entry: Entry | None, *, announce: bool) -> Verdict:
-        link, key, so_far = self._link, self._lock.key, self.verdict
-        pipeline = link.pipeline()
-        stored, expiry, tag_life = _packed(entry if so_far is CURRENT else None)
-        args = (self._lock.token, self._token, stored, expiry, self._former)
-        commit = pipeline.run(script.COMMIT, self._keys, args, len(stored))
-        held = self._hold(pipeline, self._tags, tag_life)
-        if len(self._tags) > self._named_tags:
-            link.tier.known_tags.note(self._keys[0], self._names.tags(self._tags, self.shard or 0))
+    def commit(
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+    ) -> Awaitable[object] | None:
+        if not self.guard:
+            on_verdict(AWAY)
+            return None
+        link, tier = self.link, self.link.tier
+        pipeline = link.pipeline(is_urgent=True)
+        stored, expiry, tag_life = _packed(entry if self.verdict is CURRENT else None)
+        args = (self.token, self.guard, stored, expiry, self._former)
+        items = [pipeline.run(script.COMMIT, self.names, args, len(stored))]
+        held = tier.tag_holder.hold(pipeline, self.tags, self.shard or 0, tag_life)
+        if self._has_more_tags:
+            tier.known_tags.note(self.names[0], tier.names.tags(self.tags, self.shard or 0))
         if announce:
-            link.tier.channel.announce(pipeline, keys=[key])
-        else:
-            pipeline.then(partial(_wake_waiters, link, key, commit))
-        families = link.tier.change_families(pipeline, [Change("key", key)]) if self._refreshed_scope else ()
-        await pipeline.wait()
-        verdict = _verdict(commit, held, self.tokens)
-        if families and any(item.reply is None for item in families):
-            verdict = AWAY
-        if verdict is not AWAY:
-            self.has_committed = True
-            self._lock.on_committed()
-            if self._refreshed_scope:
-                # A server that lost this would bring the former value back, as after an invalidation.
-                link.tier.ledger.confirm([Change("key", key, self._refreshed_scope)])
-        return verdict if so_far is CURRENT else so_far
+            tier.channel.announce(pipeline, keys=[self.key])
+        if self._refreshed_scope:
+            items += tier.change_families(pipeline, [Change("key", self.key)])
+        pipeline.then(partial(self._on_committed, items, held, self.verdict, announce, on_verdict))
+        link.send(pipeline)
+        return pipeline.wait() if waits else pipeline.wait_until_written()
 
-    def _hold(self, pipeline: Pipeline, tags: Tags, life: float = 0) -> HeldTags:
-        return self._link.tier.tag_holder.hold(pipeline, tags, self.shard or 0, life)
+    def release(self, *, rest: bool = False) -> None:
+        if self.may_be_held:
+            self.may_be_held = False
+            if (link := self.links.if_open(asyncio._get_running_loop() or self.link.loop)) is None:
+                return
+            if self.claiming is None or self.claiming.loop is not link.loop:
+                self._send_release(link, rest)
+            else:  # The claim may have to be sent again, and must not be overtaken.
+                self.claiming.then(lambda _: self._send_release(link, rest))
 
-    def _adopt(self, held: HeldTags, asked_at: float) -> bool:
+    def _take_fence(self, reply: int | list[Any], held: HeldTags, mode: Mode) -> bool:
+        """False if Redis is too full to hold the tags."""
+        if type(reply) is list:  # there was a fence already
+            _, self.guard, settle_ms, entry_id = reply
+            if mode is FORCE:
+                self._former, self._refreshed_scope = entry_id, [*filter(is_broad, self.tags)][-1]
+            if settle_ms >= 0:
+                self.settles_at = self.asked_at + settle_ms / 1000 + self.link.tier.settle_lead
+        if not self._take_tokens(held, self.asked_at) or (self._log is not None and self._log.reply is None):
+            return False
+        self.verdict = CURRENT
+        return True
+
+    def _take_tokens(self, held: HeldTags, asked_at: float) -> bool:
         if held.tokens is None:
             return False
         self.tokens += held.tokens
         if held.settles_in < math.inf:
-            settles_at = asked_at + held.settles_in + self._link.tier.settle_lead
+            settles_at = asked_at + held.settles_in + self.link.tier.settle_lead
             self.tags_settle_at = min(self.tags_settle_at, settles_at)
         return True
 
+    async def _hold_again(self, held: HeldTags) -> HeldTags:
+        """A broad tag was invalidated or lost since it was last held."""
+        while held.is_in_doubt and held.tokens is not None:
+            pipeline = self.link.pipeline()
+            held, self.asked_at = self._hold(pipeline, self.tags), self.link.tier.clock.now()
+            await pipeline.wait()
+        return held
 
-def _refusal(reply: Any) -> Held | Denied | None:
-    match reply:
-        case [b"changed"]:
-            return Denied.CHANGED
-        case [b"resting"]:
-            return Denied.RESTING
-        case [b"held", holder, left]:
-            return Held(holder, left / 1000)
-    return None
+    async def _denial(
+        self, reply: Any, pipeline: Pipeline, wanted: Wanted | None, mode: Mode
+    ) -> Denial | None:
+        match reply:
+            case [b"resting"]:
+                return Resting()
+            case [b"held", holder, left]:
+                return Held(holder, left / 1000)
+        # A slot that is moving refuses the script, and still serves its entries.
+        if wanted is not None and mode.may_be_denied and pipeline.reads[wanted[0]]:
+            Lookups.answer_from(self.link, pipeline, wanted, looked := self.link.loop.create_future())
+            return Changed(await looked, self._asked)
+        if reply is not None:
+            return Changed()
+        await self._go_without()
+        return None
+
+    async def _go_without(self) -> None:
+        self.guard, self.tokens, self.shard, self.settles_at = "", b"", None, math.inf
+        self.link.tier.check_credentials()
+        await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
+
+    def _on_committed(
+        self,
+        items: list[Item],
+        held: HeldTags,
+        so_far: Verdict,
+        is_announced: bool,
+        on_verdict: Callable[[Verdict], None],
+        pipeline: Pipeline,
+    ) -> None:
+        verdict = _verdict(items[0], held, self.tokens)
+        if items[0].reply != _FENCE_STANDS and not is_announced:
+            self._wake_waiters(self.link, items[0])
+        if self._refreshed_scope and any(item.reply is None for item in items):
+            verdict = AWAY
+        if verdict is not AWAY:
+            self.has_committed, self.may_be_held = True, False
+            if self._refreshed_scope:
+                # A server that lost this would bring the former value back, as after an invalidation.
+                self.link.tier.ledger.confirm([Change("key", self.key, self._refreshed_scope)])
+        on_verdict(verdict if so_far is CURRENT else so_far)
+
+    def _send_release(self, link: Link, rest: bool = False) -> None:
+        pipeline = link.pipeline()
+        item = pipeline.run(script.RELEASE, self.names[1:], (self.token, milliseconds(REST) if rest else 0))
+
+        def on_reply(_: Pipeline) -> None:
+            self._wake_waiters(link, item)
+            if item.reply is None and (not pipeline.succeeded or isinstance(pipeline.refusal, Unreachable)):
+                link.when_up(partial(self._send_release, link))
+
+        pipeline.then(on_reply)
+
+    def _wake_waiters(self, link: Link, item: Item) -> None:
+        if item.reply is not None and item.reply & _HAS_WAITERS:
+            link.tier.channel.announce(link.pipeline(), released=[self.key])
+
+    def _hold(self, pipeline: Pipeline, tags: Tags) -> HeldTags:
+        return self.link.tier.tag_holder.hold(pipeline, tags, self.shard or 0)
 
 
 def _packed(entry: Entry | None) -> tuple[bytes, int | str, float]:
@@ -282,15 +308,10 @@ def _packed(entry: Entry | None) -> tuple[bytes, int | str, float]:
     if entry.warm:
         return pack_entry(entry), "", _WARM_TAG_SECONDS
     life = entry.kept_until - entry.stored_at
-    return pack_entry(entry), milliseconds(life), life
+    return pack_entry(entry), math.ceil(life * 1000), life
 
 
 def _verdict(item: Item, held: HeldTags, tokens: bytes) -> Verdict:
     if item.reply is None or held.tokens is None:
         return AWAY
     return CURRENT if item.reply & _FENCE_STANDS and held.tokens == tokens else OUTDATED
-
-
-def _wake_waiters(link: Link, key: str, item: Item, pipeline: Pipeline) -> None:
-    if item.reply is not None and item.reply & _HAS_WAITERS:
-        link.tier.channel.announce(link.pipeline(), released=[key])

@@ -2,14 +2,14 @@
 
 Its `-- KEYS:` and `-- ARGV:` lines name the parameters, and `-- USES:` a file of shared functions.
 `-- GETS: token` gives it a random token that is new for each EVAL, and `-- GETS: run_id` that of
-the server. Sending the source each time costs a few microseconds a pipeline, and in return no
-NOSCRIPT can reorder commands.
+the server.
 """
 
 import itertools
 import re
 from collections.abc import Callable
 from functools import cached_property
+from hashlib import sha1
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,10 @@ class Script:
         )
         return _compact(text)
 
+    @cached_property
+    def sha(self) -> bytes:
+        return sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
     def _declared(self, kind: str) -> list[str]:
         line = re.search(rf"(?m)^-- {kind}: (.*)$", self._text)
         return line[1].split(", ") if line else []
@@ -103,7 +107,6 @@ ADD_MEMBERS = Script("add_members", replies.number, most_items=CHANGES_PER_STEP)
 DELETE = Script("delete", replies.number)
 INVALIDATE_KEY = Script("invalidate_key", replies.number)
 INVALIDATE_TAG = Script("invalidate_tag", replies.number)
-# A cancelled claim may share a pipeline with its release, and must not follow it.
 CLAIM = Script("claim", replies.claim)
 CLAIM_MANY = WholeScript("claim_many", replies.text, most_items=1)
 RENEW = Script("renew", replies.number)

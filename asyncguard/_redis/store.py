@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from functools import partial
+from typing import Any
 
-from asyncguard._core.entry import NOT_AN_ENTRY, Entry, unpack_entry
-from asyncguard._core.store import Change, Contents, Health, Lookups, Piece
+from asyncguard._core.entry import Entry, unpacked
+from asyncguard._core.store import Change, Contents, Health, Member, Piece, Reply, Unknown
 from asyncguard._core.tags import Tags
 from asyncguard._redis import script
-from asyncguard._redis.bulk import read_in_pieces
 from asyncguard._redis.claim import RedisClaim
+from asyncguard._redis.client.pipeline import UNREAD, Pipeline
+from asyncguard._redis.client.wire import Command
 from asyncguard._redis.delivery import deliver
-from asyncguard._redis.held_tags import LOAD_ALLOWANCE
-from asyncguard._redis.link import Links
-from asyncguard._redis.lock import RedisLock
-from asyncguard._redis.lookups import UNREAD, examine_values, joined_tokens
+from asyncguard._redis.link import Link, Links
+from asyncguard._redis.lock import FENCE_MS, RedisLock
+from asyncguard._redis.lookups import Lookups, ask_for, read_in_pieces, tokens_in, valid_entry
 from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import is_kept_warm
-from asyncguard._tokens import split_tokens
+from asyncguard._tokens import new_token, split_tokens
 
 
 class RedisStore:
@@ -26,8 +28,36 @@ class RedisStore:
         self.links = Links(tier)
         self._successor: RedisStore | None = None
 
-    def lookups(self) -> Lookups:
-        return self.links.current().lookups()
+    def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
+        link, tier = self.links.current(), self.tier
+        if (
+            member is None
+            and link.is_quiet
+            and not (tier.known_tags.new and tier.known_tags.of(tier.names.prefix + key))
+        ):
+            future: asyncio.Future[Reply] = link.loop.create_future()
+            args = (b"MGET", tier.names.prefix + key, *tier.names.tags(tags, 0))
+            link.send_alone(Command(args, partial(self._on_lone_values, link, future, tags, args[1:])))
+            return future
+        if (pipeline := link.pipeline(is_urgent=True)).is_sealed:
+            return _unknown()
+        reply = Lookups.of(link, pipeline).one(ask_for(tier, pipeline, key, tags), member)
+        link.send(pipeline)
+        return reply
+
+    def _on_lone_values(
+        self, link: Link, future: "asyncio.Future[Reply]", tags: Tags, names: Sequence[str], values: Any
+    ) -> None:
+        """A plain hit or miss needs no pipeline, whose cost would be a fifth of the call's."""
+        if future.done():
+            return
+        if (entry := valid_entry(values, tags)) is not None or (
+            type(values) is list and values[:1] == [None]
+        ):
+            return future.set_result(entry)
+        pipeline = Pipeline.of_reply(link.loop, list(names), values)
+        link.check_refusal(pipeline)
+        Lookups.answer_from(link, pipeline, (names[0], tags, list(names[1:])), future)
 
     def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:
         return read_in_pieces(self.links.current(), keys, tags)
@@ -38,11 +68,13 @@ class RedisStore:
         names = self.tier.names
         if self.tier.known_tags.of(name := names.prefix + key):
             return None
-        reply = examine_values(reads.mget([name, *names.tags(tags, names.shard(name))]), tags)
-        return reply if type(reply) is Entry and reply.tags == tags else None
+        return valid_entry(reads.mget([name, *names.tags(tags, names.shard(name))]), tags)
 
     def lock(self, key: str) -> RedisLock:
-        return RedisLock(self.links, key)
+        link, tier = self.links.current(), self.tier
+        return RedisLock(
+            self.links, link, key, tier.names.entry_lock_fence(key), new_token() + tier.signature
+        )
 
     def claim(self) -> RedisClaim:
         return RedisClaim(self.links)
@@ -54,9 +86,7 @@ class RedisStore:
             pins.set_result(None)
             return pins
         pipeline, keys_of = link.pipeline(), self.tier.names.entry_lock_fence
-        items = [
-            pipeline.run(script.PIN, keys_of(key)[::2], (id, LOAD_ALLOWANCE * 1000)) for key, id in entries
-        ]
+        items = [pipeline.run(script.PIN, keys_of(key)[::2], (id, FENCE_MS)) for key, id in entries]
 
         def on_replies(_: object) -> None:
             replies = [item.reply for item in items]
@@ -107,20 +137,19 @@ class RedisStore:
         return await is_kept_warm(self.links.current(), key)
 
     async def inspect(self, key: str, known_here: Contents) -> Contents | None:
-        lookups = self.links.current().pipelined_lookups()
-        name, lock, _ = self.tier.names.entry_lock_fence(key)
-        reads = lookups.pipeline.reads
-        reads[lock] = None
-        reply = await lookups.one(key, (), None)
-        if lookups.is_away_for(key):
+        link, (name, lock, _) = self.links.current(), self.tier.names.entry_lock_fence(key)
+        pipeline, reply = link.pipeline(), None
+        if not pipeline.is_sealed:
+            pipeline.reads[lock] = UNREAD
+            reply = await Lookups.of(link, pipeline).one(ask_for(self.tier, pipeline, key, ()))
+        if not pipeline.succeeded or type(reply) is Unknown:
             self.tier.check_credentials()
             return None
-        _, at, holder = (reads[lock] or b"").decode(errors="replace").removesuffix("+").partition("@")
-        stored = reads[name]
-        try:
-            entry = None if stored is None else unpack_entry(stored)
-        except NOT_AN_ENTRY:
-            entry = None
+        _, at, holder = (
+            (pipeline.reads[lock] or b"").decode(errors="replace").removesuffix("+").partition("@")
+        )
+        stored = pipeline.reads[name]
+        entry = unpacked(stored or b"")
         is_junk = stored is not None and entry is None
         is_valid = type(reply) is Entry
         changed = () if entry is None or is_valid else await self._changed_tags(name, entry)
@@ -131,11 +160,10 @@ class RedisStore:
         keys = names.tags(entry.tags, names.shard_of(name, entry.shard))
         pipeline.reads.update(dict.fromkeys(keys, UNREAD))
         await pipeline.wait()
-        values = map(pipeline.reads.__getitem__, keys)
         return tuple(
             tag
-            for tag, token, value in zip(entry.tags, split_tokens(entry.tokens), values, strict=False)
-            if value is not UNREAD and joined_tokens([value]) != token
+            for tag, token, key in zip(entry.tags, split_tokens(entry.tokens), keys, strict=False)
+            if pipeline.reads[key] is not UNREAD and tokens_in(pipeline.reads, [key]) != token
         )
 
     def health(self) -> Health:
@@ -163,3 +191,7 @@ class RedisStore:
         if successor is not None and self.tier.hand_over_to(successor.tier):
             self._successor = successor
         self.links.retire()
+
+
+async def _unknown() -> Reply:
+    return Unknown()

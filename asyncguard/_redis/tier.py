@@ -23,9 +23,8 @@ from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.cluster import Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.held_tags import TagHolder
-from asyncguard._redis.known_tags import KnownTags
 from asyncguard._redis.ledger import Ledger
-from asyncguard._redis.lookups import Guard
+from asyncguard._redis.lookups import Bitmap, KnownTags
 from asyncguard._redis.messages import Channel
 from asyncguard._redis.names import Names
 from asyncguard._redis.restarts import CLEAR
@@ -65,7 +64,7 @@ class RedisTier:
         self._settle_ms = milliseconds(self.settle - self.settle_lead)
         self.clock = clock
         self.ledger = Ledger()
-        self.filters: dict[str, Guard] = {}
+        self.filters: dict[str, Bitmap] = {}
         self.log_position = b""  # of the tag log, when a link last came up
         self.known_tags = KnownTags()
         self.has_answered = False
@@ -178,8 +177,8 @@ class RedisTier:
             del names[:_MOST_FAMILIES]
         return calls
 
-    def add_filter(self, name: str, guard: Guard) -> None:
-        self.filters[name] = guard
+    def add_filter(self, name: str, bitmap: Bitmap) -> None:
+        self.filters[name] = bitmap
 
     def check_credentials(self) -> None:
         if self._refused_credentials is not None:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 
 from asyncguard._core.null_store import NullStore
-from asyncguard._core.store import Change, Lookups, Piece
+from asyncguard._core.store import Change, Member, Piece, Reply
 from asyncguard._core.tags import Tags, filter_tag
 from asyncguard._redis.ledger import Ledger
 from asyncguard._redis.tier import listed
@@ -72,9 +72,9 @@ class UnconfiguredStore(NullStore):
         self._unsent = unsent
         self._has_been_read = False
 
-    def lookups(self) -> Lookups:
+    async def look(self, key: str, tags: Tags, member: Member | None) -> Reply:
         self._has_been_read = True
-        return self
+        return await super().look(key, tags, member)
 
     def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:
         self._has_been_read = True

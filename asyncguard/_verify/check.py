@@ -14,7 +14,7 @@ from asyncguard._core.engine import Engine
 from asyncguard._core.nesting import FRAME, Frame, Running, leave
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
-from asyncguard._core.together import together
+from asyncguard._core.scheduling import together
 from asyncguard._secrets import masked
 from asyncguard._tokens import random_share, tick
 from asyncguard._verify.compare import same

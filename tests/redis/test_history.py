@@ -1,3 +1,4 @@
+from hashlib import sha1
 from unittest.mock import ANY
 
 import pytest
@@ -64,6 +65,7 @@ async def stale_reads(server, write, kind=History, **options):
 def rewrite(monkeypatch, lua, old, new):
     assert old in lua.source
     monkeypatch.setattr(lua, "source", lua.source.replace(old, new))
+    monkeypatch.setattr(lua, "sha", sha1(lua.source).hexdigest().encode())
 
 
 async def test_it_fails_without_the_fence(redis, monkeypatch):
@@ -73,7 +75,7 @@ async def test_it_fails_without_the_fence(redis, monkeypatch):
 
 @pytest.mark.parametrize("write", ["tag", "result tag", "function", "cache"])
 async def test_it_fails_without_the_tag_check(redis, monkeypatch, write):
-    monkeypatch.setattr(lookups, "joined_tokens", lambda *_: ANY)
+    monkeypatch.setattr(lookups, "tokens_in", lambda *_: ANY)
     assert await stale_reads(redis, write, memory_bytes=0)
 
 

@@ -270,7 +270,7 @@ def withhold_messages(cache):
 def _evict_copies(cache, level):
     """The level is then loaded again from the copies below it, which may be outdated."""
     memory = cache._engine.memory
-    owners = {policy.rivalry for policy in cache._engine.living_policies() if level in policy.name}
+    owners = {policy.variants for policy in cache._engine.living_policies() if level in policy.name}
     for key in [key for key, copy in memory._copies.items() if copy.owner in owners]:
         memory.drop(key)
 

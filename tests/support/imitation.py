@@ -119,7 +119,7 @@ class Envoy(Imitation):
 
 
 def keys_of_script(command):
-    return command[3 : 3 + int(command[2])] if command[0] == b"EVAL" else []
+    return command[3 : 3 + int(command[2])] if command[0] in (b"EVAL", b"EVALSHA") else []
 
 
 async def _parsed(stream):

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asyncguard._core.holder import HOLDER, innermost_slot
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._core.load import Load
-from asyncguard._core.patience import Overloaded
+from asyncguard._core.waiting import Overloaded
 from asyncguard._core.request import Found
 from asyncguard._core.slots import Slot
 from asyncguard._core.stats import FILTER
@@ -184,7 +184,7 @@ class PageLoad:
     async def until_it_hangs(self) -> Found | None:
         """Wait until the load seems to hang. Gives `former` if that may still stand in for it."""
         await asyncio.sleep(self.section.policy.limit.throttle.hang)
-        found = None if (load := self.load) is None else await load.tiers.stand_in(load.request)
+        found = None if (load := self.load) is None else await load.tiers.stale_value(load.request)
         return found if found is not None and found.value == self.former else None
 
     def break_off(self) -> None:

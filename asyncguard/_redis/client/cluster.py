@@ -162,6 +162,9 @@ class Cluster(Connections):
             # Not at once: an answer may start its pipeline's next stage, while this one is being written.
             self.loop.call_soon(self._refuse, refused, Unreachable("that part of the cluster is away"))
 
+    def _has_unwritten(self) -> bool:
+        return any(part._has_unwritten() for part in self.parts.values())
+
     def _refuse(self, commands: list[Command], error: Unreachable) -> None:
         try:
             for command in commands:

@@ -38,13 +38,13 @@ class Connections:
         self._outbox: list[Command] = []
         self._is_sending = False  # `_send` is scheduled, or waits for a connection
         self._context = contextvars.Context()
-        self._lone: Callable[[], None] | None = None  # what to call if the lone commands under way fail
+        self._lone: Command | None = None  # the latest that `send_alone` has sent
         self._ended: asyncio.Future[None] = self.loop.create_future()
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
     def is_idle(self) -> bool:
-        return not self._unfinished and self._lone is None
+        return not self._unfinished
 
     @property
     def may_read(self) -> bool:
@@ -57,28 +57,36 @@ class Connections:
     def takes_writes(self, slot: int) -> bool:
         return True
 
-    def submit(self, pipeline: Pipeline) -> None:
-        """Send the pipeline in the next turn of the loop; until then it may grow."""
+    def submit(self, pipeline: Pipeline, *, awaits_flush: bool = False) -> None:
+        """Send the pipeline in the next turn of the loop, or at `flush`. Until then it may grow."""
         if self.failure is not None:
             pipeline.finish(False)
             return
         self._unstarted.append(pipeline)
         self._unfinished.add(pipeline)
         pipeline.then(self._unfinished.discard)
-        self._wake_sender()
+        if not awaits_flush:
+            self._wake_sender()
 
-    def send_alone(self, commands: list[Command], on_failure: Callable[[], None]) -> bool:
-        """Write reads at once, in place of a pipeline of their own. False if they might overtake anything.
+    def flush(self) -> None:
+        """Send now what was submitted for this, unless other commands are waiting for the next turn."""
+        if not self._is_sending and self._unstarted:
+            self._is_sending = True
+            self._send()
 
-        Call `end_alone` once they are answered.
-        """
-        if self._unfinished or self._lone or not self.may_read or self._write(commands) is not None:
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is to a lone server that may be read, and has nothing under way."""
+        if self._is_cluster or self._unfinished or self._queue or self.failure is not None:
             return False
-        self._lone = on_failure
-        return True
+        return not self.wires[self.owners[0]].unanswered
 
-    def end_alone(self) -> None:
-        self._lone = None
+    def send_alone(self, command: Command) -> None:
+        """While it is quiet, write at once, with no pipeline. If the connection fails, that is the reply."""
+        self._lone = command
+        self.wires[self.owners[0]].send([command])
+        if self._watchdog is None:
+            self._watch()
 
     async def execute(self, pipeline: Pipeline) -> None:
         self.submit(pipeline)
@@ -158,9 +166,8 @@ class Connections:
             task.cancel()
         for pipeline in list(self._unfinished):
             pipeline.finish(False)
-        if (lone := self._lone) is not None:
-            self._lone = None
-            lone()
+        if self._lone is not None and any(self._lone in wire.unanswered for wire in self._all_wires):
+            self._lone.on_reply(error)
 
     def hang_up(self) -> None:
         for wire in self._all_wires:
@@ -225,16 +232,22 @@ class Connections:
         try:
             # Here and not when a pipeline opens: another thread may queue a write while it still grows.
             self.check_queue()
+            started = []
             while self._unstarted:
-                self._outbox += self._unstarted.pop(0).start(
-                    self._enqueue, self._is_cluster, self.address.sharding
-                )
+                started.append(pipeline := self._unstarted.pop(0))
+                self._outbox += pipeline.start(self._enqueue, self._is_cluster, self.address.sharding)
             if (missing := self._write(self._outbox)) is not None:
                 self._spawn(partial(self._send_once_connected, missing))
-            else:
-                self._outbox, self._is_sending = [], False
+                return
+            self._outbox, self._is_sending = [], False
+            if not self._has_unwritten():
+                for pipeline in started:
+                    pipeline.on_written()
         except Exception as error:
             self.fail(error)
+
+    def _has_unwritten(self) -> bool:
+        return self.wires[self.owners[0]].has_unwritten
 
     async def _send_once_connected(self, node: Node) -> None:
         await self.wire_to(node)
@@ -271,7 +284,7 @@ class Connections:
             command.on_reply(reply)
             return
         command.redirects += 1
-        command.node = None
+        command.node = command.sha = None
         if isinstance(reply, TryAgainError):
             # The keys of one script are on both sides of a slot that is moving.
             self.loop.call_later(0.002 * command.redirects, self._enqueue, [command])

@@ -26,6 +26,14 @@ _VALUES = frozenset({bytes, type(None)})
 _SPANS_SLOTS = re.compile(r"same (hash )?slot")
 
 
+class _Unread(bytes):
+    pass
+
+
+# What a pipeline's `reads` holds until the answer comes, and so if none does. It is no entry and no token.
+UNREAD = _Unread()
+
+
 class Script(Protocol):
     """What a pipeline needs to know of a Lua script that handles many items in one EVAL."""
 
@@ -36,6 +44,9 @@ class Script(Protocol):
 
     @property
     def source(self) -> bytes: ...
+
+    @property
+    def sha(self) -> bytes: ...
 
     @property
     def wants_token(self) -> bool: ...
@@ -56,42 +67,58 @@ class Item(Struct, eq=False):
 
 
 class Pipeline(Struct, eq=False):
-    _loop: asyncio.AbstractEventLoop
+    loop: asyncio.AbstractEventLoop
     is_alone: Callable[[], bool] = bool  # whether the server has nothing else of ours to work on
+    callers: int = 1
     is_sealed: bool = False
+    is_written: bool = False  # all of it has gone to the operating system
+    is_awaited: bool = True  # some caller waits for its replies
     succeeded: bool | None = None
     refusal: Exception | None = None
     reads: dict[str, bytes | None] = field(default_factory=dict)
     gathered: dict[object, Any] = field(default_factory=dict)  # by whom; see `before_start`
-    _calls: dict[Script, dict[object, Item]] = field(default_factory=dict)
+    _items: dict[Script, list[Item]] = field(default_factory=dict)
     _plain: list[tuple[bool, Item]] = field(default_factory=list)
     _preparations: "list[Callable[[Pipeline], None]]" = field(default_factory=list)
     _callbacks: "list[Callable[[Pipeline], None]]" = field(default_factory=list)
-    _waiters: "list[asyncio.Future[bool]]" = field(default_factory=list)
+    _waiters: "list[tuple[asyncio.Future[bool], int]]" = field(default_factory=list)
+    _until_written: "list[asyncio.Future[None]]" = field(default_factory=list)
     _stages: list[tuple[Callable[[list[Command]], None], list[Command]]] = field(default_factory=list)
     _unanswered: int = 0
     _sharding: Sharding | None = None  # once started
 
     __repr__ = object.__repr__  # as for a command
 
+    @classmethod
+    def of_reply(cls, loop: asyncio.AbstractEventLoop, keys: list[str], reply: Any) -> "Pipeline":
+        """One that is done, and whose only command was an MGET that has been sent without it."""
+        pipeline = cls(loop, reads=dict.fromkeys(keys, UNREAD), _unanswered=1)
+        if isinstance(reply, Exception) and not isinstance(reply, ResponseError):
+            pipeline.finish(False)
+        else:
+            pipeline._on_values(keys, reply)
+        return pipeline
+
     def run(self, script: Script, keys: Sequence[str], args: Sequence[Any], size: int = 0) -> Item:
-        call = Item(keys, args, size)
-        self._calls.setdefault(script, {})[call] = call
-        return call
+        item = Item(keys, args, size)
+        if script in self._items:
+            self._items[script].append(item)
+        else:
+            self._items[script] = [item]
+        return item
 
     def run_once(self, script: Script, key: str, *args: Any) -> Item:
         """Share one item among all who ask for the same."""
-        calls = self._calls.setdefault(script, {})
-        call = calls.get((key, args))
-        if call is None:
-            call = calls[key, args] = Item((key,), args)
-        return call
+        item: Item | None = self.gathered.get((script, key, args))
+        if item is None:
+            item = self.gathered[script, key, args] = self.run(script, (key,), args)
+        return item
 
     def send(self, key: str, *args: Any, last: bool = False) -> Item:
         """Send a plain command to the owner of `key`; if `last`, after all others have run."""
-        call = Item((key,), args)
-        self._plain.append((last, call))
-        return call
+        item = Item((key,), args)
+        self._plain.append((last, item))
+        return item
 
     def before_start(self, prepare: Callable[["Pipeline"], None]) -> None:
         """Let `prepare` add commands for all that the turn has gathered."""
@@ -106,11 +133,19 @@ class Pipeline(Struct, eq=False):
 
     def wait(self) -> "asyncio.Future[bool]":
         """Each waiter has a future of its own, so that its cancellation touches nothing else."""
-        future: asyncio.Future[bool] = self._loop.create_future()
+        future: asyncio.Future[bool] = self.loop.create_future()
         if self.succeeded is None:
-            self._waiters.append(future)
+            self._waiters.append((future, 0))
         else:
             future.set_result(self.succeeded)
+        return future
+
+    def wait_until_written(self) -> "asyncio.Future[None] | None":
+        """Until its commands will reach Redis even if this loop is blocked. None if that is so already."""
+        if self.is_written or self.succeeded is not None:
+            self.is_awaited = False
+            return None
+        self._until_written.append(future := self.loop.create_future())
         return future
 
     def start(
@@ -124,13 +159,13 @@ class Pipeline(Struct, eq=False):
         has_shards = is_cluster or sharding.is_hidden
         main: list[Command] = []
         first, last = ([], []) if has_shards else (main, main)
-        if self._calls:
+        if self._items:
             self._add_scripts(first, main, is_cluster)
         if self.reads:
             self._add_reads(main, is_cluster)
-        for is_last, call in self._plain:
-            slot = slot_of(call.keys[0]) if is_cluster else 0
-            (last if is_last else main).append(Command(tuple(call.args), partial(self._on_reply, call), slot))
+        for is_last, item in self._plain:
+            slot = slot_of(item.keys[0]) if is_cluster else 0
+            (last if is_last else main).append(Command(tuple(item.args), partial(self._on_reply, item), slot))
         if has_shards:
             main, *later = list(filter(None, (first, main, last))) or [main]
             self._stages = [(submit, stage) for stage in later]
@@ -139,32 +174,45 @@ class Pipeline(Struct, eq=False):
             self.finish(True)
         return main
 
+    def on_written(self) -> None:
+        """The commands that `start` has given."""
+        if not self._stages:
+            self.is_written = True
+            if self._until_written:
+                self._wake_until_written()
+
     def finish(self, succeeded: bool) -> None:
         if self.succeeded is not None:
             return
         self.is_sealed, self.succeeded = True, succeeded
-        callbacks, self._callbacks = self._callbacks, []
-        for callback in callbacks:
+        for callback in self._callbacks:
             try:
                 callback(self)
             except Exception as error:
                 self._recover(callback, error)
-        if len(self._waiters) > 1:
-            self.wake([(waiter, self.succeeded) for waiter in self._waiters])
-        elif self._waiters and not self._waiters[0].done():
-            self._waiters[0].set_result(self.succeeded)
+        self._callbacks.clear()
+        if self._waiters:
+            self.wake(self._waiters, (self.succeeded,))
+        if self._until_written:
+            self._wake_until_written()
 
-    def wake(self, waiters: "list[tuple[asyncio.Future[Any], Any]]") -> None:
-        """Give each future its result.
+    def wake(self, waiters: "list[tuple[asyncio.Future[Any], Any]]", results: Sequence[Any]) -> None:
+        """Give each future the result at its index or slice.
 
         Out of step, one half of a crowd works while Redis serves the other. Two turns let the first half's
         next pipeline leave.
         """
         if len(waiters) >= _CROWD and self.is_alone():
             half = len(waiters) // 2
-            self._loop.call_soon(self._loop.call_soon, _wake, waiters[half:])
+            self.loop.call_soon(self.loop.call_soon, _wake, waiters[half:], results)
             waiters = waiters[:half]
-        _wake(waiters)
+        _wake(waiters, results)
+
+    def _wake_until_written(self) -> None:
+        for future in self._until_written:
+            if not future.done():
+                future.set_result(None)
+        self._until_written.clear()
 
     def _recover(self, callback: Callable[["Pipeline"], None], error: Exception) -> None:
         logger.error("An answer from Redis could not be handled, and counts as none", exc_info=error)
@@ -175,51 +223,56 @@ class Pipeline(Struct, eq=False):
             except Exception as another:
                 self._recover(callback, another)
 
-    def _groups(self, calls: list[Item], is_cluster: bool) -> list[tuple[int, list[Item]]]:
+    def _groups(self, items: list[Item], is_cluster: bool) -> list[tuple[int, list[Item]]]:
         """Those that may share an EVAL, after their slot."""
         if is_cluster:
-            return by_slot(calls, _first_key)
+            return by_slot(items, _first_key)
         if not (self._sharding and self._sharding.is_hidden):
-            return [(0, calls)]
+            return [(0, items)]
         # A proxy may have slots of its own, so only keys with the same hash tag are sure to share one.
         groups: dict[str, list[Item]] = {}
-        for call in calls:
-            groups.setdefault(_hash_tag(call.keys[0]), []).append(call)
+        for item in items:
+            groups.setdefault(_hash_tag(item.keys[0]), []).append(item)
         return [(0, group) for group in groups.values()]
 
     def _add_scripts(self, first: list[Command], main: list[Command], is_cluster: bool) -> None:
-        for script in sorted(self._calls, key=_rank) if len(self._calls) > 1 else self._calls:
-            stage, calls = first if script.goes_first else main, [*self._calls[script].values()]
-            if len(calls) == 1:
-                stage.append(self._eval(script, calls, slot_of(calls[0].keys[0]) if is_cluster else 0))
+        for script in sorted(self._items, key=_rank) if len(self._items) > 1 else self._items:
+            stage, items = first if script.goes_first else main, self._items[script]
+            if len(items) == 1:
+                stage.append(self._eval(script, items, slot_of(items[0].keys[0]) if is_cluster else 0))
                 continue
-            for slot, group in self._groups(calls, is_cluster):
+            for slot, group in self._groups(items, is_cluster):
                 for part in _bounded(group, script.most_items):
                     stage.append(self._eval(script, part, slot))
 
     def _add_reads(self, stage: list[Command], is_cluster: bool) -> None:
         keys = list(self.reads)
-        for slot, names in by_slot(keys, str) if is_cluster else [(0, keys)]:
-            for start in range(0, len(names), _MAX_KEYS):
-                some = names[start : start + _MAX_KEYS]
+        for slot, names in by_slot(keys, str) if is_cluster else ((0, keys),):
+            while len(names) > _MAX_KEYS:
+                some, names = names[:_MAX_KEYS], names[_MAX_KEYS:]
                 stage.append(Command((b"MGET", *some), partial(self._on_values, some), slot))
+            stage.append(Command((b"MGET", *names), partial(self._on_values, names), slot))
 
-    def _eval(self, script: Script, calls: list[Item], slot: int) -> Command:
+    def _eval(self, script: Script, items: list[Item], slot: int) -> Command:
         keys: list[str] = []
         args: list[Any] = []
-        for call in calls:
-            keys += call.keys
-            args += call.args
+        for item in items:
+            keys += item.keys
+            args += item.args
         if script.wants_token:
             args.append(new_token())
-        on_reply = partial(self._on_items, script.fits, calls)
-        return Command((b"EVAL", script.source, len(keys), *keys, *args), on_reply, slot, script.wants_run_id)
+        # A script that Redis has lost is sent again, and so runs late. Where order matters, its source goes.
+        sha = None if script.goes_first or self._plain else script.sha
+        on_reply = partial(self._on_items, script.fits, items)
+        return Command(
+            (b"EVAL", script.source, len(keys), *keys, *args), on_reply, slot, script.wants_run_id, sha
+        )
 
     def _on_values(self, keys: list[str], reply: Any) -> None:
         if type(reply) is not list or len(reply) != len(keys):
             self._refuse(reply)
         elif _VALUES.issuperset(map(type, reply)):
-            self.reads.update(zip(keys, reply, strict=True))
+            self.reads.update(zip(keys, reply))  # noqa: B905 (a keyword doubles its cost)
         else:  # Envoy puts an error in the place of each key that it could not fetch
             for key, value in zip(keys, reply, strict=True):
                 if type(value) in _VALUES:
@@ -228,22 +281,22 @@ class Pipeline(Struct, eq=False):
                     self._refuse(value)
         self._answered()
 
-    def _on_items(self, fits: Callable[[Any], bool], calls: list[Item], reply: Any) -> None:
-        if type(reply) is not list or len(reply) != len(calls):
+    def _on_items(self, fits: Callable[[Any], bool], items: list[Item], reply: Any) -> None:
+        if type(reply) is not list or len(reply) != len(items):
             self._refuse(reply)
         else:
-            for at, item in enumerate(reply):
-                if fits(item):
-                    calls[at].reply = item
+            for at, each in enumerate(reply):
+                if fits(each):
+                    items[at].reply = each
                 else:
-                    self._refuse(item)
+                    self._refuse(each)
         self._answered()
 
-    def _on_reply(self, call: Item, reply: Any) -> None:
+    def _on_reply(self, item: Item, reply: Any) -> None:
         if isinstance(reply, Exception):
             self._refuse(reply)
         else:
-            call.reply = reply
+            item.reply = reply
         self._answered()
 
     def _refuse(self, reply: Any) -> None:
@@ -265,10 +318,10 @@ class Pipeline(Struct, eq=False):
             self.finish(True)
 
 
-def _wake(waiters: "list[tuple[asyncio.Future[Any], Any]]") -> None:
-    for future, result in waiters:
+def _wake(waiters: "list[tuple[asyncio.Future[Any], Any]]", results: Sequence[Any]) -> None:
+    for future, where in waiters:
         if not future.done():
-            future.set_result(result)
+            future.set_result(results[where])
 
 
 def slot_of(key: str) -> int:
@@ -280,8 +333,8 @@ def _hash_tag(key: str) -> str:
     return tag if tag and closing else key
 
 
-def _first_key(call: Item) -> str:
-    return call.keys[0]
+def _first_key(item: Item) -> str:
+    return item.keys[0]
 
 
 def by_slot(items: list[Any], key_of: Callable[[Any], str]) -> list[tuple[int, list[Any]]]:
@@ -291,10 +344,10 @@ def by_slot(items: list[Any], key_of: Callable[[Any], str]) -> list[tuple[int, l
     return list(groups.items())
 
 
-def _bounded(calls: list[Item], most_items: int) -> Iterator[list[Item]]:
+def _bounded(items: list[Item], most_items: int) -> Iterator[list[Item]]:
     start = size = 0
-    for end, call in enumerate(calls, 1):
-        size += call.size
-        if end - start == most_items or size >= _MAX_BYTES or end == len(calls):
-            yield calls[start:end]
+    for end, item in enumerate(items, 1):
+        size += item.size
+        if end - start == most_items or size >= _MAX_BYTES or end == len(items):
+            yield items[start:end]
             start, size = end, 0

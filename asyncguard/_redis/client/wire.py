@@ -10,6 +10,7 @@ from msgspec import Struct
 from redis.asyncio.connection import DefaultParser
 from redis.credentials import StreamingCredentialProvider
 from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import NoPermissionError, NoScriptError
 
 from asyncguard._redis.client import sockets
 from asyncguard._redis.client.address import Dialer, Node
@@ -26,6 +27,7 @@ class Command(Struct, eq=False):
     on_reply: Callable[[Any], None]  # an error reply arrives as its exception
     slot: int = 0
     wants_run_id: bool = False  # as a last argument, of the server that it really goes to
+    sha: bytes | None = None  # of the script that it sends, if that may go by EVALSHA
     node: Node | None = None  # overrides the slot's owner
     redirects: int = 0
     size: int = 0
@@ -66,6 +68,7 @@ class Wire(asyncio.BufferedProtocol):
         self.node = node
         self.info: dict[str, str] = {}
         self.unanswered: deque[Command] = deque()
+        self._scripts: set[bytes] = set()  # that it has sent
         self._silence = 0.0
         self._is_connecting = True
         self._is_closed = False
@@ -92,6 +95,10 @@ class Wire(asyncio.BufferedProtocol):
     def is_waiting(self) -> bool:
         """Whether the server owes it anything."""
         return self._is_connecting or bool(self.unanswered)
+
+    @property
+    def has_unwritten(self) -> bool:
+        return self._transport.get_write_buffer_size() > 0
 
     def count_silence(self, seconds: float) -> float:
         """Gives the silence before these seconds, less the time that its oldest command takes to send."""
@@ -123,6 +130,10 @@ class Wire(asyncio.BufferedProtocol):
         pieces = []
         for command in commands:
             args: Any = (*command.args, self.run_id) if command.wants_run_id else command.args
+            if command.sha in self._scripts:
+                args = (b"EVALSHA", command.sha, *args[2:])
+            elif command.sha is not None:
+                self._scripts.add(command.sha)
             packed = pack_command(args)
             command.size = len(packed)
             pieces.append(packed)
@@ -142,7 +153,7 @@ class Wire(asyncio.BufferedProtocol):
                 if isinstance(reply, Exception):
                     if isinstance(reply, RedisConnectionError):  # such as LOADING
                         raise reply
-                    self._on_error(self.unanswered.popleft(), reply)
+                    self._on_refusal(self.unanswered.popleft(), reply)
                     continue
                 if self._on_message is not None and type(reply) is list and reply:
                     if reply[0] == b"message":
@@ -165,6 +176,14 @@ class Wire(asyncio.BufferedProtocol):
 
     def hang_up(self) -> None:
         sockets.hang_up(self._connection)
+
+    def _on_refusal(self, command: Command, error: Exception) -> None:
+        if command.sha is not None and isinstance(error, NoScriptError | NoPermissionError):
+            self._scripts.discard(command.sha)
+            command.sha = None
+            self.send([command])
+        else:
+            self._on_error(command, error)
 
     async def _keep_signed_in(self) -> None:
         async for credentials in self._credentials.renewals():

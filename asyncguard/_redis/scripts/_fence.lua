@@ -3,7 +3,7 @@
 --   that fence is never extended. Refreshes that overlap are numbered: their guard is
 --   "series:begun:stored", and each holds "series:number".
 --   The pin is the token of the key's tag, which entries that are built on the key carry. It is in the
---   fence so that whatever invalidates the key, release 0.1 too, removes it.
+--   fence so that whatever invalidates the key removes it.
 local function split(value)
   local at = value and value:find('|', 1, true)
   if not at then return value, '' end

@@ -5,6 +5,12 @@
 -- ARGV: token, expected, stored, life_ms, former
 -- USES: _fence
 local held = redis.call('MGET', lock, fence)
+local is_plain = held[1] == token and held[2] == expected and #expected == 16 and not is_settling(expected)
+if is_plain and stored ~= '' and life_ms ~= '' then -- no waiter, pin or refresh
+  redis.call('DEL', lock, fence)
+  redis.call('SET', entry, stored, 'PX', life_ms)
+  return 1
+end
 local pin
 held[2], pin = split(held[2])
 local stands = held[2] == expected

@@ -7,6 +7,7 @@ for the test: for an answer of the store, for the result of its loader, or for t
 import asyncio
 import contextlib
 import contextvars
+from types import SimpleNamespace
 
 from asyncguard._core.batch import BatchRead
 from asyncguard._core.clock import Clock
@@ -16,11 +17,11 @@ from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.memory import Memory
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import REFRESH, Found, Request
-from asyncguard._core.store import UnsharedFence, Verdict
-from asyncguard._core.together import together
+from asyncguard._core.scheduling import together
+from asyncguard._core.store import Verdict
 from asyncguard._options import CacheOptions, LoadOptions
 from asyncguard._tokens import new_token, tick
-from tests.core.scripted.store import ScriptedFence, ScriptedStore
+from tests.core.scripted.store import ScriptedStore
 from tests.core.scripted.virtual_time import VirtualLoop
 
 
@@ -31,7 +32,7 @@ class Caller:
         self._core = core
         self._result = None
         self.loads = []  # of its loader's latest run
-        self.task = self.lock = self.fence = None
+        self.task = self.lock = None
 
     @property
     def is_loading(self):
@@ -79,7 +80,9 @@ class Caller:
 class Core:
     """One function of one cache. Other keywords are the function's options."""
 
-    def __init__(self, time, *, memory=True, settle=0, max_size=1000, **options):
+    def __init__(
+        self, time, *, memory=True, settle=0, max_size=1000, skips_looks=False, waits=True, **options
+    ):
         self.time = time
         self.store = ScriptedStore()
         self._loops, self._callers, self._faults, self._is_paused = [], [], [], False
@@ -92,6 +95,9 @@ class Core:
         load_options = LoadOptions(**{"ttl": 60, "jitter": 0, **options})
         self._lifetimes = LifetimeRule(load_options)
         self._policy = self._engine.register(Policy.of("f", load_options))
+        self._waits = waits  # for the reply to a commit
+        if not skips_looks:
+            self._policy.misses = SimpleNamespace(are_likely=False, note_miss=lambda: None)
 
     # Time
 
@@ -129,9 +135,8 @@ class Core:
 
         async def get(caller):
             all_tags = self._policy.tags + self._engine.tags(tags)
-            result = await self._engine.reader.get(
-                self._policy, key, all_tags, None, self._policy.terms, patience
-            )
+            request = Request(self._policy, key, all_tags, None, tick(), self._policy.terms)
+            result = await self._engine.reader.get(request, patience)
             return result.value if isinstance(result, Found) else await self._load(caller, result)
 
         return self._start(get, loop, inside and inside.context.copy())
@@ -194,7 +199,7 @@ class Core:
         except BaseException:
             load.abandon()
             raise
-        await load.commit(value, self._lifetimes.of(value), self._engine.tags(late_tags))
+        await load.commit(value, self._lifetimes.of(value), self._engine.tags(late_tags), waits=self._waits)
         return value
 
     # The store
@@ -220,8 +225,8 @@ class Core:
         """Give it the lock. With a verdict for `unshared`, the fence asks no questions."""
         question = self.question("acquire", key)
         caller.lock = question.lock
-        caller.fence = UnsharedFence(unshared) if unshared else ScriptedFence(self.store, question.key)
-        self.answer("acquire", caller.fence, key)
+        caller.lock.verdict = unshared or Verdict.CURRENT
+        self.answer("acquire", None, key)
         return caller
 
     def entry(self, value, *, fresh=60, stale=0, if_error=0, version=""):
@@ -263,10 +268,9 @@ class Core:
         assert all(caller.task.done() for caller in self._callers)
         assert not self.asked
         assert not self._engine.reader.flights
-        fences = [caller.fence for caller in self._callers if isinstance(caller.fence, ScriptedFence)]
-        renewals = [len(fence.renewals) for fence in fences]
+        renewals = [len(lock.renewals) for lock in self.store.locks]
         self.run(100)
-        assert [len(fence.renewals) for fence in fences] == renewals
+        assert [len(lock.renewals) for lock in self.store.locks] == renewals
         room = self._policy.options.max_loads
         for number in range(room + 1):
             self.miss(f"probe{number}")

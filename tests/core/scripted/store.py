@@ -18,15 +18,13 @@ class ScriptedStore:
         """Those that somebody still waits for, oldest first."""
         return [question for question in self._questions if not question.reply.done()]
 
-    async def ask(self, kind, key, **details):
+    def ask(self, kind, key, **details):
         reply = asyncio.get_running_loop().create_future()
         self._questions.append(SimpleNamespace(kind=kind, key=key, reply=reply, **details))
-        return await reply
+        return reply
 
-    def lookups(self):
-        return SimpleNamespace(
-            since=tick(), is_away_for=lambda key: False, one=lambda key, tags, member: self.ask("look", key)
-        )
+    def look(self, key, tags, member):
+        return self.ask("look", key)
 
     async def read_many(self, keys, tags):
         since = tick()
@@ -50,23 +48,8 @@ class ScriptedStore:
 
 
 class ScriptedLock:
-    def __init__(self, store, key):
-        self._store = store
-        self._key = key
-        self.is_released = False
-        self.is_resting = False
+    """Its successor in a flight is the same object, with another fence."""
 
-    async def acquire(self, mode, seen, ttl, tags, expects_more_tags):
-        return await self._store.ask("acquire", self._key, lock=self, mode=mode, seen=seen, ttl=ttl)
-
-    async def wait(self, seconds):
-        await self._store.ask("wait", self._key, seconds=seconds)
-
-    def release(self, loop, *, rest=False):
-        self.is_released, self.is_resting = True, rest
-
-
-class ScriptedFence:
     tokens = b"tokens"
     shard = None
     settles_at = tags_settle_at = math.inf
@@ -76,7 +59,15 @@ class ScriptedFence:
     def __init__(self, store, key):
         self._store = store
         self._key = key
+        self.is_released = False
+        self.is_resting = False
         self.renewals = []  # the lock_ttl of each
+
+    async def acquire(self, mode, seen, ttl, tags, expects_more_tags):
+        return await self._store.ask("acquire", self._key, lock=self, mode=mode, seen=seen, ttl=ttl)
+
+    async def wait(self, seconds):
+        await self._store.ask("wait", self._key, seconds=seconds)
 
     def renew(self, lock_ttl, if_outdated):
         self.renewals.append(lock_ttl)
@@ -85,7 +76,20 @@ class ScriptedFence:
     async def add_tags(self, tags):
         await self._store.ask("add_tags", self._key, tags=tags)
 
-    async def commit(self, entry, *, announce):
-        self.verdict = await self._store.ask("commit", self._key, entry=entry, announce=announce)
-        self.has_committed = self.verdict is not Verdict.AWAY
-        return self.verdict
+    def commit(self, entry, on_verdict, *, announce, waits):
+        if self.verdict in (Verdict.AWAY, Verdict.LOCAL):  # it has no fence to ask
+            return on_verdict(self.verdict)
+
+        def on_reply(reply):
+            self.verdict, self.has_committed = reply.result(), reply.result() is not Verdict.AWAY
+            on_verdict(self.verdict)
+
+        reply = self._store.ask("commit", self._key, entry=entry, announce=announce)
+        reply.add_done_callback(on_reply)
+        return asyncio.shield(reply) if waits else None
+
+    def release(self, *, rest=False):
+        self.is_released, self.is_resting = True, rest
+
+    def passed_on(self):
+        return self

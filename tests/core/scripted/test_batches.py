@@ -67,7 +67,7 @@ def test_when_a_load_falls_to_it_it_stops_competing_for_the_other_keys(new_core)
     a.cancel()
     core.grant(batch, "a")
     assert batch.keys == ["a"]
-    b.cancel()
+    core.answer("commit", Verdict.OUTDATED)
     assert b.lock.is_released and not core.asked
 
 
@@ -79,6 +79,8 @@ def test_cancelled_it_leaves_nothing(core, phase):
     if phase == "one commit":
         core.commit(batch, {"a": 1, "b": 2})
     batch.cancel()
+    if phase == "one commit":
+        core.answer("commit", Verdict.CURRENT)
     assert [lock.is_released for lock in core.store.locks] == [True, True]
     core.assert_at_rest()
 

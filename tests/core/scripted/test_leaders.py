@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncguard._core.store import Denied, Held, Mode, Verdict
+from asyncguard._core.store import Changed, Held, Mode, Verdict
 
 HELD = Held(b"other", 4)
 
@@ -40,7 +40,7 @@ class TestLock:
     def test_two_releases_do_not_look_again_without_end(self, core):
         core.miss()
         for _ in range(4):
-            assert core.answer("acquire", Denied.CHANGED).mode is Mode.LOCK
+            assert core.answer("acquire", Changed()).mode is Mode.LOCK
             core.answer("look", theirs := b"the id of an entry that lacks our tags")
         question = core.question("acquire")
         assert (question.mode, question.seen) == (Mode.UNLOCKED, theirs)
@@ -63,7 +63,7 @@ class TestLock:
         assert core.question("acquire").mode is Mode.UNLOCKED
 
 
-PHASES = ["acquire", "wait", "look again", "loader", "add_tags", "commit", "look after an error"]
+PHASES = ["acquire", "wait", "look again", "loader", "add_tags", "look after an error"]
 
 
 def leader_in(core, phase):
@@ -110,6 +110,15 @@ class TestCancellation:
         assert newer.is_loading and core.store.locks == [newer.lock] and not newer.lock.is_released
         core.commit(newer, "v2")
         assert older.value == "v2"
+        core.assert_at_rest()
+
+    def test_a_commit_that_was_sent_ends_the_flight_all_the_same(self, core):
+        a, b = core.loading(), core.call()
+        a.returns("v1")
+        a.cancel()
+        assert b.is_waiting and core.asked == ["commit k"]
+        core.answer("commit", Verdict.CURRENT)
+        assert (a.task.cancelled(), b.value) == (True, "v1")
         core.assert_at_rest()
 
     def test_a_waiter_leaves_the_load_alone(self, core):
@@ -160,7 +169,7 @@ class TestTakeover:
     def test_the_lock_is_renewed_until_then_and_no_longer(self, core):
         a = core.loading()
         core.run(11.5)
-        assert a.fence.renewals == pytest.approx([6, 5, 3, 1, 0, 0], abs=0.05)  # each alarm may be 10 ms late
+        assert a.lock.renewals == pytest.approx([6, 5, 3, 1, 0, 0], abs=0.05)  # each alarm may be 10 ms late
 
     def test_the_newest_waiter_loads_under_a_new_lock(self, core):
         a, b, c = core.loading(), core.call(), core.call()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncguard._core.store import Denied, Mode, Verdict
+from asyncguard._core.store import Mode, Resting, Verdict
 
 CURRENT, OUTDATED, AWAY, LOCAL = Verdict.CURRENT, Verdict.OUTDATED, Verdict.AWAY, Verdict.LOCAL
 
@@ -11,11 +11,11 @@ def test_a_commit_passes_through_every_state(core):
     a, b = core.loading(), core.call()
     assert (a.state, core.asked) == ("RUNNING", [])
     a.returns("v1")
-    assert (a.state, core.asked) == ("CONCLUDING", ["commit k"])
+    assert (a.state, core.asked) == ("COMMITTING", ["commit k"])
     assert b.is_waiting and not a.lock.is_released
     commit = core.answer("commit", CURRENT)
     assert (a.state, a.value, b.value) == ("ENDED", "v1", "v1")
-    assert (commit.entry.fresh_until, commit.entry.tokens) == (core.time() + 60, a.fence.tokens)
+    assert (commit.entry.fresh_until, commit.entry.tokens) == (core.time() + 60, a.lock.tokens)
     assert a.lock.is_released and not commit.announce
     assert (core.stats.loads, core.stats.loads_ended, core.stats.merged) == (1, 1, 1)
     core.assert_at_rest()
@@ -86,7 +86,7 @@ def test_a_caller_does_not_wait_for_a_load_that_was_invalidated(core):
     a = core.loading()
     core.invalidate()
     c = core.loading()
-    assert len(a.fence.renewals) == 1  # asked at once, so that the lock is freed
+    assert len(a.lock.renewals) == 1  # asked at once, so that the lock is freed
     core.commit(a, "v1", OUTDATED)
     d = core.call()
     assert not core.asked and not c.lock.is_released
@@ -98,7 +98,7 @@ def test_a_caller_does_not_wait_for_a_load_that_was_invalidated(core):
 def test_a_load_gives_way_when_a_renewal_finds_it_outdated(core):
     a = core.loading()
     core.run(2)
-    a.fence.if_outdated()
+    a.lock.if_outdated()
     assert a.is_loading and a.lock.is_released
     assert core.loading().lock is not a.lock
 
@@ -120,8 +120,8 @@ def test_what_is_loaded_just_after_an_invalidation_lasts_until_it_settles(new_co
 
 def test_the_fence_tells_when_an_invalidation_elsewhere_settles(core):
     a = core.loading()
-    a.fence.settles_at = core.time() + 2
-    assert core.commit(a, "v1").entry.kept_until == a.fence.settles_at
+    a.lock.settles_at = core.time() + 2
+    assert core.commit(a, "v1").entry.kept_until == a.lock.settles_at
 
 
 def test_late_tags_are_guarded_before_the_commit(core):
@@ -177,7 +177,7 @@ class TestStaleIfError:
 
     def test_nobody_loads_while_another_process_rests(self, core, expired):
         a = core.miss(found=expired)
-        assert core.answer("acquire", Denied.RESTING).mode is Mode.UNLESS_RESTING
+        assert core.answer("acquire", Resting()).mode is Mode.UNLESS_RESTING
         core.answer("look", expired)
         assert (a.value, core.stats.loads) == ("v1", 0)
         core.assert_at_rest()
