@@ -6,10 +6,10 @@ from asyncguard._bloom.filter import FilterInfo
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._cache import Cache
 from asyncguard._codec import SignedPickle
-from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.jobs import Job
-from asyncguard._core.stats import LoaderStats, Stats
-from asyncguard._core.waiting import Overloaded
+from asyncguard._core.limits.waiting import Overloaded
+from asyncguard._core.stats.inspection import EntryInfo
+from asyncguard._core.stats.records import LoaderStats, Stats
 from asyncguard._functions.types import AsyncCached, AsyncCachedMany, SyncCached, SyncCachedMany
 
 __all__ = [

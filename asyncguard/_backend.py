@@ -14,9 +14,9 @@ from asyncguard._background.ports import Consumer, Turns
 from asyncguard._background.warm import LocalTurns
 from asyncguard._bloom.bitmap import Bitmap, LocalBitmap, NoBitmap
 from asyncguard._bloom.filter import Filter
-from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
-from asyncguard._core.memory import Memory
+from asyncguard._core.lifetimes import Clock
+from asyncguard._core.memory.tier import Memory
 from asyncguard._core.null_store import NullStore
 from asyncguard._fleet.roll_call import Respondent, add_topic
 from asyncguard._fleet.survey import Survey
@@ -24,9 +24,9 @@ from asyncguard._options import CacheOptions
 from asyncguard._redis.bitmap import RedisBitmap
 from asyncguard._redis.client.address import Address
 from asyncguard._redis.client.late_address import LateAddress
+from asyncguard._redis.links.tier import RedisTier
 from asyncguard._redis.store import RedisStore
 from asyncguard._redis.stream import RedisConsumer
-from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
 from asyncguard._secrets import SECRETS, SHAPES

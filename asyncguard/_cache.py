@@ -13,8 +13,8 @@ from asyncguard._backend import Backend
 from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.public import BloomFilter, Id
 from asyncguard._bloom.scan import Source
-from asyncguard._core.nesting import bypassing
-from asyncguard._core.stats import Stats
+from asyncguard._core.context.nesting import bypassing
+from asyncguard._core.stats.records import Stats
 from asyncguard._core.tags import EVERYTHING
 from asyncguard._functions.decorate import Decorators
 from asyncguard._functions.get_or_load import GetOrLoad

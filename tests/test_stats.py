@@ -7,7 +7,7 @@ import random
 import pytest
 
 from asyncguard import Cache, Overloaded
-from asyncguard._core.counters import ClientNames
+from asyncguard._core.stats.counters import ClientNames
 from tests.support import eventually
 
 

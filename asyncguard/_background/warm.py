@@ -11,7 +11,7 @@ from asyncguard._background.ports import Coordination
 from asyncguard._core.engine import Engine
 from asyncguard._core.jobs import cancel_once
 from asyncguard._core.request import Request
-from asyncguard._core.stats import FILTER
+from asyncguard._core.stats.records import FILTER
 from asyncguard._secrets import masked
 from asyncguard._tokens import new_token
 

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Protocol, TypeAlias
 
 from asyncguard._bloom.arithmetic import DIGEST_BYTES, Header, positions, split_digests
-from asyncguard._core.clock import Clock
+from asyncguard._core.lifetimes import Clock
 
 AWAY = "Redis is away"
 BUILDER_TTL = 5.0  # the seconds for which a build that is not renewed keeps others from building

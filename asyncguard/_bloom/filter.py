@@ -24,9 +24,9 @@ from asyncguard._bloom.audit import Audit
 from asyncguard._bloom.bitmap import AWAY, CHANGES_PER_STEP, Bitmap, Build, OpenBitmap, Refusal
 from asyncguard._bloom.build import carry_out
 from asyncguard._bloom.scan import LiveSource, Scan, Source
-from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.entry import Entry
+from asyncguard._core.lifetimes import Clock
 from asyncguard._core.scheduling import Waiter
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, filter_tag

@@ -13,9 +13,9 @@ from asyncguard._cli.options import Failure
 from asyncguard._cli.output import brief, duration, print_json, print_rows, size
 from asyncguard._codec import Undecodable
 from asyncguard._codec.outline import Layout, outline
-from asyncguard._core import inspection
-from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.policy import Policy
+from asyncguard._core.stats import inspection
+from asyncguard._core.stats.inspection import EntryInfo
 from asyncguard._fleet.roll_call import CLASSES
 from asyncguard._options import LoadOptions
 from asyncguard._secrets import HIDDEN, SECRETS, Shape, masked

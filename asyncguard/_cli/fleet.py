@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import DecodeError, msgpack
 
 from asyncguard._cache import Cache
-from asyncguard._core.stats import LoaderStats, Stats
+from asyncguard._core.stats.records import LoaderStats, Stats
 from asyncguard._fleet.roll_call import Answer, RollCall
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import Failure
 from asyncguard._cli.output import counted, print_json, print_rows
 from asyncguard._codec import Undecodable
-from asyncguard._core.inspection import EntryInfo
-from asyncguard._core.partition import ANY_PARTITION
+from asyncguard._core.context.partition import ANY_PARTITION
+from asyncguard._core.stats.inspection import EntryInfo
 from asyncguard._core.tags import path_tag
 from asyncguard._http.recent import PAGES, Asked
 from asyncguard._http.rules.stored import Page, PageCodec, Unshared

@@ -13,7 +13,7 @@ from asyncguard._cli.fleet import Fleet
 from asyncguard._cli.namespaces import advice_if_mistyped
 from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, Wait, with_cache
 from asyncguard._cli.output import counted, print_json, print_rows, size
-from asyncguard._core.stats import LoaderStats, Stats
+from asyncguard._core.stats.records import LoaderStats, Stats
 from asyncguard._fleet.roll_call import STATS
 
 _COLUMNS = ["CALLS", "HITS", "LOADS", "MEAN LOAD", "RUN/QUEUE/LIMIT", "WAITERS", "SHED", "ERRORS"]

@@ -9,20 +9,20 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from asyncguard._core.bundle import BUNDLE_SIZE, Bundle
-from asyncguard._core.dependencies import recall
+from asyncguard._core.context.dependencies import recall
+from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, refuse_recursion
 from asyncguard._core.entry import Entry
+from asyncguard._core.limits.slots import Slot
+from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME, enclosing_dependencies, refuse_recursion
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.scheduling import together
-from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER, FLIGHT
+from asyncguard._core.stats.records import FILTER, FLIGHT
 from asyncguard._core.store import Member, Piece
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
-from asyncguard._core.waiting import Overloaded
 from asyncguard._tokens import tick
 
 _UNKNOWN = object()

@@ -15,21 +15,21 @@ from time import monotonic
 from typing import Any
 
 from asyncguard._codec import BUILT_IN, encode_flat_rows
+from asyncguard._core.context.nesting import enclosing_dependencies
 from asyncguard._core.entry import Entry
 from asyncguard._core.flight import Flight, Shared
 from asyncguard._core.lifetimes import Lifetime
+from asyncguard._core.limits.slots import Slot
+from asyncguard._core.limits.throttle import SHORTEST_WASTE
 from asyncguard._core.load import Load, renewal_pause
-from asyncguard._core.nesting import enclosing_dependencies
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.scheduling import Alarm
-from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FLIGHT, Cause
+from asyncguard._core.stats.records import FLIGHT, Cause
 from asyncguard._core.store import Claim
 from asyncguard._core.storing import new_entry, obstacle_to
 from asyncguard._core.tags import key_tag, plain_tags
-from asyncguard._core.throttle import SHORTEST_WASTE
 from asyncguard._threads import call_soon
 from asyncguard._tokens import new_tokens, tick
 

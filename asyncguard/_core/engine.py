@@ -5,25 +5,24 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
-from asyncguard._core.clock import Clock
-from asyncguard._core.counters import total
-from asyncguard._core.dependencies import recall
+from asyncguard._core.context.dependencies import recall
+from asyncguard._core.context.nesting import FRAME, Frame, enclosing_loads, has_written
+from asyncguard._core.context.partition import portable
 from asyncguard._core.jobs import Jobs
-from asyncguard._core.limits import Limit
-from asyncguard._core.memory import Memory
-from asyncguard._core.nesting import FRAME, Frame, enclosing_loads, has_written
-from asyncguard._core.partition import portable
+from asyncguard._core.lifetimes import Clock, Waves
+from asyncguard._core.limits.limit import Limit
+from asyncguard._core.limits.slots import resize
+from asyncguard._core.memory.tier import Memory
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.scheduling import Alarms
-from asyncguard._core.slots import resize
-from asyncguard._core.stats import Stats
+from asyncguard._core.stats.counters import total
+from asyncguard._core.stats.records import Stats
+from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, user_tag
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.tracing import Tracing
 from asyncguard._core.variants import Terms
-from asyncguard._core.waves import Waves
 from asyncguard._keys import escape
 from asyncguard._options import CacheOptions
 

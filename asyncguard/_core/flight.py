@@ -22,10 +22,10 @@ from typing import NamedTuple, Protocol, TypeAlias
 from msgspec import Struct
 
 from asyncguard._core.lifetimes import REST
+from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.slots import Slot
 from asyncguard._core.store import Lock
 from asyncguard._core.variants import Terms
 

@@ -9,8 +9,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from asyncguard._core.nesting import FRAME
-from asyncguard._core.transactions import TRANSACTIONS
+from asyncguard._core.context.nesting import FRAME
+from asyncguard._core.context.transactions import TRANSACTIONS
 from asyncguard._threads import call_soon
 
 logger = logging.getLogger("asyncguard")

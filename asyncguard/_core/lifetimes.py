@@ -1,6 +1,8 @@
 """How long an entry is fresh, stale and kept. Jitter and `settle` only ever shorten these."""
 
 import math
+import time
+from time import monotonic
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +14,9 @@ from asyncguard._tokens import random_share
 _NULL_TTL = 300.0
 _ROUNDING = 1e-5
 REST = 1.0  # after a failed reload, the old value is served this long before the next try
+MOST_SKEW = 2.0  # between the clocks of two healthy processes
+_MOST_AT_ONCE = 100
+_INSTANT = 0.5
 
 
 class Lifetime(NamedTuple):
@@ -57,7 +62,7 @@ class LifetimeRule:
         return Lifetime(fresh, *self._windows) if fresh else Lifetime(0)
 
 
-def deadlines(
+def expiry_times(
     lifetime: Lifetime, now: float, jitter: float, load_time: float, ends_at: float
 ) -> tuple[float, float, float, float, float]:
     """Give an entry's `renew_at`, `fresh_until`, `stale_until`, `error_until` and `kept_until`."""
@@ -117,3 +122,39 @@ def status_of(error: BaseException) -> int | None:
             if isinstance(status := getattr(holder, name, None), int):
                 return status
     return None
+
+
+class Clock:
+    """The clock of entries. It follows Redis's, so that hosts whose clocks differ agree on expiry."""
+
+    def __init__(self) -> None:
+        self.offset = time.time() - monotonic()
+
+    def now(self) -> float:
+        return monotonic() + self.offset
+
+    def observe(self, reading: float, asked: float, answered: float) -> None:
+        """Move no further than needed to agree with a `reading` taken between two monotonic times."""
+        self.offset = min(max(self.offset, reading - answered), reading - asked)
+
+
+class Waves:
+    """Spreads the second wave of loads that follows a wide invalidation.
+
+    All that is loaded within `settle` of an invalidation ends with it. After a tag with many entries, or a
+    `clear`, they would all be loaded again at that one instant.
+    """
+
+    def __init__(self, settle: float) -> None:
+        self._settle = settle
+        self._sizes: dict[int, int] = {}  # by the instant at which they end
+
+    def end_of_next(self, settles_at: float, now: float) -> float:
+        """When the next entry ends that is loaded under a tag which settles then."""
+        if settles_at <= now:
+            return settles_at
+        instant = int(settles_at / _INSTANT)
+        if instant not in self._sizes:
+            self._sizes = {at: size for at, size in self._sizes.copy().items() if at >= now // _INSTANT}
+        size = self._sizes[instant] = self._sizes.get(instant, 0) + 1
+        return settles_at if size <= _MOST_AT_ONCE else settles_at + self._settle * random_share()

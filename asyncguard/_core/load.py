@@ -32,16 +32,18 @@ from typing import Any
 from msgspec import Struct
 
 from asyncguard._codec import Unencodable
-from asyncguard._core.dependencies import Dependencies
+from asyncguard._core.context.dependencies import Dependencies
+from asyncguard._core.context.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
 from asyncguard._core.entry import Entry
 from asyncguard._core.flight import LOAD_ALONE, Failed, Flight, Flights, Outcome, Shared
 from asyncguard._core.lifetimes import REST, Lifetime, is_client_error, is_timeout
-from asyncguard._core.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
+from asyncguard._core.limits.slots import Slot
+from asyncguard._core.limits.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, Found, Request
 from asyncguard._core.scheduling import TIMER_SLACK, Alarm
-from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER, FLIGHT, Cause, Unstored
+from asyncguard._core.stats.records import FILTER, FLIGHT, Cause, Unstored
+from asyncguard._core.stats.tracing import Result, Span, Subject
 from asyncguard._core.store import AWAY, CURRENT, OUTDATED, Denial, Lock, Mode, Verdict
 from asyncguard._core.storing import (
     drop_former,
@@ -52,9 +54,7 @@ from asyncguard._core.storing import (
     settles_at,
 )
 from asyncguard._core.tags import Tags
-from asyncguard._core.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.tracing import Result, Span, Subject
 from asyncguard._secrets import masked
 from asyncguard._threads import call_soon
 from asyncguard._tokens import new_token, tick

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from asyncguard._codec import BUILT_IN, Codec
-from asyncguard._core.copies import Shortcuts
-from asyncguard._core.counters import Counters
 from asyncguard._core.entry import Entry
-from asyncguard._core.limits import FunctionLimit
-from asyncguard._core.refusals import Refusals
-from asyncguard._core.slots import Slot
+from asyncguard._core.limits.limit import FunctionLimit
+from asyncguard._core.limits.slots import Slot
+from asyncguard._core.memory.copies import Shortcuts
+from asyncguard._core.stats.counters import Counters
+from asyncguard._core.stats.warnings import Refusals, Voids
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import EVERYTHING, Tags, scope_tag
 from asyncguard._core.variants import Terms, Trim, Variants, home_of
-from asyncguard._core.voids import Voids
 from asyncguard._options import LoadOptions
 
 _MOST_SLOW_KEYS = 1000

@@ -25,16 +25,17 @@ from typing import cast
 from msgspec.structs import replace
 
 from asyncguard._codec import Undecodable
+from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, innermost_slot, refuse_recursion
+from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
-from asyncguard._core.holder import innermost_slot
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lifetimes import REST
-from asyncguard._core.limits import Limit
+from asyncguard._core.limits.limit import Limit
+from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME, enclosing_dependencies, refuse_recursion
 from asyncguard._core.request import NOTHING, READ, Found, Request
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.stats import FILTER, FLEET, FLIGHT, OTHER_VARIANT
+from asyncguard._core.stats.records import FILTER, FLEET, FLIGHT, OTHER_VARIANT
 from asyncguard._core.store import (
     CURRENT,
     FORCE,
@@ -48,8 +49,6 @@ from asyncguard._core.store import (
     Resting,
 )
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.transactions import TRANSACTIONS, unless_starving
-from asyncguard._core.waiting import NEVER, Deadlines, Waiting
 
 # If others' loads store nothing that we can use, as when the database fails, the fleet must not queue
 # behind them. After this many, a leader loads without the lock.

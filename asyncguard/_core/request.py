@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from asyncguard._core.entry import Entry
 from asyncguard._core.policy import Policy
-from asyncguard._core.stats import Source
+from asyncguard._core.stats.records import Source
 from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags, key_tag
 from asyncguard._core.variants import Terms, home_of

@@ -6,11 +6,11 @@ Single loads and the bundles of a batch follow these same rules.
 import math
 from typing import Any
 
-from asyncguard._core.dependencies import Dependencies
+from asyncguard._core.context.dependencies import Dependencies
 from asyncguard._core.entry import Entry, id_naming
-from asyncguard._core.lifetimes import Lifetime, deadlines
+from asyncguard._core.lifetimes import Lifetime, expiry_times
 from asyncguard._core.request import REFRESH, Found, Request
-from asyncguard._core.stats import Unstored
+from asyncguard._core.stats.records import Unstored
 from asyncguard._core.store import AWAY, LOCAL, Lock, Verdict
 from asyncguard._core.tags import Tags, key_tag, plain_tags
 from asyncguard._core.tiers import Tiers
@@ -64,7 +64,7 @@ def new_entry(
     is_endless = ends_at == math.inf
     if is_warm := request.key in tiers.warm_keys and lifetime.fresh > 0 and is_endless:
         lifetime = lifetime._replace(renew_early=False)
-    renew_at, fresh_until, stale_until, error_until, kept_until = deadlines(
+    renew_at, fresh_until, stale_until, error_until, kept_until = expiry_times(
         lifetime, now, request.policy.options.jitter, load_time, ends_at
     )
     return Entry(

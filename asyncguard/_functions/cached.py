@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from asyncguard._core.choices import Choices
+from asyncguard._core.context.choices import Choices
+from asyncguard._core.context.nesting import FRAME, only_reads
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME, only_reads
 from asyncguard._core.request import READ, REFRESH, Found, Request
 from asyncguard._core.variants import Terms
 from asyncguard._functions.compiled_call import compile_call

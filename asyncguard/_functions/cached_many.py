@@ -8,14 +8,14 @@ from typing import Any
 
 from asyncguard._core.batch import BatchRead
 from asyncguard._core.bundle import Bundle
-from asyncguard._core.choices import Choices
+from asyncguard._core.context.choices import Choices
+from asyncguard._core.limits.throttle import USED
 from asyncguard._core.load import Load
 from asyncguard._core.request import READ, Found, Request
 from asyncguard._core.scheduling import together
-from asyncguard._core.stats import Unstored
+from asyncguard._core.stats.records import Unstored
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
-from asyncguard._core.throttle import USED
 from asyncguard._core.variants import Terms
 from asyncguard._functions.detach import LoadStopped, run_detached, should_detach
 from asyncguard._functions.effects import Effects

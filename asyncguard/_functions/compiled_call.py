@@ -8,8 +8,8 @@ from collections.abc import Callable
 from string import Template
 from typing import Any
 
-from asyncguard._core import memory
-from asyncguard._core.nesting import FRAME, only_reads
+from asyncguard._core.context.nesting import FRAME, only_reads
+from asyncguard._core.memory import tier as memory
 from asyncguard._functions.loader import Loader
 from asyncguard._keys.compiler import CallSource
 from asyncguard._verify.check import is_chosen

@@ -6,14 +6,14 @@ Only for an async loader that needs nothing of a request: all its arguments are 
 import asyncio
 from typing import Any
 
+from asyncguard._core.context.partition import follows_context
+from asyncguard._core.context.transactions import TRANSACTIONS
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._core.load import Load
-from asyncguard._core.partition import follows_context
 from asyncguard._core.request import Found
 from asyncguard._core.scheduling import together
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import TRANSACTIONS
 from asyncguard._functions.loader import Run, run_async
 
 

@@ -54,7 +54,7 @@ class Effects:
             for item in (argument, *_attributes(argument)):
                 if type(item) in _INERT:
                     continue
-                if read := _state_reader(type(item)):
+                if read := _state_reader(type(item)):  # type: ignore[arg-type]
                     self.before += ((item, read, read(item)),)
                 elif databases.is_driver(item):
                     self.connections += (item,)

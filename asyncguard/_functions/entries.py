@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 
 from asyncguard._annotations import resolve_annotations
 from asyncguard._bloom.public import filter_of
-from asyncguard._core import inspection
-from asyncguard._core.choices import Choices
-from asyncguard._core.inspection import EntryInfo
+from asyncguard._core.context.choices import Choices
 from asyncguard._core.request import Purpose, Request
+from asyncguard._core.stats import inspection
+from asyncguard._core.stats.inspection import EntryInfo
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms, TermsByVariant

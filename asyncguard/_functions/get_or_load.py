@@ -7,13 +7,13 @@ from typing import Any
 
 from asyncguard._bloom.public import filter_of
 from asyncguard._codec import learn_return_type
-from asyncguard._core.choices import Choices
+from asyncguard._core.context.choices import Choices
+from asyncguard._core.context.nesting import FRAME
 from asyncguard._core.engine import Engine
-from asyncguard._core.limits import FunctionLimit
-from asyncguard._core.nesting import FRAME
+from asyncguard._core.limits.limit import FunctionLimit
+from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
-from asyncguard._core.slots import Slot
 from asyncguard._core.store import Member
 from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from msgspec.structs import replace
 
 from asyncguard._bounded import BoundedDict
-from asyncguard._core.choices import (
+from asyncguard._core.context.choices import (
     Choices,
     ChosenTerms,
     choices_of_call,
@@ -21,13 +21,13 @@ from asyncguard._core.choices import (
     report_later,
     who_chooses_later,
 )
+from asyncguard._core.context.nesting import always, doubt_loads, has_written
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import always, doubt_loads, has_written
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
-from asyncguard._core.stats import Unstored
+from asyncguard._core.stats.records import Unstored
 from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.not_found import NotFound, disown

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from asyncguard._core.choices import Choices
+from asyncguard._core.context.choices import Choices
 
 
 class Databases(Protocol):

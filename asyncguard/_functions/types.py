@@ -7,8 +7,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeAlias, Typed
 
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._codec import Codec
-from asyncguard._core.inspection import EntryInfo
 from asyncguard._core.jobs import Job
+from asyncguard._core.stats.inspection import EntryInfo
 from asyncguard._options import Duration
 
 P = ParamSpec("P")

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from asyncguard._core.nesting import enclosing_dependencies
+from asyncguard._core.context.nesting import enclosing_dependencies
 from asyncguard._core.request import Request
 from asyncguard._functions.loader import Loader
 from asyncguard._sync.bridge import run_engine

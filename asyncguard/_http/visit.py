@@ -7,11 +7,11 @@ from functools import partial
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, only_reads
+from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.load import Load
-from asyncguard._core.nesting import FRAME, enclosing_dependencies, only_reads
 from asyncguard._core.request import NOTHING, Found, Request
-from asyncguard._core.stats import FLIGHT
-from asyncguard._core.waiting import Overloaded
+from asyncguard._core.stats.records import FLIGHT
 from asyncguard._http.filling.fill import Fill
 from asyncguard._http.filling.load import AppFailed, AppOverloaded, PageLoad
 from asyncguard._http.filling.verified import verified

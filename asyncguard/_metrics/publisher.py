@@ -13,7 +13,7 @@ from pathlib import Path
 from prometheus_client import Metric
 
 from asyncguard._cache import Cache
-from asyncguard._core.stats import Stats
+from asyncguard._core.stats.records import Stats
 from asyncguard._metrics.families import families
 from asyncguard._metrics.files import Files
 from asyncguard._metrics.table import Caches

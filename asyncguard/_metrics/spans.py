@@ -5,8 +5,8 @@ from traceback import format_exception
 
 from opentelemetry import context, trace
 
-from asyncguard._core.tracing import Result, Subject
-from asyncguard._core.transactions import Borrowed
+from asyncguard._core.context.transactions import Borrowed
+from asyncguard._core.stats.tracing import Result, Subject
 from asyncguard._secrets import masked_text
 
 logger = logging.getLogger("asyncguard")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from asyncguard._cache import Cache
-from asyncguard._core.stats import LoaderStats, Stats
+from asyncguard._core.stats.records import LoaderStats, Stats
 
 Labels: TypeAlias = dict[str, str]
 Readings: TypeAlias = Iterator[tuple[Labels, float]]

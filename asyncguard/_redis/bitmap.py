@@ -10,7 +10,7 @@ from asyncguard._bloom.bitmap import AWAY, BUILDER_TTL, Build, Refusal
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.link import Links
+from asyncguard._redis.links.link import Links
 from asyncguard._redis.lookups import Probe
 from asyncguard._redis.upload import pieces_of, set_in_pieces
 from asyncguard._tokens import new_token

@@ -11,7 +11,7 @@ from asyncguard._core.tags import Tags
 from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.held_tags import HeldTags
-from asyncguard._redis.link import Links
+from asyncguard._redis.links.link import Links
 from asyncguard._redis.lock import FENCE_MS, RedisLock
 from asyncguard._tokens import new_token
 

@@ -29,7 +29,7 @@ from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Unanswered, Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.held_tags import LOAD_ALLOWANCE, HeldTags
-from asyncguard._redis.link import Link, Links
+from asyncguard._redis.links.link import Link, Links
 from asyncguard._redis.lookups import Lookups, Wanted, ask_for
 from asyncguard._tokens import new_token, split_tokens, tick
 

@@ -13,11 +13,11 @@ from asyncguard._redis import script
 from asyncguard._redis.claim import RedisClaim
 from asyncguard._redis.client.pipeline import UNREAD, Pipeline
 from asyncguard._redis.client.wire import Command
-from asyncguard._redis.delivery import deliver
-from asyncguard._redis.link import Link, Links
+from asyncguard._redis.links.delivery import deliver
+from asyncguard._redis.links.link import Link, Links
+from asyncguard._redis.links.tier import RedisTier
 from asyncguard._redis.lock import FENCE_MS, RedisLock
 from asyncguard._redis.lookups import Lookups, ask_for, read_in_pieces, tokens_in, valid_entry
-from asyncguard._redis.tier import RedisTier
 from asyncguard._redis.turns import is_kept_warm
 from asyncguard._tokens import new_token, split_tokens
 
@@ -36,8 +36,10 @@ class RedisStore:
             and not (tier.known_tags.new and tier.known_tags.of(tier.names.prefix + key))
         ):
             future: asyncio.Future[Reply] = link.loop.create_future()
-            args = (b"MGET", tier.names.prefix + key, *tier.names.tags(tags, 0))
-            link.send_alone(Command(args, partial(self._on_lone_values, link, future, tags, args[1:])))
+            names = [tier.names.prefix + key, *tier.names.tags(tags, 0)]
+            link.send_alone(
+                Command((b"MGET", *names), partial(self._on_lone_values, link, future, tags, names))
+            )
             return future
         if (pipeline := link.pipeline(is_urgent=True)).is_sealed:
             return _unknown()
@@ -46,7 +48,7 @@ class RedisStore:
         return reply
 
     def _on_lone_values(
-        self, link: Link, future: "asyncio.Future[Reply]", tags: Tags, names: Sequence[str], values: Any
+        self, link: Link, future: "asyncio.Future[Reply]", tags: Tags, names: list[str], values: Any
     ) -> None:
         """A plain hit or miss needs no pipeline, whose cost would be a fifth of the call's."""
         if future.done():
@@ -55,9 +57,9 @@ class RedisStore:
             type(values) is list and values[:1] == [None]
         ):
             return future.set_result(entry)
-        pipeline = Pipeline.of_reply(link.loop, list(names), values)
+        pipeline = Pipeline.of_reply(link.loop, names, values)
         link.check_refusal(pipeline)
-        Lookups.answer_from(link, pipeline, (names[0], tags, list(names[1:])), future)
+        Lookups.answer_from(link, pipeline, (names[0], tags, names[1:]), future)
 
     def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:
         return read_in_pieces(self.links.current(), keys, tags)

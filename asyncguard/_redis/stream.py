@@ -11,7 +11,7 @@ from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.link import Links
+from asyncguard._redis.links.link import Links
 from asyncguard._tokens import new_token
 
 _BLOCK = 0.5

@@ -4,7 +4,7 @@ import asyncio
 
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._redis import script
-from asyncguard._redis.link import Link, Links
+from asyncguard._redis.links.link import Link, Links
 
 # Readers apply `ttl` themselves. Until this has passed, a keeper that restarts finds the value.
 _LINGER = 3600

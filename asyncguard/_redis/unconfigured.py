@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Sequence
 from asyncguard._core.null_store import NullStore
 from asyncguard._core.store import Change, Member, Piece, Reply
 from asyncguard._core.tags import Tags, filter_tag
-from asyncguard._redis.ledger import Ledger
-from asyncguard._redis.tier import listed
+from asyncguard._redis.links.ledger import Ledger
+from asyncguard._redis.links.tier import listed
 
 logger = logging.getLogger("asyncguard")
 

@@ -15,7 +15,7 @@ from asyncguard._redis.client.address import Node
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover
 from asyncguard._redis.client.pipeline import slot_of
-from asyncguard._redis.tier import RedisTier
+from asyncguard._redis.links.tier import RedisTier
 
 _PIECE_BYTES = 1 << 18
 _LEAST_PATIENCE = 5.0

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._codec.libraries import library_names
-from asyncguard._core.choices import Choices
-from asyncguard._core.nesting import join
+from asyncguard._core.context.choices import Choices
+from asyncguard._core.context.nesting import join
 from asyncguard._sql.drivers import choice_of, is_driver, is_proxy, transaction_of, untraced
 
 Joiner: TypeAlias = Callable[[Any], Choices]

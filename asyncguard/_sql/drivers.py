@@ -11,10 +11,10 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, cast
 
 from asyncguard._codec.libraries import library_names
-from asyncguard._core.choices import DATABASE, LATER, is_declared, note_use
-from asyncguard._core.nesting import always, doubt_loads, enclosing_loads
+from asyncguard._core.context.choices import DATABASE, LATER, is_declared, note_use
+from asyncguard._core.context.nesting import always, doubt_loads, enclosing_loads
+from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 
 # Old servers and look-alikes, such as CockroachDB, lack it. To call it there would abort the transaction.
 CAN_TELL = "SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'txid_current_if_assigned' LIMIT 1"

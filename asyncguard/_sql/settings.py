@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from asyncguard._core.choices import CUSTOM, LATER, SETTING, note_use
-from asyncguard._core.transactions import NO_CHOICE, Choice
+from asyncguard._core.context.choices import CUSTOM, LATER, SETTING, note_use
+from asyncguard._core.context.transactions import NO_CHOICE, Choice
 from asyncguard._sql.statements import Statement
 from asyncguard._tokens import tick
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from asyncguard._core.context.partition import context_with, follows_context
 from asyncguard._core.engine import Engine
-from asyncguard._core.partition import context_with, follows_context
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._sync.portal import LOADERS, PORTAL

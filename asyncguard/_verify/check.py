@@ -9,9 +9,9 @@ from math import inf
 from types import FrameType
 from typing import Any
 
-from asyncguard._core.dependencies import Dependencies
+from asyncguard._core.context.dependencies import Dependencies
+from asyncguard._core.context.nesting import FRAME, Frame, Running, leave
 from asyncguard._core.engine import Engine
-from asyncguard._core.nesting import FRAME, Frame, Running, leave
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import together

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from asyncguard._core.history import History
+from asyncguard._core.memory.history import History
 from asyncguard._verify.verdict import Hit
 
 # These outlast the calls that they run.

@@ -165,7 +165,7 @@ async def test_additions_while_redis_is_frozen(own_redis):
 
 
 async def test_more_additions_than_the_queue_holds(own_redis, monkeypatch):
-    monkeypatch.setattr("asyncguard._redis.ledger.MOST_CHANGES", 5)
+    monkeypatch.setattr("asyncguard._redis.links.ledger.MOST_CHANGES", 5)
     async with watched(own_redis.url, redis_timeout=0.5) as (table, users):
         own_redis.freeze()
         for id in range(1000, 1020):

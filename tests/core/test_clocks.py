@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from freezegun import freeze_time
 
-from asyncguard._redis import link
+from asyncguard._redis.links import link
 from tests.redis.app import App, running
 from tests.support import eventually
 from tests.support.imitation import Imitation

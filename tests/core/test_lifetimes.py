@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncguard import Cache
-from asyncguard._core.lifetimes import Lifetime, deadlines
+from asyncguard._core.lifetimes import Lifetime, expiry_times
 from tests.core.gate import Gate
 from tests.support import Worker, eventually
 
@@ -85,7 +85,7 @@ spans = st.floats(0, 1e6)
 
 @given(st.builds(Lifetime, spans, spans, spans, spans, st.booleans()), st.floats(0, 0.99), spans, spans)
 def test_deadlines_are_ordered_and_never_longer_than_asked(lifetime, jitter, load_time, settles_at):
-    times = deadlines(lifetime, 0, jitter, load_time, settles_at)
+    times = expiry_times(lifetime, 0, jitter, load_time, settles_at)
     assert list(times) == sorted(times)
     assert times[1] / 2 <= times[0] and times[1] <= lifetime.fresh and times[-1] <= settles_at
 

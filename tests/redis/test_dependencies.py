@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from asyncguard import Cache
-from asyncguard._redis.messages import Channel
+from asyncguard._redis.links.messages import Channel
 from tests.support import eventually
 from tests.support.nesting import Outer, Prices, invalidate, open_cache, pairwise
 

@@ -3,8 +3,8 @@ from unittest.mock import ANY
 
 import pytest
 
-from asyncguard._core.dependencies import CURRENT, Dependencies, Inherited
-from asyncguard._core.history import History as RecentInvalidations
+from asyncguard._core.context.dependencies import CURRENT, Dependencies, Inherited
+from asyncguard._core.memory.history import History as RecentInvalidations
 from asyncguard._redis import lookups, script
 from tests.support.history import History, NestedHistory, cuts_and_evictions
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncguard._redis import ledger
+from asyncguard._redis.links import ledger
 from tests.redis.app import INVALIDATIONS, App, running
 from tests.support import AclRedisServer, Proxy, eventually
 

@@ -19,8 +19,8 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_ses
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from asyncguard._core.nesting import FRAME
-from asyncguard._core.transactions import TRANSACTIONS
+from asyncguard._core.context.nesting import FRAME
+from asyncguard._core.context.transactions import TRANSACTIONS
 from asyncguard._sql.statements import classify
 from tests.http.support import visit
 from tests.sql import roles

@@ -9,13 +9,13 @@ from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncguard._core.holder import HOLDER, innermost_slot
+from asyncguard._core.context.nesting import HOLDER, innermost_slot
 from asyncguard._core.lifetimes import is_client_error
+from asyncguard._core.limits.slots import Slot
+from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.load import Load
-from asyncguard._core.waiting import Overloaded
 from asyncguard._core.request import Found
-from asyncguard._core.slots import Slot
-from asyncguard._core.stats import FILTER
+from asyncguard._core.stats.records import FILTER
 from asyncguard._http.filling.hints import Asker
 from asyncguard._http.filling.retry import Line
 from asyncguard._http.rules.fields import cache_status

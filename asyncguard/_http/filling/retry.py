@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from starlette.types import Message, Receive
 
-from asyncguard._core.slots import Slot
+from asyncguard._core.limits.slots import Slot
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.section import Section
 from asyncguard._http.sending.listener import DISCONNECT

@@ -12,7 +12,7 @@ from msgspec import Struct
 from starlette.routing import Host, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncguard._core.nesting import enclosing_loads
+from asyncguard._core.context.nesting import enclosing_loads
 from asyncguard._http.pages import Page, page_of
 from asyncguard._http.routing.routes import (
     Leaf,

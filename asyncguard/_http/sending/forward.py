@@ -9,10 +9,10 @@ from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncguard._core.holder import HOLDER
+from asyncguard._core.context.nesting import HOLDER
+from asyncguard._core.limits.throttle import OTHER, USED
+from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.scheduling import Alarm
-from asyncguard._core.throttle import OTHER, USED
-from asyncguard._core.waiting import Overloaded
 from asyncguard._http.rules.fields import Header
 from asyncguard._http.section import Section
 from asyncguard._http.sending.client import labelled

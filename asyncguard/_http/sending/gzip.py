@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from starlette.middleware import gzip
 from starlette.types import Scope, Send
 
-from asyncguard._core.memory import Memory
+from asyncguard._core.memory.tier import Memory
 from asyncguard._http.rules.codings import Compression
 from asyncguard._http.rules.fields import field
 from asyncguard._http.rules.stored import Stored

@@ -12,8 +12,8 @@ from uuid import UUID
 from starlette.authentication import AuthCredentials, UnauthenticatedUser
 from starlette.types import Scope
 
+from asyncguard._core.context.partition import ANY_PARTITION
 from asyncguard._core.engine import Engine
-from asyncguard._core.partition import ANY_PARTITION
 from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Headers
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from sqlalchemy import Connection, Engine, RootTransaction, TwoPhaseTransaction, event
 
-from asyncguard._core.choices import Choices, note_lock, note_use
-from asyncguard._core.nesting import (
+from asyncguard._core.context.choices import Choices, note_lock, note_use
+from asyncguard._core.context.nesting import (
     Opened,
     always,
     doubt_loads,
@@ -19,8 +19,8 @@ from asyncguard._core.nesting import (
     join,
     note_borrowing,
 )
+from asyncguard._core.context.transactions import NO_CHOICE, Choice, Sender
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import NO_CHOICE, Choice, Sender
 from asyncguard._sql.arguments import BY_NAME
 from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.settings import ANY_NAME, UNKNOWN, Assignment, Settings, assignments, note_assignment

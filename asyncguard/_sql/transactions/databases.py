@@ -9,8 +9,8 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine
 
-from asyncguard._core.choices import DATABASE, LATER, SCHEMAS
-from asyncguard._core.transactions import NO_CHOICE, Choice
+from asyncguard._core.context.choices import DATABASE, LATER, SCHEMAS
+from asyncguard._core.context.transactions import NO_CHOICE, Choice
 from asyncguard._sql.settings import Settings
 
 _DATABASE, _CHOICE = "_asyncguard_database", "_asyncguard_choice"

@@ -6,10 +6,18 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper  # type: ignore[import-untyped]
 from django.db.backends.utils import CursorWrapper  # type: ignore[import-untyped]
 
-from asyncguard._core.choices import note_lock, note_use
-from asyncguard._core.nesting import FRAME, always, doubt_loads, forget_ended, is_in_a_load, join, leave
+from asyncguard._core.context.choices import note_lock, note_use
+from asyncguard._core.context.nesting import (
+    FRAME,
+    always,
+    doubt_loads,
+    forget_ended,
+    is_in_a_load,
+    join,
+    leave,
+)
+from asyncguard._core.context.transactions import Choice, Sender
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import Choice, Sender
 from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.settings import Settings, assignments, note_assignment
 from asyncguard._sql.statements import Statement, classify

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy.orm import QueryContext, Session
 from sqlalchemy.orm.attributes import instance_state
 
-from asyncguard._core.nesting import FRAME, Opened, always, doubt_loads, is_in_a_load, note_borrowing
+from asyncguard._core.context.nesting import FRAME, Opened, always, doubt_loads, is_in_a_load, note_borrowing
 from asyncguard._sql.transactions.hooks import around
 from asyncguard._tokens import tick
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from sqlalchemy import Pool, QueuePool
 
-from asyncguard._core.nesting import is_in_a_load
+from asyncguard._core.context.nesting import is_in_a_load
 from asyncguard._sql.transactions.hooks import around
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from asyncguard._core.context.transactions import TRANSACTIONS, Sender
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import TRANSACTIONS, Sender
 from asyncguard._sync.portal import PORTAL
 
 if TYPE_CHECKING:

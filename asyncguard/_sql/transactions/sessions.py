@@ -14,8 +14,8 @@ from typing import Any
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction
 
-from asyncguard._core.choices import DATABASE, LATER, Choices, note_use
-from asyncguard._core.nesting import (
+from asyncguard._core.context.choices import DATABASE, LATER, Choices, note_use
+from asyncguard._core.context.nesting import (
     Opened,
     enclosing_loads,
     forget_ended,
@@ -23,9 +23,9 @@ from asyncguard._core.nesting import (
     join,
     note_borrowing,
 )
+from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Change
-from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
 from asyncguard._sql.arguments import BY_NAME
 from asyncguard._sql.transactions.connections import Work, join_connection, join_engine, work_of
 from asyncguard._sql.transactions.databases import choice_of_engine, database_of, is_applications, listening

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from asyncguard._core.nesting import Running, enclosing_loads, is_in_a_load
+from asyncguard._core.context.nesting import Running, enclosing_loads, is_in_a_load
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA
 from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.database import Database

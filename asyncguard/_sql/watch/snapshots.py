@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection
 
-from asyncguard._core.nesting import Running
+from asyncguard._core.context.nesting import Running
 from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.tags import ANY_WRITE
 from asyncguard._sql.transactions.connections import Work, work_of

@@ -10,11 +10,10 @@ import contextvars
 from types import SimpleNamespace
 
 from asyncguard._core.batch import BatchRead
-from asyncguard._core.clock import Clock
 from asyncguard._core.engine import Engine
 from asyncguard._core.entry import Entry
-from asyncguard._core.lifetimes import LifetimeRule
-from asyncguard._core.memory import Memory
+from asyncguard._core.lifetimes import Clock, LifetimeRule
+from asyncguard._core.memory.tier import Memory
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import REFRESH, Found, Request
 from asyncguard._core.scheduling import together

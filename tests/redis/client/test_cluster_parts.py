@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 from msgspec import msgpack
 
-from asyncguard._redis import ledger
+from asyncguard._redis.links import ledger
 from asyncguard._redis.names import Names
 from tests.redis.app import INVALIDATIONS, logged, running
 from tests.support import RedisCluster, eventually

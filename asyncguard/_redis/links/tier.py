@@ -11,9 +11,8 @@ from time import monotonic
 
 from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgainError
 
-from asyncguard._core.clock import MOST_SKEW, Clock
-from asyncguard._core.lifetimes import milliseconds
-from asyncguard._core.memory import Memory
+from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
+from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
 from asyncguard._core.tags import ANYTHING, filter_tag, is_family, is_users
 from asyncguard._fleet.roll_call import Respondent
@@ -23,11 +22,11 @@ from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.cluster import Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.held_tags import TagHolder
-from asyncguard._redis.ledger import Ledger
+from asyncguard._redis.links.ledger import Ledger
+from asyncguard._redis.links.messages import Channel
+from asyncguard._redis.links.restarts import CLEAR
 from asyncguard._redis.lookups import Bitmap, KnownTags
-from asyncguard._redis.messages import Channel
 from asyncguard._redis.names import Names
-from asyncguard._redis.restarts import CLEAR
 
 logger = logging.getLogger("asyncguard")
 

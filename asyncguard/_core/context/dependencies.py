@@ -22,7 +22,7 @@ from asyncguard._core.lifetimes import REST
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import together
-from asyncguard._core.stats import FILTER, MEMORY, Unstored
+from asyncguard._core.stats.records import FILTER, MEMORY, Unstored
 from asyncguard._core.store import Verdict
 from asyncguard._core.tags import (
     ANYTHING,

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from asyncguard._core.limits import FunctionLimit
-from asyncguard._core.stats import (
+from asyncguard._core.limits.limit import FunctionLimit
+from asyncguard._core.stats.records import (
     FILTER,
     FLEET,
     FLIGHT,

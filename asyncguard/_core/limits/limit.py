@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
-from asyncguard._core.throttle import Ending, Throttle
+from asyncguard._core.limits.throttle import Ending, Throttle
 
 logger = logging.getLogger("asyncguard")
 

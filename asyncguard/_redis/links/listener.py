@@ -14,9 +14,9 @@ from asyncguard._redis.client.cluster import Cluster, Part
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Wire
-from asyncguard._redis.messages import Question, question_in
-from asyncguard._redis.primaries import Primaries
-from asyncguard._redis.tier import RedisTier
+from asyncguard._redis.links.messages import Question, question_in
+from asyncguard._redis.links.primaries import Primaries
+from asyncguard._redis.links.tier import RedisTier
 from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")

@@ -6,9 +6,9 @@ from msgspec import Struct, field
 
 from asyncguard._core.store import Change
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.ledger import Owed
-from asyncguard._redis.link import Link
-from asyncguard._redis.replay import failed_keys, owed_after
+from asyncguard._redis.links.ledger import Owed
+from asyncguard._redis.links.link import Link
+from asyncguard._redis.links.replay import failed_keys, owed_after
 
 
 async def deliver(link: Link, changes: Sequence[Change]) -> bool:

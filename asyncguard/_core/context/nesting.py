@@ -9,17 +9,19 @@ from contextvars import Context, ContextVar, Token
 
 from msgspec import Struct
 
-from asyncguard._core.dependencies import Dependencies
+from asyncguard._core.context.dependencies import Dependencies
+from asyncguard._core.context.transactions import TRANSACTIONS, Borrowed, Transaction
+from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Request
-from asyncguard._core.slots import Slot
-from asyncguard._core.stats import Unstored
+from asyncguard._core.stats.records import Unstored
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.transactions import TRANSACTIONS, Borrowed, Transaction
 from asyncguard._secrets import masked
 from asyncguard._tokens import tick
 
 _HANGS_IN_A_BATCH = 4
+# The slot of work that is under a limit and stores nothing. A frame would slow the hits inside it.
+HOLDER: ContextVar[Slot | None] = ContextVar("asyncguard holder", default=None)
 
 
 class Running(Struct, frozen=True, eq=False):
@@ -221,3 +223,10 @@ def patience_inside_batches(policy: Policy) -> float | None:
         return None
     is_circle = policy.limit in batches or not batches.isdisjoint(policy.limit.downstream())
     return 0 if is_circle else _HANGS_IN_A_BATCH * policy.limit.throttle.hang
+
+
+def innermost_slot() -> Slot | None:
+    other = HOLDER.get()
+    if FRAME.get() is None or (load := enclosing_slot()) is None:
+        return other
+    return other if other is not None and other.is_inside(load) else load

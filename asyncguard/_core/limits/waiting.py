@@ -4,14 +4,13 @@ import math
 from time import monotonic
 from typing import NamedTuple
 
-from asyncguard._core.holder import innermost_slot
+from asyncguard._core.context.nesting import FRAME, innermost_slot, patience_inside_batches
 from asyncguard._core.lifetimes import REST
-from asyncguard._core.limits import Limit
-from asyncguard._core.nesting import FRAME, patience_inside_batches
+from asyncguard._core.limits.limit import Limit
+from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import TIMER_SLACK
-from asyncguard._core.slots import Slot
 from asyncguard._core.tiers import Tiers
 
 

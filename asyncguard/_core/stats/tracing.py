@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from asyncguard._core.stats import Cause
+from asyncguard._core.stats.records import Cause
 
 Result: TypeAlias = Literal["loaded", "absent", "unshared", "error", "cancelled"]
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from asyncguard._core.clock import Clock
-from asyncguard._core.memory import Memory
+from asyncguard._core.lifetimes import Clock
+from asyncguard._core.memory.tier import Memory
 from asyncguard._core.tags import DATA, filter_tag
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.names import Names

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 from msgspec.structs import force_setattr
 
 from asyncguard._codec import Undecodable, copier, footprint
-from asyncguard._core.copies import Copies, Copy, Owner
 from asyncguard._core.entry import Entry
-from asyncguard._core.history import History
-from asyncguard._core.stats import Cause
+from asyncguard._core.memory.copies import Copies, Copy, Owner
+from asyncguard._core.memory.history import History
+from asyncguard._core.stats.records import Cause
 from asyncguard._core.tags import EVERYTHING, is_family, key_tag
 from asyncguard._core.variants import Terms
 

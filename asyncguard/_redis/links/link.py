@@ -25,12 +25,12 @@ from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover, has_new_primary
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Command, Wire
-from asyncguard._redis.listener import BEATS_PER_ROUND, HEARTBEAT, Listener
-from asyncguard._redis.primaries import PROBE_EVERY, Primaries
-from asyncguard._redis.replay import replay
-from asyncguard._redis.restarts import Marker
-from asyncguard._redis.shards import look_for_shards
-from asyncguard._redis.tier import RedisTier
+from asyncguard._redis.links.listener import BEATS_PER_ROUND, HEARTBEAT, Listener
+from asyncguard._redis.links.primaries import PROBE_EVERY, Primaries
+from asyncguard._redis.links.replay import replay
+from asyncguard._redis.links.restarts import Marker
+from asyncguard._redis.links.shards import look_for_shards
+from asyncguard._redis.links.tier import RedisTier
 from asyncguard._threads import call_soon
 
 _BEATS_PER_CLOCK_READING = 30

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from asyncguard._codec import Undecodable
 from asyncguard._codec.outline import outline_of
-from asyncguard._core import tag_words
 from asyncguard._core.entry import Entry
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
+from asyncguard._core.stats import tag_words
 from asyncguard._core.store import Contents
 from asyncguard._core.tags import key_tag
 from asyncguard._core.variants import home_of, is_default

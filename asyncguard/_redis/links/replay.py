@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from asyncguard._core.store import Change
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.ledger import Owed
-from asyncguard._redis.tier import RedisTier
+from asyncguard._redis.links.ledger import Owed
+from asyncguard._redis.links.tier import RedisTier
 
 
 async def replay(tier: RedisTier, connections: Connections) -> Exception | None:

@@ -17,10 +17,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncguard._core.limits import FunctionLimit, Limit
+from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
+from asyncguard._core.limits.limit import FunctionLimit, Limit
+from asyncguard._core.limits.throttle import OTHER, Ending
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.throttle import OTHER, Ending
-from asyncguard._core.transactions import TRANSACTIONS, unless_starving
 
 _RECHECK = 1.0
 

@@ -14,7 +14,7 @@ from asyncguard._core.store import Change
 from asyncguard._core.tags import EVERYTHING
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.wire import Wire
-from asyncguard._redis.ledger import Ledger
+from asyncguard._redis.links.ledger import Ledger
 
 CLEAR = Change("tag", EVERYTHING, settle=0)
 _RENEW_EVERY = 10.0

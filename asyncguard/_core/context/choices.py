@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary, WeakSet
 from msgspec.structs import asdict
 
 from asyncguard._bounded import Once
+from asyncguard._core.context.nesting import doubt_load, enclosing_loads, is_in_a_load
+from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice
 from asyncguard._core.entry import Entry
-from asyncguard._core.nesting import doubt_load, enclosing_loads, is_in_a_load
 from asyncguard._core.policy import Policy
-from asyncguard._core.stats import Unstored
-from asyncguard._core.transactions import NO_CHOICE, TRANSACTIONS, Choice
+from asyncguard._core.stats.records import Unstored
 from asyncguard._core.variants import Terms
 from asyncguard._options import CacheOptions
 

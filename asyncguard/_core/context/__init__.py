@@ -1,0 +1,1 @@
+"""What surrounds a call: other loads, transactions and a partition. Start at `nesting.py`."""

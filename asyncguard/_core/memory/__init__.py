@@ -1,0 +1,1 @@
+"""This process's copies of entries. Start at `tier.py`."""

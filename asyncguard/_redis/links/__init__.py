@@ -1,0 +1,1 @@
+"""Staying in touch with Redis: breakers, messages, and queued invalidations. Start at `link.py`."""
