@@ -426,8 +426,9 @@ class Load(Struct, eq=False):
         self.unstored = obstacle_to(entry, lifetime, tiers.options.max_size)
         if built_on is not None and not built_on.is_storable:
             self.unstored, since = self.unstored or Unstored.INNER, self.began
-        # Only a plain load's caller goes on without the verdict. A load around it must know what it has got.
-        is_plain = is_read and built_on is None and self.outer is None and self.unstored is None
+        # Only a plain miss goes on without the verdict. A load around the caller must know what it has got,
+        # and the caller's next call must not find the former value.
+        is_plain = is_read and not (built_on or self.outer or self.unstored or self.former.entry)
         waits = (
             waits or not is_plain or tiers.memory.history.changed(self.request.key, entry.tags, self.began)
         )

@@ -17,6 +17,7 @@ from asyncguard._core.variants import Terms, Trim, Variants, home_of
 from asyncguard._options import LoadOptions
 
 _MOST_SLOW_KEYS = 1000
+_MISS_WEIGHT = 8  # in hits
 _LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
 
 
@@ -45,17 +46,19 @@ class Borrowing:
 class Misses:
     """Whether more than one in nine of the recent reads from the store has ended in a load."""
 
-    __slots__ = ("_credit", "are_likely")
+    __slots__ = ("are_likely", "score")
 
     def __init__(self) -> None:
-        self._credit, self.are_likely = 0, False
+        self.score, self.are_likely = 0, False
 
     def note_miss(self) -> None:
-        self._credit, self.are_likely = self._credit + 8 * (self._credit < 24), True
+        if self.score <= 2 * _MISS_WEIGHT:
+            self.score += _MISS_WEIGHT
+            self.are_likely = self.score > _MISS_WEIGHT  # one miss is no pattern
 
     def note_hit(self) -> None:
-        self._credit -= 1
-        self.are_likely = self._credit > 0
+        self.score -= 1
+        self.are_likely = self.score > _MISS_WEIGHT
 
 
 class Audit(Protocol):

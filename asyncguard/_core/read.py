@@ -35,7 +35,7 @@ from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
 from asyncguard._core.request import NOTHING, READ, Found, Request
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.stats.records import FILTER, FLEET, FLIGHT, OTHER_VARIANT
+from asyncguard._core.stats.records import FILTER, FLEET, FLIGHT, OTHER_VARIANT, STORE
 from asyncguard._core.store import (
     CURRENT,
     FORCE,
@@ -422,4 +422,5 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
         )
     except Undecodable:
         return LOAD_ALONE
-    return Found(FLIGHT, entry, value, is_stale=found.is_stale, is_stored=found.is_stored)
+    source = STORE if found.source is STORE else FLIGHT  # The leader may only have looked.
+    return Found(source, entry, value, is_stale=found.is_stale, is_stored=found.is_stored)

@@ -152,9 +152,9 @@ class Tiers(Struct, frozen=True, eq=False):
     def found_in(self, request: Request, reply: Reply, since: int) -> Found:
         """Take what the store has answered to a question that was asked after the tick `since`."""
         if type(reply) is Entry:
-            if request.policy.misses.are_likely:
-                request.policy.misses.note_hit()
-            found = self.decoded(request.policy, request.terms, request.key, reply, since)
+            if (policy := request.policy).misses.score:
+                policy.misses.note_hit()
+            found = self.decoded(policy, request.terms, request.key, reply, since)
             return found or Found(OTHER_VARIANT, entry_id=reply.id)
         if reply is None or reply is REJECTED:
             return NOTHING if reply is None else TURNED_AWAY
@@ -167,7 +167,9 @@ class Tiers(Struct, frozen=True, eq=False):
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
         if (entry.variant != terms.variant or entry.version != terms.version) and not terms.suits(entry):
             return None
-        if entry.stored_at > (now := self.clock.now()) + MOST_SKEW:  # by a clock that has jumped
+        if (
+            entry.stored_at > (now := monotonic() + self.clock.offset) + MOST_SKEW
+        ):  # by a clock that has jumped
             return Found(entry_id=entry.id)
         if entry.variant is None and terms.variant is not None:
             # Its tags were checked for this call alone, so in memory it must not suit every variant.

@@ -75,7 +75,8 @@ class RedisLock(Struct, eq=False):
         self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
     ) -> Denial | None:
         link = self.link = self.links.current()
-        tier, pipeline = link.tier, link.pipeline(is_urgent=True)
+        # Those who ask after a wait may be the keys of one batch, which must hear together.
+        tier, pipeline = link.tier, link.pipeline(is_urgent=not (self._asked or self.may_be_held))
         if tier.names.shards > 1:
             self.shard = tier.names.shard(self.names[0])
         # Always a new guard: with an old one, a fence that an invalidation removed could come back.

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Sequence
-from functools import partial
 from typing import Any
 
 from asyncguard._core.entry import Entry, unpacked
@@ -30,36 +29,32 @@ class RedisStore:
 
     def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
         link, tier = self.links.current(), self.tier
-        if (
-            member is None
-            and link.is_quiet
-            and not (tier.known_tags.new and tier.known_tags.of(tier.names.prefix + key))
-        ):
-            future: asyncio.Future[Reply] = link.loop.create_future()
-            names = [tier.names.prefix + key, *tier.names.tags(tags, 0)]
-            link.send_alone(
-                Command((b"MGET", *names), partial(self._on_lone_values, link, future, tags, names))
-            )
-            return future
-        if (pipeline := link.pipeline(is_urgent=True)).is_sealed:
+        if (is_quiet := link.is_quiet) and member is None and not tier.known_tags.of(tier.names.prefix + key):
+            return self._look_alone(link, key, tags)
+        if (pipeline := link.pipeline(is_urgent=is_quiet or tier.names.shards > 1)).is_sealed:
             return _unknown()
-        reply = Lookups.of(link, pipeline).one(ask_for(tier, pipeline, key, tags), member)
-        link.send(pipeline)
+        lookups = pipeline.gathered.get(Lookups) or Lookups.of(link, pipeline)
+        reply = lookups.one(ask_for(tier, pipeline, key, tags), member)
+        if pipeline.callers == 1:
+            link.send(pipeline)
         return reply
 
-    def _on_lone_values(
-        self, link: Link, future: "asyncio.Future[Reply]", tags: Tags, names: list[str], values: Any
-    ) -> None:
-        """A plain hit or miss needs no pipeline, whose cost would be a fifth of the call's."""
-        if future.done():
-            return
-        if (entry := valid_entry(values, tags)) is not None or (
-            type(values) is list and values[:1] == [None]
-        ):
-            return future.set_result(entry)
-        pipeline = Pipeline.of_reply(link.loop, names, values)
-        link.check_refusal(pipeline)
-        Lookups.answer_from(link, pipeline, (names[0], tags, names[1:]), future)
+    def _look_alone(self, link: Link, key: str, tags: Tags) -> Awaitable[Reply]:
+        """With nothing else under way, a plain hit or miss needs no pipeline, which would add a third."""
+        future: asyncio.Future[Reply] = link.loop.create_future()
+        names = [self.tier.names.prefix + key, *self.tier.names.tags(tags, 0)]
+
+        def on_values(values: Any) -> None:
+            if future.done():
+                return
+            if (entry := valid_entry(values, tags)) or (type(values) is list and values[:1] == [None]):
+                return future.set_result(entry)
+            pipeline = Pipeline.of_reply(link.loop, names, values)
+            link.check_refusal(pipeline)
+            Lookups.answer_from(link, pipeline, (names[0], tags, names[1:]), future)
+
+        link.send_alone(Command((b"MGET", *names), on_values))
+        return future
 
     def read_many(self, keys: list[str], tags: list[Tags]) -> AsyncGenerator[Piece, None]:
         return read_in_pieces(self.links.current(), keys, tags)

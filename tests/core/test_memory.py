@@ -23,6 +23,7 @@ async def test_a_hit_sends_nothing_and_awaits_nothing(redis):
     async with Cache(redis.url) as cache:
         get, _ = rows(cache)
         await get(1)
+        await get(1)  # which waits for the commit's reply
         try:
             get(1).send(None)
         except StopIteration as done:

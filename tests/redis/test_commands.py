@@ -3,6 +3,7 @@
 import asyncio
 
 from asyncguard import Cache
+from tests.support import eventually
 
 
 async def row(id: int):
@@ -14,6 +15,9 @@ async def test_commands_per_operation(cluster):
         """The scripts run, and all commands, those inside scripts included."""
         before = cluster.commands()
         await operation
+        await eventually(
+            lambda: not cache._engine.reader.flights
+        )  # A miss returns before its commit has run.
         commands = cluster.commands() - before
         del commands["ping"], commands["cluster"]  # the heartbeat
         return commands["eval"], commands.total()
@@ -29,11 +33,14 @@ async def test_commands_per_operation(cluster):
         for name, get in {"plain": plain, "tagged": tagged, "late": late}.items():
             await get(1)
             await get.invalidate(1)
-            costs[name] = await cost(get(1)), await cost(get(1))
+            miss, hit_among_misses = await cost(get(1)), await cost(get(1))
+            for _ in range(16):
+                await get(1)
+            costs[name] = miss, hit_among_misses, await cost(get(1))
         assert costs == {
-            "plain": ((2, 13), (0, 2)),
-            "tagged": ((4, 20), (0, 3)),
-            "late": ((6, 28), (0, 3)),
+            "plain": ((2, 13), (1, 4), (0, 2)),
+            "tagged": ((4, 21), (2, 8), (0, 3)),
+            "late": ((6, 29), (2, 9), (0, 3)),
         }
         assert await cost(guarded(5000)) == (1, 6)
         assert await cost(plain.invalidate(1)) == (1, 4)
@@ -47,6 +54,7 @@ async def test_no_key_is_touched_by_every_read(cluster):
         await rows.rebuild(range(300))
         get = cache.cached(ttl=60, key="row:{id}", bloom=rows)(row)
         await asyncio.gather(*map(get, range(300)))
+        await eventually(lambda: not cache._engine.reader.flights)
         for node in cluster.primaries:
             node.reset_commands()
         for id in range(300):

@@ -130,7 +130,8 @@ async def test_hits_never_touch_the_lock(redis):
         return "row"
 
     async with Cache(redis.url, memory_bytes=0) as cache:
-        await cache.get_or_load("hot", load, ttl=60)
+        for _ in ("miss", "hit"):
+            await cache.get_or_load("hot", load, ttl=60)
         redis.reset_commands()
         await asyncio.gather(*[cache.get_or_load("hot", load, ttl=60) for _ in range(100)])
         commands = redis.commands()

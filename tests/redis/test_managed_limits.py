@@ -15,6 +15,7 @@ ALLOWED = {
     "SET",
     "MGET",
     "EVAL",
+    "EVALSHA",
     "PUBLISH",
     "UNLINK",
 }
@@ -64,7 +65,7 @@ async def test_commands_stay_within_the_limits_of_managed_services(own_redis):
         else:
             sent.add(f"{name} {arguments[0]}" if name == "CLIENT" else name)
             assert len(arguments) < MOST_ARGUMENTS
-            if name == "EVAL":
+            if name in ("EVAL", "EVALSHA"):
                 declared = set(arguments[2 : 2 + int(arguments[1])])
                 assert declared
     assert {"EVAL", "MGET"} <= sent <= ALLOWED

@@ -124,11 +124,13 @@ class RedisServer(Service):
             self.client.client_kill_filter(_type=kind, skipme=True)
 
     def commands(self):
-        """Count calls by lower-case name, those made inside scripts included. Looking is not counted."""
+        """Count calls by lower-case name, in scripts too, and EVALSHA as "eval". Looking is not counted."""
         counts, own = Counter(), self._own_commands.copy()
         for name, stats in self._info("commandstats").items():
             # Only Redis 7 and later tell subcommands apart, as in "config|set".
-            counts[name.removeprefix("cmdstat_").partition("|")[0]] += stats["calls"]
+            counts[name.removeprefix("cmdstat_").partition("|")[0].replace("evalsha", "eval")] += stats[
+                "calls"
+            ]
         return counts - own
 
     def reset_commands(self):

@@ -14,7 +14,7 @@ from asyncguard._core.stats.records import (
     FLEET,
     FLIGHT,
     LOAD_BUCKETS,
-    MEMORY,
+    STORE,
     Cause,
     FrozenDict,
     LoaderStats,
@@ -98,14 +98,14 @@ class Counters:
         """For a call that is in `reads`."""
         if is_stale:
             self.stale += 1
+        elif source is STORE:
+            next(self.redis_hits.counter)
         elif source is FLIGHT or source is FLEET:
             self.merged += 1
         elif source is FILTER:
             self.rejected.add()
-        elif source is MEMORY:
-            self.reads_from_memory += 1
         else:
-            self.redis_hits.add()
+            self.reads_from_memory += 1
 
     def count_bypass(self, reason: str, times: int = 1) -> None:
         self.bypassed[reason] += times
@@ -115,9 +115,6 @@ class Counters:
 
     def count_mismatch(self) -> None:
         self.mismatches += 1
-
-    def count_load(self, cause: Cause) -> None:
-        self.load_causes[cause] += 1
 
     def count_loads(self, causes: Iterable[Cause]) -> None:
         self.load_causes.update(causes)

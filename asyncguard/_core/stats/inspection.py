@@ -81,6 +81,7 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
     tiers = reader.tiers
     copy, loader_here = tiers.memory.get(key), "this process" if key in reader.flights else None
     stored = await tiers.store.inspect(key, Contents(copy.entry if copy else None, True, False, loader_here))
+    copy = tiers.memory.get(key)  # The reply to a commit may have come meanwhile.
     if stored is None:
         return EntryInfo(key, "Redis is away", in_memory=copy is not None)
     entry, now = stored.entry, tiers.clock.now()

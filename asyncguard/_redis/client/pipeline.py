@@ -216,12 +216,11 @@ class Pipeline(Struct, eq=False):
 
     def _recover(self, callback: Callable[["Pipeline"], None], error: Exception) -> None:
         logger.error("An answer from Redis could not be handled, and counts as none", exc_info=error)
-        if self.succeeded:
-            self.succeeded, self.refusal = False, error
-            try:
-                callback(self)
-            except Exception as another:
-                self._recover(callback, another)
+        self.succeeded, self.refusal = False, error
+        try:
+            callback(self)
+        except Exception:
+            logger.exception("Nor could the failure be handled")
 
     def _groups(self, items: list[Item], is_cluster: bool) -> list[tuple[int, list[Item]]]:
         """Those that may share an EVAL, after their slot."""

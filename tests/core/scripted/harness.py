@@ -96,7 +96,7 @@ class Core:
         self._policy = self._engine.register(Policy.of("f", load_options))
         self._waits = waits  # for the reply to a commit
         if not skips_looks:
-            self._policy.misses = SimpleNamespace(are_likely=False, note_miss=lambda: None)
+            self._policy.misses = SimpleNamespace(are_likely=False, score=0, note_miss=lambda: None)
 
     # Time
 
@@ -125,7 +125,7 @@ class Core:
                 task.cancel()
             loop.run_for(0)
             loop.close()
-        assert not self._faults
+        assert not self._faults, self._faults
 
     # Callers
 

@@ -30,6 +30,10 @@ class ScriptedStore:
         since = tick()
         yield Piece(slice(0, len(keys)), await self.ask("read_many", None, keys=keys), since)
 
+    def pin(self, entries):
+        (pins := asyncio.get_running_loop().create_future()).set_result([b"pin"] * len(entries))
+        return pins
+
     def claim(self):
         return None
 

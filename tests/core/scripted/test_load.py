@@ -2,7 +2,8 @@
 
 import pytest
 
-from asyncguard._core.store import Mode, Resting, Verdict
+from asyncguard._core.store import Changed, Mode, Resting, Verdict
+from asyncguard._tokens import tick
 
 CURRENT, OUTDATED, AWAY, LOCAL = Verdict.CURRENT, Verdict.OUTDATED, Verdict.AWAY, Verdict.LOCAL
 
@@ -236,3 +237,34 @@ class TestRefresh:
         core.miss(found=core.entry("v1"))
         assert core.commit(core.grant(core.refresh()), "v" * 20).entry is None
         assert core.in_memory() is None
+
+
+class TestWhileItOftenMisses:
+    @pytest.fixture
+    def core(self, new_core):
+        core = new_core(memory=False, skips_looks=True, waits=False)
+        for key in "ab":
+            core.commit(core.loading(key), key)
+        return core
+
+    def test_a_miss_waits_for_one_answer(self, core):
+        a = core.grant(core.call())
+        a.returns("v1")
+        assert (a.value, core.asked) == ("v1", ["commit k"])
+
+    def test_the_lock_tells_of_an_entry(self, core):
+        a = core.call()
+        core.answer("acquire", Changed(core.entry("v1"), tick()))
+        assert (a.value, core.stats.redis_hits, core.stats.running, core.asked) == ("v1", 1, 0, [])
+
+    def test_nobody_waits_for_the_reload_of_a_value_that_may_be_served(self, core):
+        a, b, stale = core.call(), core.call(), core.entry("v1", fresh=-1, stale=30)
+        core.answer("acquire", Changed(stale, tick()))
+        assert core.question("acquire").seen == stale.id
+        core.answer("look", stale)
+        assert b.value == "v1" and core.grant(a).is_loading
+
+    def test_a_hit_does_not_queue_for_a_slot(self, core):
+        for key in "cd":
+            core.grant(core.call(key))
+        assert core.miss(found=core.entry("v1")).value == "v1"

@@ -47,7 +47,7 @@ async def test_a_crowd_on_hidden_shards_is_never_refused(redis):
 async def test_hidden_shards_are_read_together(redis):
     with Enterprise(redis) as proxy:
         async with running(proxy.url, redis_timeout=10) as app:
-            for _ in range(2):
+            for _ in range(3):
                 await asyncio.gather(*map(app.get, range(20)))
             redis.reset_commands()
             await asyncio.gather(*map(app.get, range(20)))

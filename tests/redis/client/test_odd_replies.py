@@ -180,7 +180,7 @@ async def test_a_key_that_cannot_be_fetched_costs_the_others_nothing(redis):
             assert app.loads == 1
 
 
-@pytest.mark.parametrize("step", ["lookups.unpacked", "bitmap.RedisBitmap.read_verdicts"])
+@pytest.mark.parametrize("step", ["lookups.Lookups._follow_up", "bitmap.RedisBitmap.read_verdicts"])
 async def test_an_exception_while_a_reply_is_handled_strands_nobody(redis, monkeypatch, caplog, step):
     async with open_shop(redis.url) as shop, asyncio.timeout(HANG):
         monkeypatch.setattr(f"asyncguard._redis.{step}", lambda *_: 1 / 0)

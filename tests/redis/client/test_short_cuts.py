@@ -128,6 +128,8 @@ async def test_a_function_that_only_missed_still_finds_what_is_stored(redis):
         redis.reset_commands()
         assert await one.is_cached(100)
         assert redis.commands()["eval"], "it asked for the lock at once"
+        for _ in range(16):
+            assert await one.is_cached(100)
         redis.reset_commands()
         assert await one.is_cached(100)
         assert not redis.commands()["eval"]
