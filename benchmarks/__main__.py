@@ -21,8 +21,10 @@ from .overload.scorecard import OVERLOAD_ROWS
 from .report import tables, wins
 from .report.data import FILE_NAME, Conditions, Scorecard
 from .results import Effort, Race
+from .traffic.rows import TRAFFIC_ROWS
 
 SECTIONS = {
+    "traffic": TRAFFIC_ROWS,
     "with_redis": WITH_REDIS,
     "without_redis": WITHOUT_REDIS,
     "other_calls": OTHER_CALLS,
@@ -48,8 +50,8 @@ def main():
         _write_page(options.folder)
     else:
         rounds, seconds = (1, 0.1) if options.quick else (5, 0.15)
-        effort = Effort(rounds, seconds, peers=not options.no_peers)
-        if options.save or not (options.only or options.quick or options.no_peers):
+        effort = Effort(rounds, seconds, peers=not options.no_peers, against=options.against)
+        if options.save or not (options.only or options.quick or options.no_peers or options.against):
             _print_tables(_saved(_run(chosen, effort), _scorecard(options, effort), options.folder))
             _write_page(options.folder)
         else:
@@ -58,15 +60,20 @@ def main():
 
 def _parse_arguments():
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="run these rows; * matches any text")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="run these rows; * matches any text")
+    parser.add_argument("--only", nargs="+", default=[], metavar="ROW", help="the same")
     parser.add_argument("--list", action="store_true", help="name the rows")
     parser.add_argument("--quick", action="store_true", help="one short round, to see that it works")
     parser.add_argument("--no-peers", action="store_true", help="run only asyncguard and the limits")
+    parser.add_argument("--against", type=_checkout, metavar="FOLDER", help="also run that checkout's code")
     parser.add_argument("--profile", action="store_true", help="run only asyncguard, under cProfile")
     parser.add_argument("--save", action="store_true", help="update these rows in the data file and the page")
     parser.add_argument("--page", action="store_true", help="run nothing; write the page from the data file")
     parser.add_argument("--folder", type=Path, default=DOCS, help="where both files are; by default, docs")
     options = parser.parse_args()
+    options.only += options.rows
+    if options.save and options.against:
+        parser.error("--against gives no figures to publish. Leave out --save")
     rows = [row for row in ROWS if isinstance(row, SpeedRow)] if options.profile else ROWS
     patterns = options.only or ["*"]
     for pattern in patterns:
@@ -84,6 +91,12 @@ def _parse_arguments():
     ):
         parser.error("the page rows need wrk. Install it, or run scripts/benchmark, which does")
     return options, chosen
+
+
+def _checkout(text):
+    if not (Path(text) / "asyncguard" / "__init__.py").exists():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of asyncguard")
+    return Path(text).resolve()
 
 
 def _scorecard(options, effort):

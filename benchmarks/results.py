@@ -4,6 +4,7 @@ import enum
 import statistics
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -25,6 +26,7 @@ def require(condition, otherwise):
 
 class Role(enum.Enum):
     OURS = "ours"
+    OTHER_CHECKOUT = "another checkout of ours"
     PEER = "peer"
     PEER_AT_DEFAULTS = "peer at its defaults"
     LIMIT = "limit"  # the least that any cache on the same libraries could do
@@ -35,6 +37,11 @@ class Effort:
     rounds: int
     seconds: float
     peers: bool
+    against: Path | None = None  # another checkout, which then takes part
+
+    @property
+    def is_quick(self):
+        return self.rounds == 1
 
 
 class Rate(Struct, omit_defaults=True):
@@ -69,11 +76,12 @@ class Result(Struct, frozen=True, tag=True, tag_field="kind"):
     title: str
 
 
-class Race(Result, frozen=True):
+class Race(Result, frozen=True, omit_defaults=True):
     """Rates that were taken side by side."""
 
     unit: str
     rates: list[Rate]
+    round_trip_us: int | None = None  # as measured, if a proxy stands before Redis
 
     def fastest(self, *roles):
         finished = [rate for rate in self.rates if rate.role in roles and rate.rounds]
@@ -96,6 +104,40 @@ class Race(Result, frozen=True):
 
     def ratio_to(self, rival):
         return self.ours.median / rival.median if self.ours and rival else None
+
+
+class Cost(Struct, frozen=True):
+    """What some traffic cost one set-up. The lists have a mean for each round. The counts are totals."""
+
+    label: str
+    role: Role
+    setup: str
+    added_us: list[float]
+    cpu_us: list[float]
+    p99_us: float
+    calls: int
+    loads: int
+    trips: int
+    stale_reads: int
+    failed_calls: int
+
+    def median(self, measure):
+        return statistics.median(getattr(self, measure))
+
+
+class TrafficResult(Result, frozen=True):
+    MEASURES = {"added_us": "added latency", "cpu_us": "CPU"}
+
+    round_trip_us: int
+    costs: list[Cost]
+
+    def least(self, measure, role):
+        costs = [cost for cost in self.costs if cost.role is role]
+        return min(costs, key=lambda cost: cost.median(measure), default=None)
+
+    def ratio_to(self, rival, measure):
+        """Above 1, ours costs less."""
+        return rival.median(measure) / self.least(measure, Role.OURS).median(measure)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import enum
 import importlib
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .results import OURS, Rate, Role, require
 
@@ -11,6 +13,7 @@ class Tier(enum.Enum):
     MEMORY = "a memory tier in front of Redis"
     REDIS = "Redis on every call"
     PROCESS = "one process, with no Redis"
+    TRAFFIC = "whole workloads"
     GUARDED = "fault drills and the stampede"
 
 
@@ -23,6 +26,7 @@ class Setup:
     options: dict = field(default_factory=dict)
     at_defaults: bool = False
     is_limit: bool = False
+    checkout: Path | None = None
 
     @property
     def label(self):
@@ -31,7 +35,7 @@ class Setup:
     @property
     def role(self):
         if self.library == OURS:
-            return Role.OURS
+            return Role.OTHER_CHECKOUT if self.checkout else Role.OURS
         if self.is_limit:
             return Role.LIMIT
         return Role.PEER_AT_DEFAULTS if self.at_defaults else Role.PEER
@@ -41,7 +45,25 @@ class Setup:
 
     def module_in(self, package):
         """Imported only in the process that runs it, so that no peer shares a process with another."""
+        if self.checkout:
+            _import_ours_from(self.checkout)
         return importlib.import_module(f"{package}.{self.library.replace('-', '_')}")
+
+
+def _import_ours_from(checkout):
+    for name in [name for name in sys.modules if name.partition(".")[0] == OURS]:
+        del sys.modules[name]  # The fork server has imported this checkout's.
+    sys.path.insert(0, str(checkout))
+    found = Path(importlib.import_module(OURS).__file__)
+    sys.path.remove(str(checkout))
+    require(found.parent.parent == checkout, f"imported {found}")
+
+
+def with_other_checkout(setups, effort):
+    """Each set-up of ours also runs on the code that `--against` names."""
+    ours = [setup for setup in setups if setup.role is Role.OURS and effort.against]
+    others = [replace(setup, variant=effort.against.name, checkout=effort.against) for setup in ours]
+    return [*setups, *others]
 
 
 def select(setups, *tiers, peers=True):

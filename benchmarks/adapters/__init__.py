@@ -7,6 +7,7 @@ from benchmarks.results import OURS
 from benchmarks.setups import Setup, Tier
 
 _TUNED = {"tuned": True}
+_CLIENT_SIDE = {**_TUNED, "client_side": True}
 
 SETUPS = (
     Setup(OURS, "", Tier.MEMORY, "`Cache(url)`"),
@@ -32,6 +33,11 @@ SETUPS = (
     Setup("cachebox", "defaults", Tier.PROCESS, "`@cached(TTLCache)`; a shallow copy", at_defaults=True),
     Setup("cachebox", "tuned", Tier.PROCESS, "no lock or `postprocess`; shares its object", _TUNED),
     Setup("cachebox", "deep copy", Tier.PROCESS, "no lock; `postprocess_deepcopy`", {**_TUNED, "deep": True}),
+    Setup(OURS, "", Tier.TRAFFIC, "`Cache(url)`"),
+    Setup("aiocache", "", Tier.TRAFFIC, "no timeouts; pickle", _TUNED),
+    Setup("cashews", "", Tier.TRAFFIC, "`protected=False`; no timeouts", _TUNED),
+    Setup("cashews", "client-side", Tier.TRAFFIC, "the same with `client_side=True`", _CLIENT_SIDE),
+    Setup("cachekit", "", Tier.TRAFFIC, "`@cache.minimal`, orjson, and its invalidation listener", _TUNED),
     Setup(OURS, "", Tier.GUARDED, "`Cache(url)`"),
     Setup("cashews", "", Tier.GUARDED, "`lock=True` and a 0.5 s timeout"),
     Setup("aiocache", "", Tier.GUARDED, "`@cached_stampede` with pickle and a 0.5 s timeout"),

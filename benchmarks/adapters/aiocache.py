@@ -4,13 +4,13 @@ from aiocache.serializers import BaseSerializer, PickleSerializer
 
 from benchmarks.setups import Tier
 
-from .base import TIMEOUT_SECONDS, TTL, USER_KEY, BaseAdapter, host_and_port, require_async
+from .base import TIMEOUT_SECONDS, USER_KEY, BaseAdapter, host_and_port, require_async
 
 
 class Adapter(BaseAdapter):
     async def open(self, url, tier, tuned=False, serializer="pickle"):
         self._decorator = aiocache.cached
-        self._options = options = {"ttl": TTL}
+        self._options = options = {}
         if tuned:
             options["serializer"] = _MsgPack() if serializer == "msgpack" else PickleSerializer()
         if tier is Tier.PROCESS:
@@ -29,13 +29,13 @@ class Adapter(BaseAdapter):
     def cached(self, function, key=None):
         require_async(function)
         build = key and (lambda _, *args, **kwargs: key.build(*args, **kwargs))
-        return self._decorator(key_builder=build, **self._options)(function)
+        return self._decorator(ttl=self.ttl, key_builder=build, **self._options)(function)
 
     def invalidator(self, cached):
         return lambda user_id: cached.cache.delete(USER_KEY.build(user_id))
 
     def cached_many(self, function):
-        return aiocache.multi_cached("user_ids", namespace="user", **self._options)(function)
+        return aiocache.multi_cached("user_ids", ttl=self.ttl, namespace="user", **self._options)(function)
 
 
 class _MsgPack(BaseSerializer):

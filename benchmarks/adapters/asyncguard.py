@@ -1,9 +1,10 @@
+import asyncio
 from functools import partial
 
 from asyncguard import Cache
 from benchmarks.setups import Tier
 
-from .base import TENANT, TTL, USER_KEY, BaseAdapter
+from .base import TENANT, USER_KEY, BaseAdapter
 
 
 def new_cache(url, tier):
@@ -19,7 +20,7 @@ class Adapter(BaseAdapter):
         self._cache = new_cache(url, tier)
 
     def cached(self, function, key=None, **options):
-        return self._cache.cached(ttl=TTL, key=key and key.template, **options)(function)
+        return self._cache.cached(ttl=self.ttl, key=key and key.template, **options)(function)
 
     def shared(self, function):
         return self.cached(function, copy=False)
@@ -36,13 +37,18 @@ class Adapter(BaseAdapter):
 
     def get_or_load(self, function):
         get_or_load = self._cache.get_or_load
-        return lambda user_id: get_or_load(f"user:{user_id}", partial(function, user_id), ttl=TTL)
+        return lambda user_id: get_or_load(f"user:{user_id}", partial(function, user_id), ttl=self.ttl)
+
+    async def drain(self):
+        """A miss returns once its commit is written. Its flight ends when Redis has answered."""
+        while self._cache._engine.reader.flights:  # noqa: ASYNC110
+            await asyncio.sleep(0)
 
     def forget_copies(self):
         self._cache._engine.memory.clear()
 
     def cached_many(self, function):
-        return self._cache.cached_many(key=USER_KEY.template, ttl=TTL)(function)
+        return self._cache.cached_many(key=USER_KEY.template, ttl=self.ttl)(function)
 
     def filtered(self, function, capacity):
         users = self._cache.bloom("users", capacity=capacity, error_rate=0.01)

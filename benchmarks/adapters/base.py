@@ -33,6 +33,8 @@ def require_async(function):
 
 
 class BaseAdapter:
+    ttl = TTL
+
     async def open(self, url, tier, **options):
         raise NotImplementedError
 
@@ -68,6 +70,9 @@ class BaseAdapter:
     def get_or_load(self, function):
         """Give `get(user_id)`, built on the library's call that takes a key and a loader."""
         raise NotOffered
+
+    async def drain(self):
+        """Wait for work that goes on after a call has returned."""
 
     def forget_copies(self):
         """Empty the memory tier, if this set-up has one."""

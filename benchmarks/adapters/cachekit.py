@@ -8,12 +8,14 @@ from cachekit.backends.redis.provider import RedisBackendProvider
 
 from benchmarks.setups import Tier
 
-from .base import TIMEOUT_SECONDS, TTL, BaseAdapter, host_and_port
+from .base import TIMEOUT_SECONDS, BaseAdapter, host_and_port
 
 
 class Adapter(BaseAdapter):
     async def open(self, url, tier, tuned=False):
         _point_environment_at(url)
+        if tier is Tier.TRAFFIC:  # By default, its memory never hears of another process's invalidation.
+            os.environ["CACHEKIT_INVALIDATION_LISTENER_ENABLED"] = "true"
         if tier is Tier.PROCESS:
             self._decorator = cache.local
             return
@@ -26,15 +28,18 @@ class Adapter(BaseAdapter):
         else:
             config = RedisBackendConfig()
             preset = partial(cache.minimal, serializer="orjson") if tuned else cache
-        # The provider's back end is the one that its environment variable selects. Only that one locks.
+        # The provider's back end is the one that its environment variable selects. Only that one locks
+        # and listens.
         backend = (
-            RedisBackend(url) if tuned else RedisBackendProvider(url, config=config).get_shared_backend()
+            RedisBackend(url)
+            if tuned and tier is not Tier.TRAFFIC
+            else RedisBackendProvider(url, config=config).get_shared_backend()
         )
         self._decorator = partial(preset, backend=backend, l1_enabled=tier is not Tier.REDIS)
 
     def cached(self, function, key=None):
         options = {"key": key.build} if key else {}
-        return self._decorator(ttl=TTL, **options)(function)
+        return self._decorator(ttl=self.ttl, **options)(function)
 
     def cached_record(self, function, record_type):
         """Its serializers give back only plain data, so cache the fields and rebuild the record."""

@@ -6,8 +6,10 @@ from redis.asyncio import ConnectionPool
 
 from benchmarks.setups import Tier
 
-from .base import TIMEOUT_SECONDS, TTL, USER_KEY, BaseAdapter, Key, require_async
+from .base import TIMEOUT_SECONDS, USER_KEY, BaseAdapter, Key, require_async
 
+# With redis-py's default protocol, its client-side cache hears no invalidation.
+CLIENT_SIDE = {"client_side": True, "protocol": 2}
 _FILLERS = 64
 
 
@@ -15,7 +17,7 @@ class Adapter(BaseAdapter):
     # It sends a command for each id, so a million would take minutes. Rates are per id.
     ids_per_fill = 4_000
 
-    async def open(self, url, tier, tuned=False):
+    async def open(self, url, tier, tuned=False, client_side=False):
         self._cache = cashews.Cache()
         self._options = {"protected": not tuned, "lock": tier is Tier.GUARDED}
         settings = (
@@ -30,14 +32,14 @@ class Adapter(BaseAdapter):
         else:
             if tuned:
                 settings["connection_pool_class"] = ConnectionPool
-            if tier is Tier.MEMORY:
-                settings["client_side"] = True
+            if client_side or tier is Tier.MEMORY:
+                settings.update(CLIENT_SIDE)
             self._cache.setup(url, **settings)
         await self._cache.init()
 
     def cached(self, function, key=None, **options):
         require_async(function)
-        return self._cache(ttl=TTL, key=key and key.template, **self._options, **options)(function)
+        return self._cache(ttl=self.ttl, key=key and key.template, **self._options, **options)(function)
 
     def tagged(self, function, key, tags):
         return self.cached(function, key, tags=tags)
@@ -53,7 +55,7 @@ class Adapter(BaseAdapter):
 
     def get_or_load(self, function):
         get_or_set = self._cache.get_or_set
-        return lambda user_id: get_or_set(f"user:{user_id}", partial(function, user_id), expire=TTL)
+        return lambda user_id: get_or_set(f"user:{user_id}", partial(function, user_id), expire=self.ttl)
 
     def filtered(self, function, capacity):
         async def known_to_exist(user_id):

@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks import values
 from benchmarks.adapters import BARE_COMMANDS, BARE_DICT, BARE_LEASE
+from benchmarks.distance import SAME_ZONE
 from benchmarks.setups import Tier
 
 from . import styles
@@ -17,7 +18,9 @@ from .workloads import (
     FirstHits,
     Hits,
     Invalidations,
+    LoneMisses,
     Misses,
+    MissesAmongHits,
 )
 
 _CROWD = {"callers": 64, "keys": 3000}
@@ -46,9 +49,18 @@ WITH_REDIS = (
     _redis("redis-hits-64", "Redis hits, 64 callers", Hits(**_CROWD), with_defaults=True),
     _cold("first-hits-1", "First hits, 1 caller", FirstHits()),
     _cold("first-hits-64", "First hits, 64 callers", FirstHits(callers=64)),
-    _cold("misses-1", "Misses, 1 caller", Misses(), limit=BARE_LEASE),
-    _cold("misses-8", "Misses, 8 callers", Misses(callers=8), limit=BARE_LEASE),
-    _cold("misses-64", "Misses, 64 callers", Misses(callers=64), limit=BARE_LEASE, with_defaults=True),
+    _cold("misses-1", "A lone miss", LoneMisses(), limit=BARE_LEASE),
+    _cold(
+        "misses-1-distant",
+        "A lone miss, 0.3 ms to Redis",
+        LoneMisses(),
+        limit=BARE_LEASE,
+        round_trip=SAME_ZONE,
+    ),
+    _cold("misses-8", "Misses, 8 callers", MissesAmongHits(callers=8), limit=BARE_LEASE),
+    _cold(
+        "misses-64", "Misses, 64 callers", MissesAmongHits(callers=64), limit=BARE_LEASE, with_defaults=True
+    ),
     _redis("batch-1k", "1,000 ids, Redis hits", BatchHits(1000), unit="ids/s"),
     _redis("batch-100k", "100,000 ids, Redis hits", BatchHits(100_000), unit="ids/s"),
     _cold("batch-first-hits", "1,000 ids, first hits", FirstBatchHits(1000), unit="ids/s"),
@@ -94,8 +106,8 @@ OTHER_CALLS = (
     _redis("tags-redis", "Two tags, Redis", Hits(styles.tagged, **_CROWD), limit=None),
     _redis("asyncio-redis", "The default asyncio loop, Redis", Hits(**_CROWD), default_loop=True),
     _redis("cluster", "A cluster of three", Hits(**_CROWD), cluster=True, limit=None),
-    _redis("delay-64", "1 ms to Redis", Hits(**_CROWD), delay=0.001),
-    _redis("delay-1", "1 ms to Redis, 1 caller", Hits(), delay=0.001),
+    _redis("delay-64", "1 ms to Redis", Hits(**_CROWD), round_trip=0.001),
+    _redis("delay-1", "1 ms to Redis, 1 caller", Hits(), round_trip=0.001),
     _redis("sync-redis", "A plain function, Redis, 1 caller", BlockingHits()),
     _redis("megabyte-redis", "1 MB of text, Redis, 1 caller", Hits(keys=10, value_of=values.megabyte)),
 )

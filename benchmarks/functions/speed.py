@@ -11,9 +11,10 @@ from functools import partial
 import uvloop
 
 from benchmarks.adapters import SETUPS, open_adapter
+from benchmarks.distance import delay_for, round_trip
 from benchmarks.remote import Remote
-from benchmarks.results import NotOffered, Race, Role, interleave
-from benchmarks.setups import Setup, Tier, check_tier, keys_read, select
+from benchmarks.results import OURS, NotOffered, Race, Role, interleave
+from benchmarks.setups import Setup, Tier, check_tier, keys_read, select, with_other_checkout
 from tests.support import Proxy, RedisCluster, RedisServer
 
 from .workloads import BatchHits, Hits, Workload
@@ -30,17 +31,18 @@ class SpeedRow:
     peer_tiers: tuple[Tier, ...] = ()
     with_defaults: bool = False
     cluster: bool = False
-    delay: float = 0
+    round_trip: float = 0
     default_loop: bool = False
 
     def run(self, effort):
         setups = list(self._setups(effort))
+        measured = self._measure_round_trip() if self.round_trip else None
         with ExitStack() as cleanup:
             cleanups = [cleanup.enter_context(ExitStack()) for _ in setups]
             with ThreadPoolExecutor(2) as pool:  # Starting takes as long as the rounds, and is not timed.
                 entrants = list(filter(None, pool.map(partial(self._enter, effort), setups, cleanups)))
             interleave(entrants, effort.rounds)
-        return Race(self.name, self.title, self.unit, [rate for rate, _ in entrants])
+        return Race(self.name, self.title, self.unit, [rate for rate, _ in entrants], measured)
 
     def profile(self):
         """Run asyncguard alone, in this process, and print where its time goes."""
@@ -61,7 +63,7 @@ class SpeedRow:
         return asyncio.run if self.default_loop else uvloop.run
 
     def _setups(self, effort):
-        yield from select(SETUPS, self.tier, peers=False)
+        yield from with_other_checkout(select(SETUPS, self.tier, peers=False), effort)
         if self.limit:
             yield self.limit
         for setup in select(SETUPS, *self.peer_tiers or [self.tier], peers=effort.peers):
@@ -70,7 +72,7 @@ class SpeedRow:
 
     def _enter(self, effort, setup, cleanup):
         """Give the set-up's rate and what measures a round of it, or None if it lacks the feature."""
-        is_ambiguous = len(self.peer_tiers) > 1 and setup.role is not Role.OURS
+        is_ambiguous = len(self.peer_tiers) > 1 and setup.library != OURS
         rate = setup.new_rate(f"{setup.label}, {setup.tier.name.lower()}" if is_ambiguous else None)
         redis, url = self._start_redis(cleanup)
         timer = cleanup.enter_context(Remote(_Timer(self.workload), deadline=120, run_loop=self._run_loop))
@@ -84,8 +86,13 @@ class SpeedRow:
 
     def _start_redis(self, cleanup):
         redis = cleanup.enter_context(RedisCluster() if self.cluster else RedisServer())
-        front = cleanup.enter_context(Proxy(redis.port, delay=self.delay)) if self.delay else redis
-        return redis, front.url
+        if not self.round_trip:
+            return redis, redis.url
+        return redis, cleanup.enter_context(Proxy(redis.port, delay=delay_for(self.round_trip))).url
+
+    def _measure_round_trip(self):
+        with RedisServer() as redis, Proxy(redis.port, delay=delay_for(self.round_trip)) as proxy:
+            return round(round_trip(proxy.port) * 1e6)
 
 
 def _measure(timer, redis, tier_of_hits):
@@ -105,6 +112,7 @@ class _Timer:
         adapter = await open_adapter(setup, url)
         self._tenant = adapter.tenant("north")
         self._tenant.__enter__()  # For as long as the process lives.
+        self._workload.drain = adapter.drain
         await self._workload.start(adapter)
         length = 1
         await self._workload.run(length)  # Opens connections.

@@ -15,6 +15,7 @@ class Workload:
     """`callers` tasks each await `call(id)` for every id of their own lane."""
 
     units_per_call = 1
+    drain = None  # the adapter's
 
     def __init__(self, *, callers=1, value_of=values.small_dict):
         self.callers = callers
@@ -48,7 +49,9 @@ class Workload:
                 answer = await call(user_id)
             return answer  # Keeping them all would time the garbage collector.
 
-        return await asyncio.gather(*map(caller, lanes))
+        last_answers = await asyncio.gather(*map(caller, lanes))
+        await self.drain()
+        return last_answers
 
     def check_answers(self, lanes, last_answers):
         expected = [self.database.value_of(lane[-1]) for lane in lanes]
@@ -110,6 +113,74 @@ class Misses(Workload):
         loads_before = self.database.loads
         await self.sweep(self.call, [lane[-1:] for lane in lanes])
         require(self.database.loads == loads_before, "did not store what it loaded")
+
+
+class MissesAmongHits(Misses):
+    """Each caller has a hit in Redis between any two misses, as a cache may act on what came before.
+
+    The misses are charged with all the time by which this exceeds the same hits on their own. That includes
+    work that goes on after a miss has returned, and whatever misses make a hit cost.
+    """
+
+    async def start(self, adapter):
+        await super().start(adapter)
+        self._forget_copies = adapter.forget_copies
+        self._stored = []
+
+    async def run(self, length):
+        hits = await self._stored_lanes(length)
+        while True:
+            misses = await self.lanes(length)
+            self._forget_copies()
+            loads_before = self.database.loads
+            seconds, last_answers = await self._time_misses(hits, misses)
+            await self.check(misses, last_answers, self.database.loads - loads_before)
+            if seconds > 0:  # Otherwise the process lost the processor during the hits.
+                return length * self.callers, seconds
+
+    async def _stored_lanes(self, length):
+        if (lacking := length - len(self._stored) // self.callers) > 0:
+            lanes = await self.lanes(lacking)
+            await self.sweep(self.call, lanes)
+            self._stored += itertools.chain(*lanes)
+        return [self._stored[lane :: self.callers][:length] for lane in range(self.callers)]
+
+    async def _time_misses(self, hits, misses):
+        async def caller(number):
+            own_hits, own_misses = hits[number], misses[number]
+            # Half of them begin with a miss, or hits and misses would come in waves.
+            if number % 2:
+                for miss, hit in zip(own_misses, own_hits, strict=True):
+                    answer = await self.call(miss)
+                    await self.call(hit)
+            else:
+                for hit, miss in zip(own_hits, own_misses, strict=True):
+                    await self.call(hit)
+                    answer = await self.call(miss)
+            return answer
+
+        started = time.perf_counter()
+        last_answers = await asyncio.gather(*map(caller, range(self.callers)))
+        await self.drain()
+        both = time.perf_counter() - started
+        self._forget_copies()
+        started = time.perf_counter()
+        await self.sweep(self.call, hits)
+        return both - (time.perf_counter() - started), last_answers
+
+
+class LoneMisses(MissesAmongHits):
+    """How long one caller waits for a miss that follows a hit in Redis. It is a latency, not a throughput."""
+
+    async def _time_misses(self, hits, misses):
+        seconds = 0
+        for hit, miss in zip(*hits, *misses, strict=True):
+            await self.call(hit)
+            started = time.perf_counter()
+            answer = await self.call(miss)
+            seconds += time.perf_counter() - started
+        await self.drain()
+        return seconds, [answer]
 
 
 class FirstHits(Workload):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.results import Race, Role, interleave, require
-from benchmarks.setups import Setup, Tier, check_tier, keys_read, select
+from benchmarks.setups import Setup, Tier, check_tier, keys_read, select, with_other_checkout
 from tests.support import RedisServer
 
 from . import pages
@@ -45,7 +45,7 @@ class PageRow:
         return Race(self.name, self.title, "requests/s", [rate for rate, _ in entrants])
 
     def _setups(self, effort):
-        yield from select(SETUPS, self.tier, peers=False)
+        yield from with_other_checkout(select(SETUPS, self.tier, peers=False), effort)
         if self.limit:
             yield self.limit
         peers = select(SETUPS, self.peer_tier, peers=effort.peers)

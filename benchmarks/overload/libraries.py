@@ -7,6 +7,7 @@ import cashews
 from aiocache.serializers import PickleSerializer
 
 from benchmarks.adapters.base import TIMEOUT_SECONDS, host_and_port
+from benchmarks.adapters.cashews import CLIENT_SIDE
 from tests.support.overload import FUNCTIONS, Worker, guarded, uncached
 
 
@@ -16,7 +17,7 @@ async def with_cashews(url, query, model):
         return await query(key)
 
     cache = cashews.Cache()
-    cache.setup(url, socket_timeout=TIMEOUT_SECONDS, client_side=True)
+    cache.setup(url, socket_timeout=TIMEOUT_SECONDS, **CLIENT_SIDE)
     await cache.init()
 
     def protected(key):

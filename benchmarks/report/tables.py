@@ -2,8 +2,9 @@
 
 import math
 
-from benchmarks.results import DrillResult, OverloadResult, Race, Role, StampedeResult
+from benchmarks.results import DrillResult, OverloadResult, Race, Role, StampedeResult, TrafficResult
 
+_BUSY_ROUND_TRIP_US = 1000
 _NAMED_PEERS = ("async-lru (defaults)", "cachebox (defaults)")
 
 
@@ -14,7 +15,13 @@ def table(header, rows):
 
 def summary(results):
     """The table for results of one kind."""
-    by_kind = {Race: _races, StampedeResult: _stampede, OverloadResult: _overload, DrillResult: _drills}
+    by_kind = {
+        Race: _races,
+        TrafficResult: _traffic,
+        StampedeResult: _stampede,
+        OverloadResult: _overload,
+        DrillResult: _drills,
+    }
     return by_kind[type(results[0])](results)
 
 
@@ -54,8 +61,9 @@ def _race_cells(race):
     named = {f"Against {label}": against(race.labelled(label)) for label in _NAMED_PEERS}
     at_defaults = None if any(named.values()) else race.fastest(Role.PEER_AT_DEFAULTS)
     return {
-        "Work": race.title,
+        "Work": race.title + (f" (measured: {race.round_trip_us} µs)" if race.round_trip_us else ""),
         "Per second": figure(race.ours.median),
+        "Against the other checkout": against(race.fastest(Role.OTHER_CHECKOUT)),
         **named,
         "Against the fastest peer": f"{against(race.best_peer)} {race.best_peer.label}"
         if race.best_peer
@@ -63,6 +71,39 @@ def _race_cells(race):
         "Against peers' defaults": against(at_defaults),
         "Share of the limit": f"{race.ratio_to(race.limit):.0%}" if race.limit else "",
     }
+
+
+def _traffic(results):
+    header = ["Set-up", "Added latency", "Its p99", "CPU", "Loads", "Trips", "Stale reads", "Failed calls"]
+    return "\n\n".join(
+        f"{_traffic_verdict(result)}\n\n{table(header, list(map(_cost_cells, result.costs)))}"
+        for result in results
+    )
+
+
+def _traffic_verdict(result):
+    sentences = [f"**{result.title}.** A round trip to Redis took {result.round_trip_us} µs."]
+    if result.round_trip_us > _BUSY_ROUND_TRIP_US:
+        sentences.append("**The machine was too busy for these figures to mean much.**")
+    for whom, role in (("the best peer", Role.PEER), ("the other checkout", Role.OTHER_CHECKOUT)):
+        ratios = [
+            f"{times(result.ratio_to(rival, measure))} {rival.label} in {name}"
+            for measure, name in result.MEASURES.items()
+            if (rival := result.least(measure, role))
+        ]
+        if ratios:
+            sentences.append(f"Against {whom}: {', and '.join(ratios)}.")
+    return " ".join(sentences)
+
+
+def _cost_cells(cost):
+    return [
+        cost.label,
+        *(f"{figure(us)} µs" for us in (cost.median("added_us"), cost.p99_us, cost.median("cpu_us"))),
+        f"{cost.loads / cost.calls:.1%}",
+        f"{cost.trips / cost.calls:.2f}",
+        *(f"**{count:,}**" if count else "0" for count in (cost.stale_reads, cost.failed_calls)),
+    ]
 
 
 def _stampede(results):

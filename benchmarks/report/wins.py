@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatch
 
-from benchmarks.results import OURS, DrillResult, OverloadResult, Race, StampedeResult
+from benchmarks.results import OURS, DrillResult, OverloadResult, Race, Role, StampedeResult, TrafficResult
 
 from .tables import milliseconds, times
 
@@ -29,7 +29,13 @@ _LEAST_LEAD = 0.01  # of the calls in an overload drill. Runs differ by as much.
 
 def lines(results):
     """A Markdown list, with the rows that share a reason in one item."""
-    finders = {Race: _race, StampedeResult: _stampede, OverloadResult: _overload, DrillResult: _drill}
+    finders = {
+        Race: _race,
+        TrafficResult: _traffic,
+        StampedeResult: _stampede,
+        OverloadResult: _overload,
+        DrillResult: _drill,
+    }
     by_reason = {}
     for result in results:
         reason = next((text for name, text in _REASONS.items() if fnmatch(result.name, name)), "")
@@ -42,6 +48,12 @@ def _race(race):
     if race.best_peer and (ratio := race.ratio_to(race.best_peer)) < 1:
         title = f"{race.title}, with no Redis" if race.name.startswith("process-") else race.title
         yield f"**{title}:** {race.best_peer.label}, {times(1 / ratio)} as fast."
+
+
+def _traffic(result):
+    for measure, name in result.MEASURES.items():
+        if (peer := result.least(measure, Role.PEER)) and (ratio := result.ratio_to(peer, measure)) < 1:
+            yield f"**{result.title}:** asyncguard has {times(1 / ratio)} the {name} of {peer.label}."
 
 
 def _stampede(result):
