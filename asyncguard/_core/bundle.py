@@ -164,11 +164,12 @@ class Bundle:
         settles_at = tiers.memory.history.settles_at(chain(tags, map(key_tag, self._flights)), started)
         if settles_at < math.inf or plain_tags(tags):
             return {}
-        now, max_size, shard_of = tiers.clock.now(), tiers.options.max_size, self._claim.shard_of
+        now, max_size = tiers.clock.now(), tiers.options.max_size
         keys = [key for key in self._flights if key in values and key not in tiers.warm_keys]
         rows, entries = list(map(values.__getitem__, keys)), {}
         payloads = (policy.codec is BUILT_IN and encode_flat_rows(rows)) or repeat(None)
-        for key, value, payload, entry_id in zip(keys, rows, payloads, new_tokens(len(keys)), strict=False):
+        ids, shards = new_tokens(len(keys)), self._claim.shards_of(keys)
+        for key, value, payload, entry_id, shard in zip(keys, rows, payloads, ids, shards, strict=False):
             try:
                 lifetime = lifetime_of(value)
                 if payload is None and value is not None:
@@ -180,7 +181,7 @@ class Bundle:
                 tiers,
                 request,
                 entry_id,
-                shard_of(key),
+                shard,
                 payload,
                 lifetime,
                 request.tags,

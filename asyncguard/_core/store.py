@@ -151,8 +151,8 @@ class Claim(Protocol):
     async def commit(self, entries: dict[str, Entry]) -> list[str]:
         """Gives the keys that are stored, CURRENT and released. The others need their `Lock.commit`."""
 
-    def shard_of(self, key: str) -> int | None:
-        """As `Lock.shard`."""
+    def shards_of(self, keys: list[str]) -> list[int | None]:
+        """As `Lock.shard`, for each."""
 
     def lock(self, key: str) -> Lock:
         """For a key that goes on alone. If `acquire` has given the key, it is held and has its fence."""

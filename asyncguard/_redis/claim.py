@@ -34,7 +34,9 @@ class RedisClaim:
     async def acquire(self, keys: list[str], tags: list[Tags], ttl: float) -> dict[str, bytes]:
         pipeline, names = self._link.pipeline(), self._link.tier.names
         self._names = dict(zip(keys, map(names.entry_lock_fence, keys), strict=True))
-        shards = [names.shard(entry) for entry, _, _ in self._names.values()]
+        shards = (
+            [0] * len(keys) if names.shards == 1 else [names.shard(each[0]) for each in self._names.values()]
+        )
         self._tags = dict(zip(keys, zip(tags, shards, strict=True), strict=True))
         self._asked_at = self._link.tier.clock.now()
         if pipeline.succeeded is None:
@@ -61,27 +63,31 @@ class RedisClaim:
     async def commit(self, entries: dict[str, Entry]) -> list[str]:
         pipeline, keys = self._link.pipeline(), list(entries)
         stored = list(map(pack_entry, entries.values()))
-        lives = [entry.kept_until - entry.stored_at for entry in entries.values()]
+        lives_ms = [math.ceil((entry.kept_until - entry.stored_at) * 1000) for entry in entries.values()]
         parts = [
-            self._run(
-                pipeline, script.COMMIT_MANY, keys[part], (*stored[part], *map(milliseconds, lives[part]))
-            )
+            self._run(pipeline, script.COMMIT_MANY, keys[part], (*stored[part], *lives_ms[part]))
             for part in self._parts(len(keys), max(map(len, stored)))
         ]
-        held = self._hold(pipeline, keys, max(lives))
+        held = self._hold(pipeline, keys, max(lives_ms) / 1000)
         await pipeline.wait()
         tokens, tags = self._tokens, self._tags
         return [key for part in parts for key in _done(*part) if held[tags[key]].tokens == tokens[key]]
 
-    def shard_of(self, key: str) -> int | None:
-        return self._tags[key][1] if self._link.tier.names.shards > 1 else None
+    def shards_of(self, keys: list[str]) -> list[int | None]:
+        return (
+            [self._tags[key][1] for key in keys] if self._link.tier.names.shards > 1 else [None] * len(keys)
+        )
 
     def lock(self, key: str) -> RedisLock:
         names, may_be_held = self._link.tier.names.entry_lock_fence(key), key in self._maybe_held
         lock = RedisLock(self._links, self._link, key, names, self._lock_token, may_be_held, self._claiming)
         if key in self._tokens:
             lock.verdict, lock.guard, lock.asked_at = CURRENT, self._fence_token, self._asked_at
-            lock.tags, lock.tokens, lock.shard = self._tags[key][0], self._tokens[key], self.shard_of(key)
+            lock.tags, lock.tokens, lock.shard = (
+                self._tags[key][0],
+                self._tokens[key],
+                self.shards_of([key])[0],
+            )
         return lock
 
     def _parts(self, count: int, largest: int = 1) -> list[slice]:
@@ -107,4 +113,6 @@ class RedisClaim:
 
 def _done(keys: list[str], item: Item) -> list[str]:
     """The keys that a script has dealt with."""
+    if item.reply == b"1" * len(keys):
+        return keys
     return [key for key, answer in zip(keys, item.reply or b"", strict=False) if answer == _YES]

@@ -33,7 +33,7 @@ from asyncguard._redis.links.link import Link, Links
 from asyncguard._redis.lookups import Lookups, Wanted, ask_for
 from asyncguard._tokens import new_token, split_tokens, tick
 
-FENCE_MS = LOAD_ALLOWANCE * 1000
+FENCE_MS = b"%d" % (LOAD_ALLOWANCE * 1000)
 _WARM_TAG_SECONDS = 30 * 86400
 # The bits of what renew.lua, commit.lua and release.lua return.
 _FENCE_STANDS, _HAS_WAITERS = 1, 2
