@@ -13,7 +13,7 @@ QUERY_SECONDS = 0.002
 # Time for the message of an invalidation to reach another process, on a machine that is busy.
 GRACE = 0.05
 
-_ROW_BYTES = 272
+_ROW_BYTES = 300
 
 
 class Arrival(NamedTuple):
@@ -64,7 +64,7 @@ class Traffic:
                 "title": " ".join(choices.choices(words, k=3)),
                 "price": choices.randrange(10_000) / 100,
                 "in_stock": choices.random() < 0.9,
-                "description": " ".join(choices.choices(words, k=30)),
+                "description": " ".join(choices.choices(words, k=36)),
             }
             for _ in range(round(self.value_bytes / _ROW_BYTES))
         ]
