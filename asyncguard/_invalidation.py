@@ -10,9 +10,8 @@ from asyncguard._bloom.arithmetic import digests
 from asyncguard._bloom.filter import Filter
 from asyncguard._core.context.partition import ANY_PARTITION
 from asyncguard._core.engine import Engine
-from asyncguard._core.patterns import looks_like_pattern, not_a_pattern
 from asyncguard._core.store import Change
-from asyncguard._core.tags import path_tag, user_tag
+from asyncguard._core.tags import looks_like_pattern, not_a_pattern, path_tag, user_tag
 from asyncguard._keys import spellings
 from asyncguard._keys.ids import path_forms, plain_forms
 

@@ -44,7 +44,7 @@ from asyncguard._core.request import NOTHING, READ, Found, Request
 from asyncguard._core.scheduling import TIMER_SLACK, Alarm
 from asyncguard._core.stats.records import FILTER, FLIGHT, Cause, Unstored
 from asyncguard._core.stats.tracing import Result, Span, Subject
-from asyncguard._core.store import AWAY, CURRENT, OUTDATED, Denial, Lock, Mode, Verdict
+from asyncguard._core.store import AWAY, CURRENT, LOCK, OUTDATED, UNLESS_RESTING, Denial, Lock, Mode, Verdict
 from asyncguard._core.storing import (
     drop_former,
     guard_late_tags,
@@ -121,6 +121,12 @@ class Load(Struct, eq=False):
 
     def ask_for_lock(self, mode: Mode) -> Awaitable[Denial | None]:
         request, options = self.request, self.request.policy.options
+        if (
+            mode is LOCK
+            and self.former.entry is not None
+            and self.former.hides_errors(self.tiers.clock.now())
+        ):
+            mode = UNLESS_RESTING
         ttl = options.lock_ttl if options.lock_ttl < options.takeover else options.takeover
         asking = self.lock.acquire(
             mode, self.former.entry_id, ttl, request.tags, request.policy.expects_late_tags

@@ -4,7 +4,7 @@
       |
       |--- a caller here leads a flight for the key --> follow --> its value or error; or lead; or look again
       |
-      '--- lead: take a slot, and ask for the lock
+      '--- lead (see lead.py): take a slot, and ask for the lock
              |--- it is ours --> Load
              |--- there is an entry after all --> Found, or ask again
              '--- another process holds it --> wait, look again --> Found, or ask again
@@ -22,39 +22,24 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import cast
 
-from msgspec.structs import replace
-
 from asyncguard._codec import Undecodable
 from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, innermost_slot, refuse_recursion
 from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
 from asyncguard._core.jobs import Jobs
-from asyncguard._core.lifetimes import REST
+from asyncguard._core.lead import win_lock
 from asyncguard._core.limits.limit import Limit
 from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
 from asyncguard._core.request import NOTHING, READ, Found, Request
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.stats.records import FILTER, FLEET, FLIGHT, OTHER_VARIANT, STORE
+from asyncguard._core.stats.records import FILTER, FLIGHT, OTHER_VARIANT, STORE
 from asyncguard._core.store import (
-    CURRENT,
     FORCE,
     LOCK,
-    UNLESS_RESTING,
     UNLOCKED,
-    Changed,
-    Denial,
-    Held,
-    Mode,
-    Resting,
 )
 from asyncguard._core.tiers import Tiers
-
-# If others' loads store nothing that we can use, as when the database fails, the fleet must not queue
-# behind them. After this many, a leader loads without the lock.
-_MOST_FRUITLESS_LOADS = 2
-_MOST_USELESS_ENTRIES = 3
-_PAST_EXPIRY = 0.002
 
 
 def _ignore() -> None:
@@ -152,15 +137,15 @@ class Reader:
                 request, found, is_answer = await self._look(at_home, found)
                 if is_answer:
                     return found
-            joined = self._join(request, found, deadlines)
-            if type(joined) is not tuple:
-                result: Found | Load | None = cast("Found | None", joined)
+            result: Found | Load | None
+            if type(joined := self._join(request, found, deadlines)) is not tuple:
+                result = cast("Found | None", joined)
             elif joined[1] is None:
-                result = await self._lead(request, found, joined[0], LOCK, deadlines, needs_slot, on_wait)
+                load = self._lead(request, found, joined[0], needs_slot)
+                result = await win_lock(load, LOCK, self.waiting, deadlines, on_wait)
             else:
-                assert deadlines is not None
                 result = await self._follow(
-                    request, found, joined[0], joined[1], deadlines, needs_slot, on_wait
+                    request, found, joined[0], joined[1], deadlines or NEVER, needs_slot, on_wait
                 )
             if result is not None or deadlines is None:
                 return result
@@ -168,7 +153,7 @@ class Reader:
 
     async def lead_if_free(self, request: Request, flight: Flight) -> Found | Load | None:
         """The rest of an `attempt` with no deadlines, for a batch that has the flight of a missing key."""
-        return await self._lead(request, NOTHING, flight, LOCK, None, False, _ignore)
+        return await win_lock(self._lead(request, NOTHING, flight, False), LOCK, self.waiting, None, _ignore)
 
     async def refresh(self, request: Request) -> Load:
         """Void the loads under way and load the key, whatever it holds. Readers keep the former value.
@@ -182,10 +167,9 @@ class Reader:
         former = NOTHING if copy is None else Found(entry_id=copy.entry.id)
         if earlier is None or not earlier.is_refresh:
             tiers.memory.void_loads(key)
-        slot = self.waiting.slot(request.policy)
-        load = Load.leading(tiers, self.flights, self.flights.supersede(request), request, former, slot)
+        load = self._lead(request, former, self.flights.supersede(request), needs_slot=True)
         try:
-            await self.waiting.queue(request.policy, slot)
+            await self.waiting.queue(request.policy, load.slot)
             await load.ask_for_lock(FORCE)
         except BaseException:
             load.abandon()
@@ -243,103 +227,9 @@ class Reader:
         joined = self.flights.join(request, is_renewal, deadlines is not None and not is_servable)
         return joined or (found.as_answer(now) if is_servable else None)
 
-    async def _lead(
-        self,
-        request: Request,
-        found: Found,
-        flight: Flight,
-        mode: Mode,
-        deadlines: Deadlines | None,
-        needs_slot: bool,
-        on_wait: Callable[[], None],
-    ) -> Found | Load | None:
-        """Win the lock, or find the value that its holder has stored. None says to look again."""
-        tiers, slot = self.tiers, self.waiting.slot(request.policy, needs_slot)
-        denials: list[Denial] = []
-        load = Load.leading(tiers, self.flights, flight, request, found, slot)
-        try:
-            # The slot comes first, or a queue in this process would hold up the whole fleet.
-            while slot.try_take() or await self._queue(load, deadlines, on_wait):
-                may_rest = mode is LOCK and flight.is_renewal and load.former.hides_errors(tiers.clock.now())
-                if (denial := await load.ask_for_lock(UNLESS_RESTING if may_rest else mode)) is None:
-                    return load.begin() if load.lock.verdict is CURRENT else load.begin_unless_loaded()
-                denials.append(denial)
-                result = await self._after_denial(load, denials, deadlines, on_wait)
-                if not isinstance(result, Mode):
-                    break
-                mode = result
-            else:
-                result = None
-                if request.purpose is READ and load.former.is_servable(tiers.clock.now()):
-                    return load.serve(load.former)
-        except BaseException:
-            load.abandon()
-            raise
-        load.abandon()
-        if result is None and deadlines is not None:
-            return await self.waiting.give_up(request, load.former, deadlines)
-        return result
-
-    async def _queue(self, load: Load, deadlines: Deadlines | None, on_wait: Callable[[], None]) -> bool:
-        """For a slot. False if the caller has a stale value to serve instead, or its time is up."""
-        if load.request.purpose is READ and load.former.is_servable(self.tiers.clock.now()):
-            return False
-        on_wait()
-        return await load.slot.take(
-            self._limited(deadlines or NEVER, load.request, load.former, load.flight).give_up_at
-        )
-
-    async def _after_denial(
-        self, load: Load, denials: list[Denial], deadlines: Deadlines | None, on_wait: Callable[[], None]
-    ) -> Found | Mode | None:
-        """The answer, or how to ask for the lock next. None if the caller leaves the flight."""
-        tiers, request, denial, mode = self.tiers, load.request, denials[-1], LOCK
-        if type(denial) is Held:
-            if load.former.is_servable(tiers.clock.now()):
-                return load.serve(load.former, min(REST, denial.seconds_left))
-            on_wait()
-            if deadlines is None or (waited := await self._wait_for_lock(load, denials, deadlines)) is None:
-                return None
-            mode = waited
-        if type(denial) is Changed and denial.since:
-            found = await tiers.prolonged(request.key, tiers.found_in(request, denial.reply, denial.since))
-        else:
-            found = await tiers.look(request, in_memory=False)
-        if found.source is OTHER_VARIANT and not request.is_aside:
-            request.policy.variants.are_many = True
-            load.end(LOOK_AGAIN)  # or the waiters would take turns at finding this out
-            return None
-        return self._after_look(load, found, denials) or mode
-
-    def _after_look(self, load: Load, found: Found, denials: list[Denial]) -> Found | Mode | None:
-        now, kinds = self.tiers.clock.now(), [type(denial) for denial in denials]
-        if load.request.purpose is READ and found.is_young(now):
-            # What it finds after a wait is another process's load, not a hit.
-            return load.serve(replace(found, source=FLEET) if Held in kinds else found)
-        if found.hides_errors(now):
-            if kinds[-1] is Resting:
-                return load.serve(found, REST / 4, has_failed=True)
-            self.flights.turn_into_renewal(load.flight)
-        load.former = found
-        # Two releases each store an entry that lacks a tag of the other, and would look again without end.
-        return UNLOCKED if kinds.count(Changed) > _MOST_USELESS_ENTRIES else None
-
-    async def _wait_for_lock(self, load: Load, denials: list[Denial], deadlines: Deadlines) -> Mode | None:
-        """Gives how to ask next, or None if the caller gives up."""
-        holders = [denial for denial in denials if type(denial) is Held]
-        load.slot.give_back()
-        deadlines = self._limited(deadlines, load.request, load.former, load.flight)
-        left = deadlines.first - monotonic()
-        if left <= 0 and deadlines.gives_up:
-            return None
-        if left <= 0 or len({held.holder for held in holders}) > _MOST_FRUITLESS_LOADS:
-            return UNLOCKED
-        load.slot.function.waiting_for_locks += 1
-        try:
-            await load.lock.wait(min(left, holders[-1].seconds_left) + _PAST_EXPIRY)
-        finally:
-            load.slot.function.waiting_for_locks -= 1
-        return LOCK
+    def _lead(self, request: Request, found: Found, flight: Flight, needs_slot: bool) -> Load:
+        slot = self.waiting.slot(request.policy, needs_slot)
+        return Load.leading(self.tiers, self.flights, flight, request, found, slot)
 
     async def _follow(
         self,
@@ -352,7 +242,10 @@ class Reader:
         on_wait: Callable[[], None],
     ) -> Found | Load | None:
         """Wait for the leader, or take its place. None says to look again."""
-        policy, limited = request.policy, self._limited(deadlines, request, found, flight)
+        policy, limited = (
+            request.policy,
+            self.waiting.for_flight(deadlines, request.policy, found, flight.began_at),
+        )
         # A load that is not going to wait must not lend its place: it would run on beside the borrower.
         inside = innermost_slot() if limited.first > monotonic() else None
         on_wait()
@@ -370,21 +263,8 @@ class Reader:
             return step if isinstance(step, Found) else None
         if step is LOAD_ALONE:  # in a flight that nobody else can join
             flight = Flight(request.key, request.terms, flight.began_at)
-        return await self._lead(
-            request, found, flight, LOCK if step is LEAD else UNLOCKED, deadlines, needs_slot, on_wait
-        )
-
-    def _limited(self, deadlines: Deadlines, request: Request, found: Found, flight: Flight) -> Deadlines:
-        """Those of one wait."""
-        if found.hides_errors(self.tiers.clock.now()):
-            # Once the flight seems to hang, all its callers take the stale value, new ones at once.
-            hangs_at = flight.began_at + request.policy.limit.throttle.hang
-            return deadlines._replace(give_up_at=min(deadlines.give_up_at, hangs_at))
-        return (
-            deadlines
-            if deadlines is NEVER
-            else deadlines._replace(give_up_at=self.waiting.overloaded_at(deadlines))
-        )
+        load = self._lead(request, found, flight, needs_slot)
+        return await win_lock(load, LOCK if step is LEAD else UNLOCKED, self.waiting, deadlines, on_wait)
 
     async def _unless_starving(
         self, reading: Awaitable[Found | Load], request: Request, deadlines: Deadlines

@@ -14,14 +14,13 @@ from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import MOST_SKEW, REST, Clock, Waves
 from asyncguard._core.memory.copies import Copy
 from asyncguard._core.memory.tier import Memory
-from asyncguard._core.patterns import OddNames
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, READ, TURNED_AWAY, Found, Request
 from asyncguard._core.scheduling import Alarms, together
 from asyncguard._core.stats.records import FILTER, MEMORY, OTHER_VARIANT, STORE, Cause
 from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import REJECTED, Change, Reply, Store, Unknown
-from asyncguard._core.tags import filter_tag, is_data, named_tables
+from asyncguard._core.tags import OddNames, filter_tag, is_data, named_tables
 from asyncguard._core.variants import Terms
 from asyncguard._options import CacheOptions
 from asyncguard._tokens import tick

@@ -8,7 +8,7 @@ import pytest
 from redis import Redis
 
 from asyncguard import Cache
-from asyncguard._core.read import Reader
+from asyncguard._core.lead import _Retries
 from tests.redis.app import running
 from tests.support import Barrier, Event, Worker, eventually, fleet
 from tests.support.waiting import PATIENCE
@@ -70,12 +70,12 @@ def test_one_waiter_of_the_fleet_takes_over_a_hung_load(redis):
 
 async def fail_in_turn(url, the_rest):
     """The first two loads last until every other process has seen them. The other ten must run at once."""
-    wait_for, holders = Reader._wait_for_lock, set()
+    wait_for, holders = _Retries._wait_for, set()
 
-    def note_holder(reader, load, denials, deadlines):
-        holders.add(denials[-1].holder)
+    def note_holder(retries, held):
+        holders.add(held.holder)
         client.sadd(f"saw {len(holders)}", os.getpid())
-        return wait_for(reader, load, denials, deadlines)
+        return wait_for(retries, held)
 
     async def load():
         if (turn := client.incr("loads")) <= 2:
@@ -84,7 +84,7 @@ async def fail_in_turn(url, the_rest):
             await the_rest.wait()
         raise LookupError
 
-    Reader._wait_for_lock = note_holder
+    _Retries._wait_for = note_holder
     with Redis.from_url(url) as client, pytest.raises(LookupError):
         async with running(url) as app:
             await app.cache.get_or_load("k", load, ttl=600, takeover=600)

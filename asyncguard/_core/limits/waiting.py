@@ -68,6 +68,17 @@ class Waiting:
         """It recedes while the store is slow."""
         return deadlines.give_up_at + self._tiers.delays.allowance()
 
+    def for_flight(self, deadlines: Deadlines, policy: Policy, found: Found, began_at: float) -> Deadlines:
+        """Those of one wait in a flight that began then, by a caller who has found this."""
+        if found.hides_errors(self._tiers.clock.now()):
+            # Once the flight seems to hang, all its callers take the stale value, new ones at once.
+            return deadlines._replace(
+                give_up_at=min(deadlines.give_up_at, began_at + policy.limit.throttle.hang)
+            )
+        return (
+            deadlines if deadlines is NEVER else deadlines._replace(give_up_at=self.overloaded_at(deadlines))
+        )
+
     async def give_up(self, request: Request, found: Found, deadlines: Deadlines) -> Found | None:
         """After a wait that has run out: a stale value, `Overloaded`, or None to look again."""
         tiers = self._tiers
