@@ -114,7 +114,7 @@ class Origin:
 async def waiting(cache, count):
     """Return once so many requests are waiting for another's load."""
     await eventually(
-        lambda: sum(len(flight.waiters) for flight in cache._engine.reader.flights.values()) >= count
+        lambda: sum(len(flight.waiters or ()) for flight in cache._engine.reader.flights.values()) >= count
     )
 
 
