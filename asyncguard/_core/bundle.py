@@ -122,7 +122,7 @@ class Bundle:
             if key in self._tokens:
                 policy.counters.time_load(duration)
                 if duration >= SHORTEST_WASTE:
-                    policy.slow_keys.note(key, duration)
+                    policy.slow_keys.put(key, duration)
             self._reader.flights.pass_on(flight, self._claim.lock(key).passed_on())
         if flights and (outer := self._context.run(enclosing_dependencies)) is not None:
             outer.add_failure()

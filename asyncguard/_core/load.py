@@ -365,9 +365,9 @@ class Load(Struct, eq=False):
         duration = self.duration = now - self.started
         policy.counters.time_load(duration)
         if result == "cancelled" and duration >= SHORTEST_WASTE:
-            policy.slow_keys.note(self.request.key, duration)
-        elif policy.slow_keys and ending is USED:
-            policy.slow_keys.on_loaded(self.request.key, duration)
+            policy.slow_keys.put(self.request.key, duration)
+        elif policy.slow_keys and ending is USED and duration < policy.slow_keys.get(self.request.key, 0):
+            policy.slow_keys.pop(self.request.key, None)
         if self._frame is not None:
             self._frame.close()
         if self._span is not None:

@@ -1,9 +1,9 @@
 """How the core treats the entries of one function or rule."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from asyncguard._bounded import BoundedDict
 from asyncguard._codec import BUILT_IN, Codec
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits.limit import FunctionLimit
@@ -19,19 +19,6 @@ from asyncguard._options import LoadOptions
 _MOST_SLOW_KEYS = 1000
 _MISS_WEIGHT = 8  # in hits
 _LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
-
-
-class SlowKeys(OrderedDict[str, float]):
-    """The keys whose last load has outlasted its caller, with how long that caller had waited."""
-
-    def note(self, key: str, waited: float) -> None:
-        self[key] = waited
-        if len(self) > _MOST_SLOW_KEYS:
-            self.popitem(last=False)
-
-    def on_loaded(self, key: str, duration: float) -> None:
-        if duration < self.get(key, 0):
-            self.pop(key, None)
 
 
 class Borrowing:
@@ -88,7 +75,7 @@ class Policy:
     codec: Codec
     copy: bool
     limit: FunctionLimit[Slot]
-    slow_keys: SlowKeys
+    slow_keys: BoundedDict[str, float]  # whose last load has outlasted its caller, who had waited this long
     refusals: Refusals
     counters: Counters
 
@@ -123,7 +110,7 @@ class Policy:
             codec=options.codec or BUILT_IN,
             copy=options.copy,
             limit=limit or FunctionLimit(name, options.max_loads),
-            slow_keys=SlowKeys(),
+            slow_keys=BoundedDict(_MOST_SLOW_KEYS),
             refusals=Refusals(),
             counters=Counters(),
         )

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from asyncguard._bounded import BoundedDict
 from asyncguard._core.entry import Entry
 
 CODE_VERSION = "\t"  # begins a default version, and none that a user gives
@@ -67,19 +68,16 @@ def is_default(version: str) -> bool:
     return version[:1] in CODE_VERSION
 
 
-class TermsByVariant(dict[str, Terms]):
+class TermsByVariant(BoundedDict[str, Terms]):
     """Saves a call its digest."""
 
     def __init__(self, terms: Terms) -> None:
+        super().__init__(_MOST_KEPT)
         self._terms = terms
 
     def __missing__(self, variant: str) -> Terms:
         terms = self._terms.of_variant(variant)
-        if len(self) >= _MOST_KEPT:
-            self.clear()
-        if len(variant) <= _LONGEST_KEPT:
-            self[variant] = terms
-        return terms
+        return self.put(variant, terms) if len(variant) <= _LONGEST_KEPT else terms
 
 
 class Variants(Struct, eq=False, gc=False):

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from asyncguard._bloom.public import filter_of
+from asyncguard._bounded import BoundedDict
 from asyncguard._codec import learn_return_type
 from asyncguard._core.context.choices import Choices
 from asyncguard._core.context.nesting import FRAME
@@ -35,7 +36,7 @@ class GetOrLoad:
         self._databases = databases
         # Nothing names the function of a call, so all calls with the same max_loads share one limit.
         self._limits: dict[int, FunctionLimit[Slot]] = {}
-        self._policies: dict[LoadOptions, Policy] = {}
+        self._policies = BoundedDict[LoadOptions, Policy](_MOST_POLICIES)  # a version for each call, say
         self._loaders = lru_cache(maxsize=256, typed=True)(self._make_loader)
         self._learnt: set[object] = set()
         self._lifetimes_differ = False  # between calls that share a policy, and so its copies in memory
@@ -173,11 +174,8 @@ class GetOrLoad:
         options = LoadOptions.given("get_or_load", ttl, given)
         filter, shared = filter_of(self._engine, options.bloom), options.without_lifetimes()
         if (policy := self._policies.get(shared)) is None:
-            if len(self._policies) >= _MOST_POLICIES:  # a version for each call, say
-                del self._policies[next(iter(self._policies))]
-            policy = self._policies[shared] = Policy.of(
-                "get_or_load", shared, audit=filter, limit=self._limits.get(shared.max_loads)
-            )
+            policy = Policy.of("get_or_load", shared, audit=filter, limit=self._limits.get(shared.max_loads))
+            self._policies.put(shared, policy)
             self._limits[shared.max_loads] = policy.limit
             self._engine.register(policy)
         else:

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from asyncguard._bounded import Once
+
 logger = logging.getLogger("asyncguard")
 
 _ENOUGH = 5
@@ -51,16 +53,11 @@ class Refusals:
     """Those of one policy. All calls of `get_or_load` may share it, so only a key says where to look."""
 
     def __init__(self) -> None:
-        self._keys: dict[str, set[str]] = {}
+        self._keys: dict[str, Once] = {}
 
     def is_news(self, cause: str, key: str) -> bool:
-        if cause not in self._keys and len(self._keys) >= _MOST_CAUSES:
-            return False
-        keys = self._keys.setdefault(cause, set())
-        if key in keys or len(keys) >= _MOST_KEYS:
-            return False
-        keys.add(key)
-        return True
+        has_room = cause in self._keys or len(self._keys) < _MOST_CAUSES
+        return has_room and self._keys.setdefault(cause, Once(_MOST_KEYS)).is_new(key)
 
     def clear(self) -> None:
         self._keys.clear()
