@@ -6,7 +6,10 @@ import pytest
 from asyncguard._core.context.dependencies import CURRENT, Dependencies, Inherited
 from asyncguard._core.memory.history import History as RecentInvalidations
 from asyncguard._redis import lookups, script
+from asyncguard._redis.client.pipeline import Pipeline
+from asyncguard._redis.links.link import Link
 from tests.support.history import History, NestedHistory, cuts_and_evictions
+from tests.support.history.faults import OPTIONS, Faults
 
 OPERATIONS = 3000
 
@@ -109,3 +112,73 @@ async def test_it_fails_at_each_level_if_nothing_is_inherited(redis, monkeypatch
     monkeypatch.setattr(Dependencies, "_note", lambda *_: None)
     found = await stale_reads(redis, "tag", NestedHistory, levels=[level], memory_bytes=0)
     assert {read.level for read in found} == {level}
+
+
+async def suffer(server, fault, kind=History, *, in_caller=None, until=lambda history: True, **options):
+    faults = Faults(getattr(server, "nodes", [server]), seed=11, in_caller=in_caller)
+
+    async def disturb(history):
+        for _ in range(30):
+            await fault(faults, history)
+            if until(history):
+                break
+
+    return await kind(server.url, seed=11, **OPTIONS | options).run(disturb)
+
+
+@pytest.mark.parametrize(
+    ("server", "kind", "options"),
+    [
+        ("redis", History, {"memory_bytes": 0}),
+        ("redis", History, {}),
+        ("redis", NestedHistory, {}),
+        ("cluster", NestedHistory, {}),
+    ],
+    ids=["memory off", "plain", "nested", "nested on a cluster"],
+)
+async def test_with_lost_messages_flushes_and_callers_that_stop(request, server, kind, options):
+    history = await suffer(request.getfixturevalue(server), Faults.each_in_turn, kind, **options)
+    assert history.stale_reads == []
+    assert history.counts["lost commits"] == 0
+    assert history.hits > history.counts["operations"] / 20
+    assert options or history.counts["lost messages"]
+
+
+@pytest.mark.xfail(strict=True, reason="a copy's trust counts from the commit's reply")
+async def test_with_a_blocked_caller_whose_message_is_lost(redis):
+    assert (await suffer(redis, Faults.block_a_deaf_caller)).stale_reads == []
+
+
+def has_stale_reads(history):
+    return history.stale_reads
+
+
+async def test_a_flush_fails_it_if_a_lost_fence_and_lost_tags_go_unnoticed(redis, monkeypatch):
+    rewrite(
+        monkeypatch,
+        script.COMMIT,
+        b"stands = held[2] == expected",
+        b"stands = (held[2] or expected) == expected",
+    )
+    monkeypatch.setattr(lookups, "tokens_in", lambda *_: ANY)
+    # With `settle`, an invalidation replaces the fence. So only a flush removes it.
+    options = {"writes": ["key"], "memory_bytes": 0, "settle": 60}
+    assert not (await suffer(redis, lambda _, history: history.advance(OPERATIONS), **options)).stale_reads
+    assert (await suffer(redis, Faults.flush, until=has_stale_reads, **options)).stale_reads
+
+
+def return_before_the_commit_is_written():
+    send = Link.send
+
+    def send_later(link, pipeline):
+        link.loop.call_soon(send, link, pipeline)
+        return pipeline
+
+    Link.send = send_later
+    Pipeline.wait_until_written = lambda self: None
+
+
+@pytest.mark.parametrize("fault", [Faults.kill_a_caller, Faults.block_a_caller])
+async def test_a_caller_that_stops_fails_it_if_its_commit_was_not_written(redis, fault):
+    history = await suffer(redis, fault, in_caller=return_before_the_commit_is_written, memory_bytes=0)
+    assert history.counts["lost commits"]

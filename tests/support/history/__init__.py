@@ -1,11 +1,13 @@
 """A seeded history of reads, writes and invalidations, checked against promises 2 and 9.
 
 A write raises the version of some rows and then invalidates them. Once that has returned, their
-versions are a floor, under which no read that begins later may fall.
+versions are a floor, under which no read that begins later may fall. For the memory tiers of
+other processes, that holds once `memory_ttl` has passed.
 """
 
 import asyncio
 import json
+import multiprocessing
 import random
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
@@ -14,9 +16,10 @@ from unittest.mock import Mock
 
 from asyncguard import Cache, CacheMiddleware, Rule
 
-from .waiting import PATIENCE, eventually
+from ..waiting import PATIENCE, eventually
 
 ROWS, GROUPS = 48, 8
+SPARE_ROWS = range(ROWS, ROWS + 4)  # which only a `disturb` reads and writes
 FUNCTIONS = ("by_group", "by_owner")
 WRITES = ("key", "tag", "result tag", "function", "cache", "refresh")
 LEVELS = ("inner", "card", "shelf", "page", "wide")
@@ -25,6 +28,7 @@ _WRITE_WEIGHTS = (50, 20, 25, 3, 2, 15)
 _LEVEL_WEIGHTS = (10, 20, 30, 36, 4)
 _FILLERS = 130  # with them, a value is built on too many calls to list
 _CALM = 500
+_DEFAULT_MEMORY_TTL = 5
 
 
 class Row(NamedTuple):
@@ -51,11 +55,17 @@ class History:
     With `one_deaf`, the first cache has a memory tier and hears no invalidations, and the rest have none.
     """
 
-    def __init__(self, url, *, seed, caches=3, writes=WRITES, one_deaf=False, **options):
+    def __init__(self, url, *, seed, caches=3, writes=WRITES, one_deaf=False, ttl=0.3, **options):
+        self.url, self.ttl, self.options = url, ttl, options
+        self.is_calm = False  # nobody writes
+        self.loses_messages = False
+        self.loads = Counter()
         self.counts = Counter()
         self.stale_reads = []
         own_options = [options | {"memory_bytes": 0} if one_deaf and n else options for n in range(caches)]
         self.caches = [Cache(url, **each) for each in own_options]
+        for cache in self.caches:
+            self._lose_messages_when_told(cache)
         if one_deaf:
             withhold_messages(self.caches[0])
         self._seed = seed
@@ -69,7 +79,10 @@ class History:
             for cache, each in zip(self.caches, own_options, strict=True)
             if each.get("memory_bytes") == 0
         ]
-        self._versions = [0] * ROWS
+        self._late = [cache for cache in self.caches[one_deaf:] if cache not in self._immediate]
+        self._confirmed = {}  # floors that do not yet hold for those
+        self._operations_under_way = set()
+        self.versions = multiprocessing.RawArray("q", SPARE_ROWS.stop)
         self._floors = {cache: {} for cache in self.caches}
         self._functions = {cache: self._decorate(cache) for cache in self.caches}
         self._is_over = False
@@ -78,6 +91,12 @@ class History:
     def hits(self):
         loaders = [stats for cache in self.caches for stats in cache.stats().loaders.values()]
         return sum(stats.memory_hits + stats.redis_hits for stats in loaders)
+
+    @property
+    def window(self):
+        """The seconds for which another process may serve a copy whose message was lost."""
+        has_memory = self.options.get("memory_bytes") != 0
+        return self.options.get("memory_ttl", _DEFAULT_MEMORY_TTL) if has_memory else 0
 
     @property
     def is_up(self):
@@ -91,14 +110,36 @@ class History:
             async with asyncio.TaskGroup() as group:
                 for number, cache in enumerate(self.caches * tasks):
                     group.create_task(self._work(cache, random.Random(f"{self._seed}/{number}")))
+                closing = group.create_task(self._keep_closing_windows())
                 await disturb(self)
                 self._is_over = True
+                closing.cancel()
         return self
 
     async def advance(self, operations):
         goal = self.counts["operations"] + operations
         while self.counts["operations"] < goal:  # noqa: ASYNC110
             await asyncio.sleep(0.002)
+
+    async def turn_over(self):
+        """Wait for the operations that are under way."""
+        if self._operations_under_way:
+            await asyncio.wait(self._operations_under_way)
+
+    async def close_window(self):
+        """Wait until the invalidations so far must have reached every memory tier, message or not."""
+        confirmed, self._confirmed = self._confirmed, {}
+        await self.turn_over()  # A copy's time counts from the end of its read or load.
+        await asyncio.sleep(self.window)
+        for cache in self._late:
+            _raise_floors(self._floors[cache], confirmed)
+
+    async def read_spare(self, cache, id):
+        return await self._inner(cache, "by_group", id)
+
+    async def write_spare(self, id):
+        self.versions[id] += 1
+        return await self._functions[self.caches[0]]["by_group"].invalidate(id, id % GROUPS)
 
     async def recover(self):
         """Wait until every cache uses Redis again, and go on a little longer."""
@@ -110,8 +151,25 @@ class History:
             )
         await self.advance(500)
 
+    async def _keep_closing_windows(self):
+        async with asyncio.TaskGroup() as group:
+            while self._late:
+                await asyncio.sleep(self.window / 10)
+                group.create_task(self.close_window())
+
+    def _lose_messages_when_told(self, cache):
+        """Only messages are lost. The connection stays open, and its pings are answered."""
+        channel = cache._engine.tiers.store.tier.channel
+        hear = channel.hear
+
+        def hear_or_lose(*message):
+            self.counts["lost messages"] += self.loses_messages
+            return () if self.loses_messages else hear(*message)
+
+        channel.hear = hear_or_lose
+
     def _decorate(self, cache):
-        options = {"ttl": 0.3, "stale_while_revalidate": 5, "stale_if_error": 5, "lock_ttl": 0.3}
+        options = {"ttl": self.ttl, "stale_while_revalidate": 5, "stale_if_error": 5, "lock_ttl": 0.3}
 
         @cache.cached(key="grouped:{id}:{group}", tags="group:{group}", **options)
         async def by_group(id: int, group: int) -> Row:
@@ -124,17 +182,22 @@ class History:
         return {"by_group": by_group, "by_owner": by_owner}
 
     async def _load(self, id):
-        row = Row(id, id % GROUPS, self._versions[id])
+        row = Row(id, id % GROUPS, self.versions[id])
+        self.loads[id] += 1
         await asyncio.sleep(self._random.choice((0, 0, 0.001, 0.003, 0.02)))
-        if self._random.random() < 0.01:
+        if id not in SPARE_ROWS and self._random.random() < 0.01:
             raise LoadFailed
         return row
 
     async def _work(self, cache, choices):
         while not self._is_over:
             name, id, chance = choices.choice(FUNCTIONS), choices.randrange(ROWS), choices.random()
+            self._operations_under_way.add(operation := asyncio.Future())
             with suppress(LoadFailed):
-                if chance < self._write_share():
+                if self.is_calm:
+                    await self._read(cache, name, id)
+                    await asyncio.sleep(0.002)  # What a calm waits for is time, and not operations.
+                elif chance < self._write_share():
                     await self._write(cache, choices.choices(WRITES, self._weights)[0], name, id)
                 elif chance > 0.995:
                     await self._functions[cache][name].refresh(id, id % GROUPS)
@@ -144,6 +207,8 @@ class History:
                             await self._read(cache, name, id)
                 else:
                     await self._read(cache, name, id)
+            self._operations_under_way.remove(operation)
+            operation.set_result(None)
             self.counts["operations"] += 1
             await asyncio.sleep(0)  # A hit in memory awaits nothing.
 
@@ -175,14 +240,14 @@ class History:
             "refresh": ([name], [id], lambda: _refresh(cache, function, id, group)),
         }[kind]
         for each in ids:
-            self._versions[each] += 1
-        written = {(name, each): (self._versions[each], kind) for name in names for each in ids}
+            self.versions[each] += 1
+        written = {(name, each): (self.versions[each], kind) for name in names for each in ids}
         is_confirmed = await invalidate()
         self.counts["confirmed" if is_confirmed else "queued"] += 1
         for reader in [cache, *self._immediate] if is_confirmed else [cache]:
-            floors = self._floors[reader]
-            for entry, floor in written.items():
-                floors[entry] = max(floor, floors.get(entry, floor))
+            _raise_floors(self._floors[reader], written)
+        if is_confirmed:
+            _raise_floors(self._confirmed, written)
 
 
 class NestedHistory(History):
@@ -206,6 +271,9 @@ class NestedHistory(History):
                 for level in LEVELS[1:]:
                     hits[level] += (stats.memory_hits + stats.redis_hits) * (level in name)
         return hits
+
+    async def read_spare(self, cache, id):
+        return await self._levels[cache]["shelf"]("by_group", id)
 
     def _build_on_rows(self, cache):
         # They outlast the run, so expiry hides no stale value.
@@ -261,6 +329,11 @@ class NestedHistory(History):
         await self._check(cache, name, id, level, lambda *_: self._levels[cache][level](name, id))
 
 
+def _raise_floors(floors, written):
+    for entry, floor in written.items():
+        floors[entry] = max(floor, floors.get(entry, floor))
+
+
 def withhold_messages(cache):
     """The cache's memory tier no longer hears of other processes' invalidations."""
     channel = cache._engine.tiers.store.tier.channel
@@ -271,7 +344,7 @@ def _evict_copies(cache, level):
     """The level is then loaded again from the copies below it, which may be outdated."""
     memory = cache._engine.memory
     owners = {policy.variants for policy in cache._engine.living_policies() if level in policy.name}
-    for key in [key for key, copy in memory._copies.items() if copy.owner in owners]:
+    for key in [key for key, copy in memory.copies.items() if copy.owner in owners]:
         memory.drop(key)
 
 
