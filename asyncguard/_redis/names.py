@@ -5,10 +5,11 @@ or a fence is in the cluster slot of its entry.
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import count
 from zlib import crc32
 
 from asyncguard._core.store import Change
-from asyncguard._core.tags import is_broad, is_family, is_users, unsplit
+from asyncguard._core.tags import ANYTHING, is_broad, is_family, is_users, unsplit
 from asyncguard._core.variants import home_of
 from asyncguard._redis.client.pipeline import slot_of
 
@@ -22,6 +23,8 @@ class Names:
         self.channel = f"{namespace}:messages:{db}"  # channels ignore the database number
         self.tag_log = f"{namespace}:{{tag-log}}"
         self.families = f"{namespace}:tag:{{~}}"
+        self.sum = self.families + ANYTHING  # see heartbeat.py, also for the next
+        self.flush_tokens: list[str] = []
         self.write_test = f"{namespace}:{{write-test}}"
         self.shards = _CLUSTER_SHARDS if is_cluster else 1
         self._broad: dict[tuple[tuple[str, ...], int], list[str]] = {}
@@ -32,8 +35,13 @@ class Names:
         return f"{self.prefix}answers:{question_id}"
 
     def marker(self, number: int) -> str:
-        """See restarts.py. A primary of a cluster has the first that is in one of its slots."""
+        """See restarts.py."""
         return f"{self.prefix}{{server-{number}}}"
+
+    def marker_on(self, node: Hashable, owners: Sequence[Hashable]) -> str:
+        """The first that is in one of its slots, if it has any."""
+        markers = (each for each in map(self.marker, count()) if owners[slot_of(each)] == node)
+        return next(markers) if node in owners else self.marker(0)
 
     def entry_lock_fence(self, key: str) -> tuple[str, str, str]:
         prefix = self.prefix
@@ -50,6 +58,7 @@ class Names:
         for shard in range(self.shards):
             shards[owners[slot_of(self.tag("*", shard))]].append(shard)
         self._nearby = [shards[node] for node in owners]
+        self.flush_tokens = sorted(self.marker_on(node, owners) + ":token" for node in shards)
 
     def shard(self, entry: str) -> int:
         """The shard for a new entry: one on its own node, if there is any, so that it needs no other."""

@@ -91,7 +91,7 @@ class WholeScript(Script):
 
     @cached_property
     def source(self) -> bytes:
-        return _compact(self._text)
+        return _compact("\n".join([*map(_read, self._declared("USES")), self._text]))
 
 
 def _compact(text: str) -> bytes:
@@ -107,6 +107,7 @@ ADD_MEMBERS = Script("add_members", replies.number, most_items=CHANGES_PER_STEP)
 DELETE = Script("delete", replies.number)
 INVALIDATE_KEY = Script("invalidate_key", replies.number)
 INVALIDATE_TAG = Script("invalidate_tag", replies.number)
+CHANGE_FAMILIES = WholeScript("change_families", replies.number)
 CLAIM = Script("claim", replies.claim)
 CLAIM_MANY = WholeScript("claim_many", replies.text, most_items=1)
 RENEW = Script("renew", replies.number)

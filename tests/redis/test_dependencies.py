@@ -28,7 +28,7 @@ def many_prices(prices, count):
 async def test_a_value_built_on_an_outdated_copy_is_not_stored(
     request, monkeypatch, where, kind, change, count
 ):
-    monkeypatch.setattr(Channel, "hear", lambda self, data: ())
+    monkeypatch.setattr(Channel, "hear", lambda *_: ())
     fixture = request.getfixturevalue
     async with open_cache(where, fixture) as deaf, open_cache(where + " without memory", fixture) as writer:
         ours, theirs = Prices(deaf), Prices(writer)

@@ -1,6 +1,6 @@
 """The copies that the memory tier holds, and which of them go when it is full.
 
-memory.py decides whether a copy may be served, and makes every change here under its lock.
+tier.py decides whether a copy may be served, and makes every change here under its lock.
 """
 
 import sys
@@ -50,6 +50,7 @@ class Copy(Struct, eq=False):
     checked: int  # the tick at which its tags were last known to be valid
     epoch: object  # None if it is built on other keys: then any invalidation makes it check its tags
     weight: int
+    read_at: int  # a tick before the store last gave or took it. 0 if the store never has
     queue: int = _PROBATION
     hits: int = 0  # since its last review. Once it has a `make`, it only matters whether there were any
     rest_until: float = 0.0  # on the entry's clock: served until then with no reload

@@ -26,6 +26,8 @@ _TAG_OVERHEAD = 80
 # Preparing a faster way to copy a value costs several decodes, which few hits would not repay.
 _HITS_BEFORE_PREPARING = 8
 _MOST_OUTDATED = 20_000
+# However sure it is that nothing was invalidated, the store may have evicted the entry or its tags.
+LONGEST_TRUST = 60.0
 _give_none = repeat(None).__next__
 
 # The source of a test that a copy which was found by its shortcut may be served: the case in which `hit`
@@ -57,7 +59,7 @@ class Memory:
         self.history = history or History()
         self.lendable = budget // 4
         self._whole_budget = budget
-        self._trust = trust
+        self.trust = trust
         self._held = Copies(budget)
         self.copies: Mapping[str, Copy] = self._held.by_key
         self._outdated: OrderedDict[int, None] = OrderedDict()  # by hash: keys that were invalidated lately
@@ -65,6 +67,7 @@ class Memory:
         self._epoch = object()
         self._lock = threading.RLock()
         self._siblings = siblings
+        self._vouched: dict[object, tuple[int, float]] = {}  # see `vouch`. It is replaced, never changed
         self._asked_at, self._news = monotonic(), siblings.news() if siblings else 0
 
     @property
@@ -178,10 +181,11 @@ class Memory:
         if self._siblings is not None:
             confirmed_until = min(confirmed_until, self.ask_siblings())
         history, start, variants, tags = self.history, monotonic(), owner.variants, owner.tags
-        offset, until, new = start - now, start + self._trust, []
-        if confirmed_until < until:
-            until = confirmed_until
+        offset, until, new = start - now, start + self.trust, []
+        if not (is_confirmed := confirmed_until == math.inf):
+            until = min(until, confirmed_until)
         with self._lock:
+            epoch = self._epoch
             for key, entry, value in rows:
                 # We read v1 from the store; B invalidates, and its message overtakes our reply.
                 if history.latest > since and history.changed(key, entry.tags, since):
@@ -189,7 +193,8 @@ class Memory:
                 renews, payload = entry.renew_at + offset, entry.payload
                 hit_until = renews if renews < until else until
                 weight = _OVERHEAD + len(key) + len(payload or b"")
-                copy = Copy(entry, variants, offset, start, hit_until, until, since, self._epoch, weight)
+                read_at = since if is_confirmed and entry.tokens else 0
+                copy = Copy(entry, variants, offset, start, hit_until, until, since, epoch, weight, read_at)
                 if entry.tags == tags:
                     force_setattr(entry, "tags", tags)  # an equal tuple, which many copies share
                 else:
@@ -213,10 +218,10 @@ class Memory:
         """The store still had its entry at tick `since`. It keeps what makes a hot value cheap to copy."""
         with self._lock:
             if self.copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
-                copy.checked, copy.epoch = since, copy.epoch and self._epoch
+                copy.checked, copy.read_at, copy.epoch = since, since, copy.epoch and self._epoch
                 self._held.count_hit(copy)
                 start = monotonic()
-                copy.offset, copy.confirmed_at, copy.confirmed_until = start - now, start, start + self._trust
+                copy.offset, copy.confirmed_at, copy.confirmed_until = start - now, start, start + self.trust
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
 
     def rest(self, key: str, entry: Entry, until: float) -> None:
@@ -246,6 +251,12 @@ class Memory:
         if not (is_tag and is_family(name)):
             self.tell_siblings()
 
+    def vouch(self, witness: object, since: int, at: float) -> None:
+        """Every invalidation from the tick `since` to the monotonic time `at` has reached this tier."""
+        with self._lock:
+            recent = {each: span for each, span in self._vouched.items() if span[1] > at - self.trust}
+            self._vouched = recent | {witness: (since, at)}
+
     def tell_siblings(self) -> None:
         if self._siblings is not None:
             self._siblings.tell()
@@ -253,7 +264,7 @@ class Memory:
     def ask_siblings(self) -> float:
         """Drop everything if one of them has written. Gives the time until which what is left is trusted."""
         now = monotonic()
-        if self._siblings is not None and not 0 <= now - self._asked_at < self._trust / 2:
+        if self._siblings is not None and not 0 <= now - self._asked_at < self.trust / 2:
             with self._lock:
                 if has_news := (news := self._siblings.news()) != self._news:
                     self._record(EVERYTHING)  # for the filters, which may lack a new id
@@ -261,7 +272,7 @@ class Memory:
                 self._asked_at, self._news = now, news
             if has_news:
                 self._siblings.advise()
-        return self._asked_at + self._trust
+        return self._asked_at + self.trust
 
     def outdate_dependents(self, key: str) -> None:
         """Drop what is built on the key, and leave the key itself alone."""
@@ -280,6 +291,8 @@ class Memory:
             self._held.remove(key)
             if not changed:
                 self.admit_many(((key, entry, value),), owner, self.history.latest, now)
+                if (copy := self.copies.get(key)) is not None:
+                    copy.read_at = min(copy.read_at, since)
 
     def void_loads(self, key: str, before: int | None = None) -> None:
         """Keep the copy, but admit nothing that began before now, or `before` that tick."""
@@ -299,14 +312,21 @@ class Memory:
             self._epoch = object()
 
     def _renew(self, key: str, copy: Copy) -> bool:
-        """Trust it for longer if no sibling has written. True if that makes it a hit."""
-        if self._siblings is None or copy.confirmed_until > monotonic():
+        """Trust it for longer if no invalidation can have been missed. True if that makes it a hit."""
+        if copy.confirmed_until > (now := monotonic()) or copy.confirmed_at > now:
             return False
-        until = self.ask_siblings()
-        if self.copies.get(key) is not copy:
+        until = self._vouched_until(copy, now) if self._siblings is None else self.ask_siblings()
+        if until <= now or self.copies.get(key) is not copy:
             return False
         copy.confirmed_until, copy.hit_until = until, min(copy.entry.renew_at + copy.offset, until)
         return copy.hit_until > monotonic()
+
+    def _vouched_until(self, copy: Copy, now: float) -> float:
+        latest = -math.inf
+        for since, at in self._vouched.values():
+            if since < copy.read_at and latest < at <= now:
+                latest = at
+        return min(latest + self.trust, copy.confirmed_at + LONGEST_TRUST)
 
     def _check_tags(self, key: str, copy: Copy) -> bool:
         if copy.epoch is None and copy.checked >= self.history.latest:

@@ -3,9 +3,7 @@
 Those get `Unreachable` for an answer, and the rest of their pipeline goes on.
 """
 
-import asyncio
-import contextvars
-from collections.abc import Callable, Container, Coroutine
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -88,12 +86,6 @@ class Cluster(Connections):
     def admit(self, part: Part) -> None:
         self.parts[part.owners[0]] = part
 
-    def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
-        """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
-        task = self.loop.create_task(work, name="asyncguard redis", context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._on_stopped)
-
     def takes_writes(self, slot: int) -> bool:
         return self.owners[slot] in self.parts
 
@@ -137,11 +129,6 @@ class Cluster(Connections):
         finally:
             for part in list(self.opened):
                 await part.close()
-
-    def _on_stopped(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self.fail(error)
 
     def _write(self, commands: list[Command]) -> None:
         queues: dict[Part, list[Command]] = {}

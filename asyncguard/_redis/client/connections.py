@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Sized
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from functools import partial
 from typing import Any
 
@@ -145,6 +145,12 @@ class Connections:
         if self.failure is not None:
             raise self.failure
 
+    def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
+        """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
+        task = self.loop.create_task(work, name="asyncguard redis", context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._on_stopped)
+
     def hold_while_any(self, queue: Sized) -> None:
         """Fail rather than send anything ahead of the writes in `queue`."""
         self._queue = queue
@@ -215,6 +221,11 @@ class Connections:
         if task.cancelled():
             self.fail(ConnectionError("the event loop is closing"))
         elif (error := task.result()) and is_vital:
+            self.fail(error)
+
+    def _on_stopped(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self.fail(error)
 
     def _enqueue(self, commands: list[Command]) -> None:

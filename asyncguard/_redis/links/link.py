@@ -13,7 +13,6 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from redis.exceptions import ClusterDownError, NoPermissionError, RedisError
 
@@ -33,7 +32,6 @@ from asyncguard._redis.links.shards import look_for_shards
 from asyncguard._redis.links.tier import RedisTier
 from asyncguard._threads import call_soon
 
-_BEATS_PER_CLOCK_READING = 30
 _LAST_ROUNDS = 3  # a release is followed by its message, but a task that goes on reading never ends
 _MOST_DEFERRED = 10_000
 
@@ -214,6 +212,9 @@ class Link:
         self._connections, self.blocking_reads, self._was_up = connections, blocking_reads, True
         if not self._pipeline.is_sealed:
             connections.submit(self._pipeline)
+        connections.keep_running(
+            self.listener.heartbeat.run(connections, lambda: self.listener.is_subscribed)
+        )
         self._run_deferred()
 
     def _run_deferred(self) -> None:
@@ -235,13 +236,11 @@ class Link:
         self._open(cluster, cluster)
         cluster.keep_running(primaries.keep_replaying())
         cluster.keep_running(self.listener.keep_subscribed(cluster, primaries, subscription))
-        for beat in itertools.count(1):
+        while True:
             await cluster.pause(HEARTBEAT)
             await primaries.read_map()
             if primaries.are_all_trusted:
                 tier.on_heard()
-            if beat % _BEATS_PER_CLOCK_READING == 0:
-                await self._read_clock(cluster)
 
     def _on_primary_trusted(self, cluster: Cluster) -> None:
         if cluster is self._connections:
@@ -267,8 +266,6 @@ class Link:
             await marker.renew_if_due()
             if witness is not None and await has_new_primary(connections, witness):
                 raise ConnectionError("there is a new primary")
-            if beat % _BEATS_PER_CLOCK_READING == 0:
-                await self._read_clock(connections)
             if beat % BEATS_PER_ROUND == 0:
                 # A server's `timeout` closes an idle connection, and a NAT forgets it without a word.
                 for wire in list(connections.wires.values()):
@@ -277,12 +274,9 @@ class Link:
                     await self.listener.subscribe(connections, subscription)
 
     async def _read_clock(self, connections: Connections) -> None:
-        asked = monotonic()
-        pipeline = Pipeline(self.loop)
-        reading = pipeline.send(self.tier.names.tag_log, b"TIME")
-        await connections.execute(pipeline)
-        whole, micros = map(int, reading.reply)
-        self.tier.on_time(whole + micros / 1e6, asked)
+        await (pipeline := self.listener.heartbeat.read_clock(connections)).wait()
+        if error := connections.failure or pipeline.refusal:
+            raise error
 
     async def _replay(self, connections: Connections) -> None:
         if (refusal := await replay(self.tier, connections)) is not None:

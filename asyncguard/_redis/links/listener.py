@@ -14,6 +14,7 @@ from asyncguard._redis.client.cluster import Cluster, Part
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Wire
+from asyncguard._redis.links.heartbeat import Heartbeat
 from asyncguard._redis.links.messages import Question, question_in
 from asyncguard._redis.links.primaries import Primaries
 from asyncguard._redis.links.tier import RedisTier
@@ -33,6 +34,7 @@ class Listener:
     ) -> None:
         self._submit = submit
         self.is_subscribed = False
+        self.heartbeat = Heartbeat(tier)
         self._tier = tier
         self._loop = loop
         self._sleepers: dict[str, set[Waiter[None]]] = {}
@@ -118,7 +120,7 @@ class Listener:
         if (question := question_in(message)) is not None:
             self._answer(question)
             return
-        self.wake(self._tier.channel.hear(message))
+        self.wake(self._tier.channel.hear(message, self.heartbeat.count))
 
     def _answer(self, question: Question) -> None:
         try:

@@ -1,6 +1,6 @@
 """What processes tell each other. It only makes them faster: no promise rests on a message."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
@@ -8,11 +8,13 @@ import msgspec
 from asyncguard._core.lifetimes import Clock
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.tags import DATA, filter_tag
-from asyncguard._redis.client.pipeline import Pipeline
+from asyncguard._redis import script
+from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.names import Names
-from asyncguard._tokens import new_token
+from asyncguard._tokens import new_token, random_share
 
 _NAMES_PER_MESSAGE = 500
+_MOST_FAMILIES = 1000  # in one command
 # An addition to a filter does not settle, and only the token of a data tag says whether it does.
 _UNSETTLED = (filter_tag(""), DATA)
 
@@ -23,20 +25,27 @@ class _Message(msgspec.Struct, array_like=True):
     tags: Sequence[str] = ()
     released: Sequence[str] = ()  # keys whose lock had waiters
     settle: float = 0  # the keys' and tags' tokens say so too, but a full server may evict them
+    number: int = 0  # that its sender has added to the sum (see heartbeat.py)
 
 
 class Question(msgspec.Struct):
-    """From the command to every process. It is a map, which release 0.1 ignores as it does any junk."""
+    """From the command to every process. Unlike a message, it is a map."""
 
     id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     topic: str
     names: Sequence[str] = ()
 
 
+_ADDED = object()  # what a pipeline adds to the sum, and has not told of yet
 _MAPS = range(0x80, 0x90)  # their first byte
 _unpack_question = msgspec.msgpack.Decoder(Question).decode
 _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(_Message).decode
+
+
+def new_number() -> int:
+    """Of either sign, so that the sum seldom leaves its range."""
+    return int((random_share() - 0.5) * 2**42)
 
 
 def question_in(data: bytes) -> Question | None:
@@ -48,8 +57,7 @@ def question_in(data: bytes) -> Question | None:
 
 class Channel:
     def __init__(self, names: Names, memory: Memory, clock: Clock) -> None:
-        self._name = names.channel
-        self._route = names.families
+        self._names = names
         self._memory = memory
         self._clock = clock
         self._sender = new_token()
@@ -63,6 +71,17 @@ class Channel:
         all_keys += keys
         all_released += released
 
+    def change_families(self, pipeline: Pipeline, families: Iterable[str]) -> list[Item]:
+        """Drop what is built on too many keys to list. Last, as `Dependencies` reads in the other order."""
+        names, calls = self._names, []
+        keys = [names.families + family for family in families]
+        for start in range(0, len(keys), _MOST_FAMILIES):
+            some, number = [names.sum, *keys[start : start + _MOST_FAMILIES]], new_number()
+            command = b"EVAL", script.CHANGE_FAMILIES.source, len(some), *some, number
+            calls.append(pipeline.send(names.families, *command, last=True))
+            pipeline.gathered[_ADDED] = pipeline.gathered.get(_ADDED, 0) + number
+        return calls
+
     def publish(
         self,
         pipeline: Pipeline,
@@ -72,18 +91,18 @@ class Channel:
         settle: float,
     ) -> None:
         """Call it once the pipeline has the changes that it tells of."""
-        most = _NAMES_PER_MESSAGE
-        if (longest := max(len(keys), len(tags), len(released))) > most:
-            for start in range(0, longest, most):
-                part = slice(start, start + most)
-                self.publish(pipeline, keys[part], tags[part], released[part], settle)
-        elif longest:
-            message = _pack(_Message(self._sender, keys, tags, released, settle))
+        longest, untold = max(len(keys), len(tags), len(released)), pipeline.gathered.pop(_ADDED, 0)
+        for start in range(0, longest, _NAMES_PER_MESSAGE):
+            part = slice(start, start + _NAMES_PER_MESSAGE)
+            # Each has a share of the number, so that the loss of any one shows.
+            number = new_number() if untold and part.stop < longest else untold
+            untold -= number
+            message = _pack(_Message(self._sender, keys[part], tags[part], released[part], settle, number))
             # Last, or a listener could drop its copy and read the old value again. On a cluster it
             # follows the change of the families on their connection.
-            pipeline.send(self._route, b"PUBLISH", self._name, message, last=True)
+            pipeline.send(self._names.families, b"PUBLISH", self._names.channel, message, last=True)
 
-    def hear(self, data: bytes) -> Sequence[str]:
+    def hear(self, data: bytes, count: Callable[[int], None]) -> Sequence[str]:
         """Drop the copies that a message outdates, and give the keys whose waiters it wakes."""
         try:
             message = _unpack(data)
@@ -97,6 +116,8 @@ class Channel:
                 self._memory.invalidate(tag, 0 if tag.startswith(_UNSETTLED) else settles_at, is_tag=True)
             for key in message.released:
                 self._memory.drop(key)
+        if message.number:
+            count(message.number)
         return [*message.keys, *message.released]
 
     def _publish_gathered(self, pipeline: Pipeline) -> None:

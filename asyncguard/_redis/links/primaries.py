@@ -6,7 +6,7 @@ Apart from that, a slot is not read while the ledger owes it a change.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from redis.exceptions import RedisError, ResponseError
 
@@ -24,13 +24,14 @@ from asyncguard._tokens import new_token, random_share
 
 PROBE_EVERY = 0.25
 _PING_EVERY = 4.0
-_SAFE_COMMANDS = (b"UNLINK", b"PUBLISH", b"TIME")
+_SAFE_COMMANDS = (b"PUBLISH", b"TIME")
 _SAFE_SCRIPTS = (
     script.LOG_TAG,
     script.ADD_MEMBERS,
     script.DELETE,
     script.INVALIDATE_KEY,
     script.INVALIDATE_TAG,
+    script.CHANGE_FAMILIES,
     script.RELEASE,
 )
 
@@ -147,8 +148,7 @@ class Primaries:
 
     async def _use(self, part: Part, node: Node, first: "asyncio.Future[Exception | None]") -> None:
         tier, wire = self._tier, part.wires[node]
-        key = self._first_on(node, map(tier.names.marker, range(8 * SLOTS))) or tier.names.marker(0)
-        marker = Marker(part, wire, key, tier.ledger)
+        marker = Marker(part, wire, tier.names.marker_on(node, self._cluster.owners), tier.ledger)
         await marker.check()
         tier.on_server(node, wire.info)  # which holds the slots of what this server may lack
         self._cluster.admit(part)
@@ -172,9 +172,7 @@ class Primaries:
     def _test_key_on(self, node: Node) -> str | None:
         """Another each time, as its slot may be moving."""
         start = self._tier.names.write_test.removesuffix("}") + new_token()
-        return self._first_on(node, (f"{start}{n}}}" for n in range(8 * SLOTS)))
-
-    def _first_on(self, node: Node, keys: Iterable[str]) -> str | None:
+        keys = (f"{start}{n}}}" for n in range(8 * SLOTS))
         return next((key for key in keys if self._cluster.owners[slot_of(key)] == node), None)
 
 

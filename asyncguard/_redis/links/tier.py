@@ -14,7 +14,7 @@ from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgain
 from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
-from asyncguard._core.tags import ANYTHING, filter_tag, is_family, is_users
+from asyncguard._core.tags import filter_tag, is_family, is_users
 from asyncguard._fleet.roll_call import Respondent
 from asyncguard._options import CacheOptions
 from asyncguard._redis import script
@@ -35,7 +35,6 @@ _FILTER_GRACE = 2.0
 # A new primary may lack what other processes invalidated. They notice it within a heartbeat, and replay.
 _SUCCESSOR_GRACE = 1.5
 _WARN_EVERY = 300.0
-_MOST_FAMILIES = 1000  # in one command
 
 
 class RedisTier:
@@ -73,8 +72,8 @@ class RedisTier:
         self.last_heard = 0.0
         self.filters_trusted_from = 0.0
         self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
-        self._memory = memory
-        self._last_reading = 0.0
+        self.memory = memory
+        self._last_reading = self._last_answered = 0.0
         self._has_reported_loss = False
         self._servers: dict[Node, str | Node] = {}  # the run_id of each, if it tells it
         self._trusted_from: dict[Node, float] = {}
@@ -91,7 +90,7 @@ class RedisTier:
             if not self.is_located:
                 self.address = address
                 self.names = Names(self._namespace, address.db, address.kind == "cluster")
-                self.channel = Channel(self.names, self._memory, self.clock)
+                self.channel = Channel(self.names, self.memory, self.clock)
                 self.tag_holder = TagHolder(self.names)
                 if address.kind == "cluster":
                     self.ledger.hold_slots(self.names.keys_of)
@@ -165,16 +164,7 @@ class RedisTier:
         return calls
 
     def change_families(self, pipeline: Pipeline, changes: Sequence[Change]) -> list[Item]:
-        """Drop what is built on too many keys to list. Last, as `Dependencies` reads in the other order."""
-        prefix, calls = self.names.families, []
-        families = {prefix + ANYTHING}
-        for change in changes:
-            families.add(prefix + change.family())
-        names = [*families]
-        while names:
-            calls.append(pipeline.send(prefix, b"UNLINK", *names[:_MOST_FAMILIES], last=True))
-            del names[:_MOST_FAMILIES]
-        return calls
+        return self.channel.change_families(pipeline, {change.family() for change in changes})
 
     def add_filter(self, name: str, bitmap: Bitmap) -> None:
         self.filters[name] = bitmap
@@ -197,9 +187,9 @@ class RedisTier:
         # We drop our copy; a read, on another link, gets v1 from Redis and keeps it; our change arrives.
         for change in changes:
             if change.kind in ("key", "tag"):
-                self._memory.invalidate(change.name, 0, is_tag=change.kind == "tag")
+                self.memory.invalidate(change.name, 0, is_tag=change.kind == "tag")
             else:
-                self._memory.invalidate(filter_tag(change.name), 0, is_tag=True)
+                self.memory.invalidate(filter_tag(change.name), 0, is_tag=True)
 
     def on_server(self, node: Node, info: dict[str, str]) -> None:
         """Replay what a server other than those that confirmed it may lack."""
@@ -249,9 +239,11 @@ class RedisTier:
 
     def on_time(self, reading: float, asked: float) -> None:
         """Entries and their expiry go by Redis's clock. If that is set back, they would all last too long."""
-        if reading < self._last_reading - MOST_SKEW:
-            self.ledger.queue([CLEAR])
-        self._last_reading = reading
+        # A reading that overlaps the last may be the older one, of a loop that was blocked.
+        if not asked < self._last_answered <= monotonic():
+            if reading < self._last_reading - MOST_SKEW:
+                self.ledger.queue([CLEAR])
+            self._last_reading, self._last_answered = reading, monotonic()
         self.clock.observe(reading, asked, monotonic())
 
     def on_log_read(self, position: bytes | None) -> None:
@@ -263,7 +255,7 @@ class RedisTier:
         self.ledger.end_silence()
 
     def on_missed_messages(self) -> None:
-        self._memory.clear()
+        self.memory.clear()
 
     def on_new_link(self) -> None:
         self._has_reported_loss = False
@@ -307,7 +299,7 @@ class RedisTier:
 
     def on_closed(self, *, is_listening: bool, was_last: bool) -> None:
         if not is_listening:
-            self._memory.clear()
+            self.memory.clear()
         if was_last and (lost := self.ledger.snapshot()):
             self._has_reported_loss = True
             logger.error(
