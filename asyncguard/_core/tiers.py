@@ -203,21 +203,24 @@ class Tiers(Struct, frozen=True, eq=False):
         for transaction in TRANSACTIONS.get():
             if transaction.is_open:
                 transaction.send_again(self.change, changes)
-        now = self.clock.now()
+        now, filters, tables = self.clock.now(), [], []
         for kind, name, _, _, settle in changes:
-            if kind != "members":
-                settles_at = now + self.options.settle if settle is None else settle and now + settle
-                self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
-                self.invalidations["key" if kind == "key" else "table" if is_data(name) else "tag"] += 1
-        if tags := [change.name for change in changes if change.kind == "tag"]:
-            self.changed_tables.update(named_tables(tags))
+            if kind == "members":
+                filters.append(filter_tag(name))
+                continue
+            settles_at = now + self.options.settle if settle is None else settle and now + settle
+            self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
+            if is_table := kind == "tag" and is_data(name):
+                tables.append(name)
+            self.invalidations["key" if kind == "key" else "table" if is_table else "tag"] += 1
+        if tables:
+            self.changed_tables.update(named_tables(tables))
         try:
             return not changes or await self.store.send(changes)
         finally:
             # Only now: a load that begins before the bits are set may still be told that the id is absent.
-            for change in changes:
-                if change.kind == "members":
-                    self.memory.invalidate(filter_tag(change.name), 0, is_tag=True)
+            for tag in filters:
+                self.memory.invalidate(tag, 0, is_tag=True)
 
     async def is_real(self, changes: Sequence[Change]) -> bool:
         """Whether something may be stored under one of these names, which look like patterns."""

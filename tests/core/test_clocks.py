@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from freezegun import freeze_time
 
-from asyncguard._redis.links import link
 from tests.redis.app import App, running
 from tests.support import eventually
 from tests.support.imitation import Imitation
@@ -69,7 +68,7 @@ async def test_an_entry_from_the_future_is_a_miss(redis):
         assert await other.is_cached(1)
 
 
-async def test_when_the_clock_of_redis_is_set_back_the_cache_is_cleared(redis, monkeypatch):
+async def test_when_the_clock_of_redis_is_set_back_the_cache_is_cleared(redis):
     class SetBack(Imitation):
         seconds = 0
 
@@ -78,9 +77,8 @@ async def test_when_the_clock_of_redis_is_set_back_the_cache_is_cleared(redis, m
                 return [b"%d" % part for part in divmod((time.time() - self.seconds) * 1e6, 1e6)]
             return await ask(command)
 
-    monkeypatch.setattr(link, "_BEATS_PER_CLOCK_READING", 1)
     with SetBack(redis) as server:
-        app = App(server.url)
+        app = App(server.url, memory_bytes=1 << 20, memory_ttl=0.5)
         async with app.cache:
             await app.caches(1)
             server.seconds = 100

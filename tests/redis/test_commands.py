@@ -10,7 +10,9 @@ async def row(id: int):
     return {"owner": 1}
 
 
-async def test_commands_per_operation(cluster):
+async def test_commands_per_operation(cluster, monkeypatch):
+    monkeypatch.setattr("asyncguard._redis.links.heartbeat._LONGEST_PERIOD", 600)
+
     async def cost(operation):
         """The scripts run, and all commands, those inside scripts included."""
         before = cluster.commands()
@@ -43,9 +45,9 @@ async def test_commands_per_operation(cluster):
             "late": ((6, 29), (2, 9), (0, 3)),
         }
         assert await cost(guarded(5000)) == (1, 6)
-        assert await cost(plain.invalidate(1)) == (1, 4)
-        assert await cost(cache.invalidate_tags("row:1")) == (2, 11)
-        assert await cost(plain.clear()) == (32, 66)
+        assert await cost(plain.invalidate(1)) == (2, 6)
+        assert await cost(cache.invalidate_tags("row:1")) == (3, 13)
+        assert await cost(plain.clear()) == (33, 68)
 
 
 async def test_no_key_is_touched_by_every_read(cluster):
@@ -70,4 +72,5 @@ async def test_the_invalidations_of_one_turn_share_a_script_and_a_message(own_re
         own_redis.reset_commands()
         assert all(await asyncio.gather(*map(get.invalidate, range(20))))
         commands = own_redis.commands()
-    assert (commands["eval"], commands["publish"]) == (1, 1)
+    # The first goes ahead. The others share a script for their keys, and one for their families.
+    assert (commands["eval"], commands["publish"]) == (1 + 2, 1 + 1)

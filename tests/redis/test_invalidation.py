@@ -174,10 +174,10 @@ async def test_invalidating_many_entries_takes_the_commands_that_one_does(redis,
         await asyncio.gather(*map(get, range(count)))
         redis.reset_commands()
         await INVALIDATIONS[kind](app)
-        return {name: calls for name, calls in redis.commands().items() if name != "ping"}
+        return {name: calls for name, calls in redis.commands().items() if name not in ("ping", "time")}
 
     async with running(redis.url) as app:
-        await INVALIDATIONS[kind](app)  # The first also creates the log of tags.
+        await INVALIDATIONS[kind](app)  # The first also creates the log of tags, and the sum.
         assert await commands_for(1) == await commands_for(500)
 
 

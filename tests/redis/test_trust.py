@@ -37,10 +37,16 @@ async def trusting(url):
     async with running(url, **OPTIONS) as app, running(url, app.rows, redis_timeout=10) as writer:
         await eventually(lambda: app.cache._engine.memory._vouched, within=10)
         await app.get(1)
+        await has_copies(app)
         yield app, writer
 
 
+async def has_copies(app):
+    await eventually(lambda: not app.cache._engine.reader.flights)
+
+
 async def reads_redis_later(app, id=1):
+    await has_copies(app)
     await asyncio.sleep(TTL)  # which must run out
     before = asked(app)
     await app.get(id)
@@ -105,9 +111,10 @@ async def test_and_a_loss_while_redis_is_full(own_redis, lost):
 
 async def test_a_flush_of_any_one_primary_ends_the_trust(cluster):
     async with trusting(cluster.url) as (app, _):
-        node = next(each for each in cluster.primaries() if each is not cluster.node_of("{~}"))
+        node = next(each for each in cluster.primaries if each is not cluster.node_of("{~}"))
         id = next(id for id in range(100) if cluster.node_of(f"asyncguard:row:{id}") is node)
         await app.get(id)
+        await has_copies(app)
         app.rows[id] = "new"
         node.client.flushall()
         await asyncio.sleep(TTL)

@@ -40,7 +40,7 @@ class History:
             self._forgotten, self._old_ends = max(self._forgotten, self._old_ends), self.latest
             self._old = self._new
             self._new = {}
-        now, last = tick(), self._last(tag)
+        now, last = tick(), self._new.get(tag) or self._old.get(tag, _NEVER)
         voids_before = now if voids_before is None else max(last.voids_before, voids_before)
         if settles_at < last.settles_at:
             settles_at = last.settles_at

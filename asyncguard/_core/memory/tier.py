@@ -243,13 +243,13 @@ class Memory:
 
     def invalidate(self, name: str, settles_at: float, *, is_tag: bool) -> None:
         with self._lock:
-            self._record(name if is_tag else key_tag(name), settles_at)
+            forgets = self.history.record(name if is_tag else key_tag(name), settles_at)
+            if forgets or (is_tag and not is_family(name)):
+                self._epoch = object()
             if not is_tag:
                 self._remove_outdated(name)
-            elif not is_family(name):
-                self._epoch = object()
-        if not (is_tag and is_family(name)):
-            self.tell_siblings()
+        if self._siblings is not None and not (is_tag and is_family(name)):
+            self._siblings.tell()
 
     def vouch(self, witness: object, since: int, at: float) -> None:
         """Every invalidation from the tick `since` to the monotonic time `at` has reached this tier."""
@@ -371,7 +371,8 @@ class Memory:
         return key, copy
 
     def _remove_outdated(self, key: str) -> None:
-        self._held.remove(key)
+        if key in self.copies:
+            self._held.remove(key)
         self._outdated[hash(key)] = None
         if len(self._outdated) > _MOST_OUTDATED:
             self._outdated.popitem(last=False)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Sized
+from collections.abc import Awaitable, Callable, Coroutine, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -81,10 +81,10 @@ class Connections:
             return False
         return not self.wires[self.owners[0]].unanswered
 
-    def send_alone(self, command: Command) -> None:
-        """While it is quiet, write at once, with no pipeline. If the connection fails, that is the reply."""
-        self._lone = command
-        self.wires[self.owners[0]].send([command])
+    def send_alone(self, commands: Sequence[Command]) -> None:
+        """While it is quiet, write at once, with no pipeline. A failure is the first one's reply."""
+        self._lone = commands[0]
+        self.wires[self.owners[0]].send(commands)
         if self._watchdog is None:
             self._watch()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hiredis import Reader, pack_command  # redis-py's own parser and packer, without its loops around them
@@ -124,7 +124,7 @@ class Wire(asyncio.BufferedProtocol):
         if isinstance(self._provider, StreamingCredentialProvider):
             self._renewing = asyncio.create_task(self._keep_signed_in(), name="asyncguard credentials")
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: Sequence[Command]) -> None:
         if not self.unanswered:
             self._silence = 0.0
         pieces = []

@@ -1,17 +1,64 @@
 """The changes of one turn of the event loop. Each is confirmed by Redis, or what it lacks is queued."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import Any
 
 from msgspec import Struct, field
 
 from asyncguard._core.store import Change
+from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import Item, Pipeline
+from asyncguard._redis.client.wire import Command
+from asyncguard._redis.links.changes import failed_keys, owed_after, write_changes
 from asyncguard._redis.links.ledger import Owed
 from asyncguard._redis.links.link import Link
-from asyncguard._redis.links.replay import failed_keys, owed_after
+from asyncguard._redis.links.messages import new_number
+from asyncguard._tokens import new_token
 
 
-async def deliver(link: Link, changes: Sequence[Change]) -> bool:
+def deliver(link: Link, changes: Sequence[Change]) -> Awaitable[bool]:
+    """True once Redis has them, False if they are queued."""
+    is_one_key = len(changes) == 1 and changes[0].kind == "key"
+    if is_one_key and link.is_quiet and not link.tier.address.sharding.is_hidden:
+        return _deliver_alone(link, changes[0])
+    return _deliver_together(link, changes)
+
+
+def _deliver_alone(link: Link, change: Change) -> "asyncio.Future[bool]":
+    """At once, in one script, and with no pipeline, whose cost would be a third of the call's."""
+    tier, number, delivered = link.tier, new_number(), link.loop.create_future()
+    names, message = tier.names, tier.channel.message_of(change.name, tier.settle_ms / 1000, number)
+    keys = *names.entry_lock_fence(change.name), names.families + change.family(), names.sum
+    invalidate = (
+        b"EVAL",
+        script.INVALIDATE_ALONE.source,
+        len(keys),
+        *keys,
+        tier.settle_ms,
+        new_token(),
+        number,
+    )
+    link.send_alone(
+        Command(invalidate, partial(_on_reply, link, change, delivered)),
+        Command((b"PUBLISH", names.channel, message), link.check_reply),
+    )
+    return delivered
+
+
+def _on_reply(link: Link, change: Change, delivered: "asyncio.Future[bool]", reply: Any) -> None:
+    if reply == 1:
+        link.tier.on_delivered((change,))
+    else:
+        link.tier.ledger.queue((change,))
+        link.check_reply(reply)
+        link.on_undelivered(reply if isinstance(reply, Exception) else None)
+    if not delivered.done():
+        delivered.set_result(reply == 1)
+
+
+async def _deliver_together(link: Link, changes: Sequence[Change]) -> bool:
     pipeline = link.pipeline()
     if pipeline.succeeded is False:
         link.tier.ledger.queue(changes)
@@ -35,7 +82,7 @@ class _Delivery(Struct):
     _calls: Sequence[Item] = ()
 
     def write(self, pipeline: Pipeline) -> None:
-        self._calls = self._link.tier.write_changes(pipeline, self.changes)
+        self._calls = write_changes(self._link.tier, pipeline, self.changes)
 
     def record(self, pipeline: Pipeline) -> None:
         tier = self._link.tier

@@ -14,6 +14,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from asyncguard._core.memory.tier import LONGEST_TRUST
+from asyncguard._redis import replies
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.links.messages import new_number
@@ -23,7 +24,7 @@ from asyncguard._tokens import tick
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.25, 2.5
 _WAIT_FOR_MESSAGES = 0.05  # that were on their way when the sum was read
 _MOST_TOTALS = 5000
-_FIRST_SUM, _TOKEN_MS = 5 * 10**15, 86_400_000  # as in _sum.lua
+_FIRST_SUM, _TOKEN_MS = 5 * 10**15, 86_400_000  # as in _invalidate.lua
 
 
 class _Reading(NamedTuple):
@@ -71,7 +72,7 @@ class Heartbeat:
         time = pipeline.send(self._tier.names.tag_log, b"TIME")
 
         def on_reply(_: Pipeline) -> None:
-            if time.reply is not None:
+            if replies.two_texts(time.reply) and all(map(bytes.isdigit, time.reply)):
                 self._tier.on_time(int(time.reply[0]) + int(time.reply[1]) / 1e6, asked)
 
         pipeline.then(on_reply)

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from redis.exceptions import ClusterDownError, NoPermissionError, RedisError
+from redis.exceptions import ClusterDownError, NoPermissionError, RedisError, ResponseError
 
 from asyncguard._core.scheduling import Alarms
 from asyncguard._redis import script
@@ -24,9 +24,9 @@ from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover, has_new_primary
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Command, Wire
+from asyncguard._redis.links.changes import replay
 from asyncguard._redis.links.listener import BEATS_PER_ROUND, HEARTBEAT, Listener
 from asyncguard._redis.links.primaries import PROBE_EVERY, Primaries
-from asyncguard._redis.links.replay import replay
 from asyncguard._redis.links.restarts import Marker
 from asyncguard._redis.links.shards import look_for_shards
 from asyncguard._redis.links.tier import RedisTier
@@ -85,12 +85,12 @@ class Link:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether a read may go by `send_alone`. Callers that came together last time probably will again."""
+        """Whether `send_alone` may be used. Callers that came together last time probably will again."""
         return self._pipeline.callers == 1 and self._connections is not None and self._connections.is_quiet
 
-    def send_alone(self, command: Command) -> None:
+    def send_alone(self, *commands: Command) -> None:
         assert self._connections is not None
-        self._connections.send_alone(command)
+        self._connections.send_alone(commands)
 
     def send(self, pipeline: Pipeline) -> Pipeline:
         if pipeline.callers == 1 and self._connections is not None:
@@ -311,6 +311,11 @@ class Link:
         # A refused channel has been logged already.
         elif self.listener.is_subscribed or not isinstance(pipeline.refusal, NoPermissionError):
             self.tier.on_refusal(pipeline.refusal)
+
+    def check_reply(self, reply: object) -> None:
+        """As `check_refusal`, for a command that went alone."""
+        if isinstance(reply, ResponseError):
+            self.check_refusal(Pipeline(self.loop, refusal=reply))
 
     def _on_closed(self, task: "asyncio.Task[None]") -> None:
         self._go_away()

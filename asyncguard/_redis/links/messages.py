@@ -102,6 +102,9 @@ class Channel:
             # follows the change of the families on their connection.
             pipeline.send(self._names.families, b"PUBLISH", self._names.channel, message, last=True)
 
+    def message_of(self, key: str, settle: float, number: int) -> bytes:
+        return _pack(_Message(self._sender, (key,), (), (), settle, number))
+
     def hear(self, data: bytes, count: Callable[[int], None]) -> Sequence[str]:
         """Drop the copies that a message outdates, and give the keys whose waiters it wakes."""
         try:

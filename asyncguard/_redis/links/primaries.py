@@ -17,7 +17,7 @@ from asyncguard._redis.client.connections import SLOTS, Connections
 from asyncguard._redis.client.discovery import Ranges, find_primaries, owners_in, read_primaries
 from asyncguard._redis.client.pipeline import slot_of
 from asyncguard._redis.client.wire import Command
-from asyncguard._redis.links.replay import replay
+from asyncguard._redis.links.changes import replay
 from asyncguard._redis.links.restarts import CLEAR, Marker
 from asyncguard._redis.links.tier import RedisTier
 from asyncguard._tokens import new_token, random_share

@@ -1,4 +1,4 @@
-"""The Redis tier of one cache in one process: what its links share, and how changes are written."""
+"""The Redis tier of one cache in one process: what its links share, and what they know of the servers."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import os
 import re
 import socket
 import threading
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 
 from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgainError
@@ -14,10 +14,9 @@ from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgain
 from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
-from asyncguard._core.tags import filter_tag, is_family, is_users
+from asyncguard._core.tags import filter_tag
 from asyncguard._fleet.roll_call import Respondent
 from asyncguard._options import CacheOptions
-from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.cluster import Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
@@ -59,7 +58,7 @@ class RedisTier:
         # An invalidation's token ends this much before the entries loaded under it. If it ended just
         # after them, the next load would fall under it too.
         self.settle_lead = min(0.02, self.settle / 10)
-        self._settle_ms = milliseconds(self.settle - self.settle_lead)
+        self.settle_ms = milliseconds(self.settle - self.settle_lead)
         self.clock = clock
         self.ledger = Ledger()
         self.filters: dict[str, Bitmap] = {}
@@ -111,58 +110,6 @@ class RedisTier:
             successor.ledger, self.ledger = self.ledger, Ledger()
         return ours == theirs
 
-    def write_changes(
-        self,
-        pipeline: Pipeline,
-        changes: Sequence[Change],
-        only: Container[str] | None = None,
-        *,
-        announce: bool = True,
-    ) -> list[Item]:
-        """`only` picks among the keys of `Names.stages`."""
-        names, settle_ms = self.names, self._settle_ms
-        calls, keys = [], []
-        tags: dict[str, None] = {}
-        for change in changes:
-            if change.kind == "key":
-                keys.append(change.name)
-                to = names.entry_lock_fence(change.name)
-                if only is None or to[0] in only:
-                    calls.append(pipeline.run(script.INVALIDATE_KEY, to, (settle_ms,)))
-            else:
-                if change.kind != "filter":
-                    tags[change.name if change.kind == "tag" else filter_tag(change.name)] = None
-                calls += self._write_wide(pipeline, change, only)
-        if only is None or names.families in only:
-            calls += self.change_families(pipeline, changes)
-        if announce:
-            self.channel.publish(pipeline, keys, [*tags], (), settle_ms / 1000)
-        return calls
-
-    def _write_wide(self, pipeline: Pipeline, change: Change, only: Container[str] | None) -> list[Item]:
-        """The change of a tag or a filter."""
-        (kind, name, _, digests, settle), names, calls = change, self.names, []
-
-        def run(what: script.Script, to: Sequence[str], *args: object) -> None:
-            if only is None or to[0] in only:
-                calls.append(
-                    pipeline.run(what, to, args) if len(to) > 1 else pipeline.run_once(what, to[0], *args)
-                )
-
-        if kind == "tag":
-            settle_ms = self._settle_ms if settle is None else milliseconds(settle)
-            if is_users(name):
-                run(script.LOG_TAG, [names.tag_log], name)
-            for shard in () if is_family(name) else names.all_shards(name):
-                run(script.INVALIDATE_TAG, [shard], settle_ms)
-        elif kind == "members":
-            run(script.ADD_MEMBERS, names.filter(name)[:3], digests)
-        else:
-            # Without its builder's lock, a build that lacks the lost additions cannot finish.
-            for key in names.filter(name)[::2]:
-                run(script.DELETE, [key])
-        return calls
-
     def change_families(self, pipeline: Pipeline, changes: Sequence[Change]) -> list[Item]:
         return self.channel.change_families(pipeline, {change.family() for change in changes})
 
@@ -186,10 +133,8 @@ class RedisTier:
         self.ledger.confirm(changes)
         # We drop our copy; a read, on another link, gets v1 from Redis and keeps it; our change arrives.
         for change in changes:
-            if change.kind in ("key", "tag"):
-                self.memory.invalidate(change.name, 0, is_tag=change.kind == "tag")
-            else:
-                self.memory.invalidate(filter_tag(change.name), 0, is_tag=True)
+            name = change.name if change.kind in ("key", "tag") else filter_tag(change.name)
+            self.memory.invalidate(name, 0, is_tag=change.kind != "key")
 
     def on_server(self, node: Node, info: dict[str, str]) -> None:
         """Replay what a server other than those that confirmed it may lack."""

@@ -1,7 +1,7 @@
--- Deleting comes first, which lets a script write to a full server.
 -- KEYS: entry, lock, fence
 -- ARGV: settle_ms
 -- GETS: token
+-- USES: _invalidate
 redis.call('UNLINK', entry, lock, fence)
-if settle_ms ~= '0' then redis.pcall('SET', fence, 's' .. token:sub(2), 'PX', settle_ms) end
+settle(fence, settle_ms, token)
 return 1

@@ -1,16 +1,75 @@
-"""Sends again what the ledger owes, and no more.
+"""Writes changes to Redis, and sends again what the ledger owes of them, and no more.
 
 A change writes its keys in stages (see `Names.stages`), and readers rely on their order. So the keys that
 failed are tried alone, and once they have succeeded the later stages are written again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
+from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.store import Change
+from asyncguard._core.tags import filter_tag, is_family, is_users
+from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.links.ledger import Owed
 from asyncguard._redis.links.tier import RedisTier
+
+
+def write_changes(
+    tier: RedisTier,
+    pipeline: Pipeline,
+    changes: Sequence[Change],
+    only: Container[str] | None = None,
+    *,
+    announce: bool = True,
+) -> list[Item]:
+    """`only` picks among the keys of `Names.stages`."""
+    names, settle_ms = tier.names, tier.settle_ms
+    calls, keys = [], []
+    tags: dict[str, None] = {}
+    for change in changes:
+        if change.kind == "key":
+            keys.append(change.name)
+            to = names.entry_lock_fence(change.name)
+            if only is None or to[0] in only:
+                calls.append(pipeline.run(script.INVALIDATE_KEY, to, (settle_ms,)))
+        else:
+            if change.kind != "filter":
+                tags[change.name if change.kind == "tag" else filter_tag(change.name)] = None
+            calls += _write_wide(tier, pipeline, change, only)
+    if only is None or names.families in only:
+        calls += tier.change_families(pipeline, changes)
+    if announce:
+        tier.channel.publish(pipeline, keys, [*tags], (), settle_ms / 1000)
+    return calls
+
+
+def _write_wide(
+    tier: RedisTier, pipeline: Pipeline, change: Change, only: Container[str] | None
+) -> list[Item]:
+    """The change of a tag or a filter."""
+    (kind, name, _, digests, settle), names, calls = change, tier.names, []
+
+    def run(what: script.Script, to: Sequence[str], *args: object) -> None:
+        if only is None or to[0] in only:
+            calls.append(
+                pipeline.run(what, to, args) if len(to) > 1 else pipeline.run_once(what, to[0], *args)
+            )
+
+    if kind == "tag":
+        settle_ms = tier.settle_ms if settle is None else milliseconds(settle)
+        if is_users(name):
+            run(script.LOG_TAG, [names.tag_log], name)
+        for shard in () if is_family(name) else names.all_shards(name):
+            run(script.INVALIDATE_TAG, [shard], settle_ms)
+    elif kind == "members":
+        run(script.ADD_MEMBERS, names.filter(name)[:3], digests)
+    else:
+        # Without its builder's lock, a build that lacks the lost additions cannot finish.
+        for key in names.filter(name)[::2]:
+            run(script.DELETE, [key])
+    return calls
 
 
 async def replay(tier: RedisTier, connections: Connections) -> Exception | None:
@@ -36,7 +95,7 @@ async def _send(
         change: owed.failed or (names.keys_of(change) if owed.rest is None else owed.rest)
         for change, owed in due.items()
     }
-    calls = tier.write_changes(pipeline, list(due), set().union(*keys.values()), announce=not is_retry)
+    calls = write_changes(tier, pipeline, list(due), set().union(*keys.values()), announce=not is_retry)
     connections.submit(pipeline)
     if not await pipeline.wait():
         return connections.failure or pipeline.refusal or ConnectionError("the connection was closed")

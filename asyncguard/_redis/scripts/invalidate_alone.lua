@@ -1,0 +1,7 @@
+-- invalidate_key.lua and change_families.lua in one, where keys of any slots may share a script.
+-- The keys are the entry, its lock, fence and family, and the sum. Then come settle_ms, a token and the number.
+-- USES: _invalidate
+redis.call('UNLINK', unpack(KEYS, 1, 4))
+settle(KEYS[3], ARGV[1], ARGV[2])
+add_to_sum(KEYS[5], ARGV[3])
+return 1
