@@ -172,6 +172,7 @@ async def test_invalidating_many_entries_takes_the_commands_that_one_does(redis,
 
         app.get = get
         await asyncio.gather(*map(get, range(count)))
+        await eventually(lambda: not app.cache._engine.reader.flights)
         redis.reset_commands()
         await INVALIDATIONS[kind](app)
         return {name: calls for name, calls in redis.commands().items() if name not in ("ping", "time")}
