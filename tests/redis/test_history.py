@@ -7,6 +7,7 @@ from asyncguard._core.context.dependencies import CURRENT, Dependencies, Inherit
 from asyncguard._core.memory.history import History as RecentInvalidations
 from asyncguard._redis import lookups, script
 from asyncguard._redis.client.pipeline import Pipeline
+from asyncguard._redis.links import heartbeat
 from asyncguard._redis.links.link import Link
 from tests.support.history import History, NestedHistory, cuts_and_evictions
 from tests.support.history.faults import OPTIONS, Faults
@@ -151,6 +152,13 @@ async def test_with_a_blocked_caller_whose_message_is_lost(redis):
 
 def has_stale_reads(history):
     return history.stale_reads
+
+
+@pytest.mark.parametrize("kind", [History, NestedHistory])
+async def test_lost_messages_fail_it_if_the_heartbeat_vouches_regardless(redis, monkeypatch, kind):
+    monkeypatch.setattr(heartbeat._Reading, "follows", lambda *_: True)
+    history = await suffer(redis, Faults.lose_messages, kind, until=has_stale_reads, writes=["key", "tag"])
+    assert history.stale_reads
 
 
 async def test_a_flush_fails_it_if_a_lost_fence_and_lost_tags_go_unnoticed(redis, monkeypatch):
