@@ -5,6 +5,7 @@ from cachekit import cache
 from cachekit.backends.redis import RedisBackend
 from cachekit.backends.redis.config import RedisBackendConfig
 from cachekit.backends.redis.provider import RedisBackendProvider
+from cachekit.config.singleton import reset_settings
 
 from benchmarks.setups import Tier
 
@@ -14,8 +15,10 @@ from .base import TIMEOUT_SECONDS, BaseAdapter, host_and_port
 class Adapter(BaseAdapter):
     async def open(self, url, tier, tuned=False):
         _point_environment_at(url)
-        if tier is Tier.TRAFFIC:  # By default, its memory never hears of another process's invalidation.
+        self._listens = tier is Tier.TRAFFIC
+        if self._listens:  # By default, its memory never hears of another process's invalidation.
             os.environ["CACHEKIT_INVALIDATION_LISTENER_ENABLED"] = "true"
+            reset_settings()  # It has read the environment on import.
         if tier is Tier.PROCESS:
             self._decorator = cache.local
             return
@@ -32,13 +35,14 @@ class Adapter(BaseAdapter):
         # and listens.
         backend = (
             RedisBackend(url)
-            if tuned and tier is not Tier.TRAFFIC
+            if tuned and not self._listens
             else RedisBackendProvider(url, config=config).get_shared_backend()
         )
         self._decorator = partial(preset, backend=backend, l1_enabled=tier is not Tier.REDIS)
 
     def cached(self, function, key=None):
-        options = {"key": key.build} if key else {}
+        # With a key function, each invalidation would empty the other processes' memory.
+        options = {"key": key.build} if key and not self._listens else {}
         return self._decorator(ttl=self.ttl, **options)(function)
 
     def cached_record(self, function, record_type):
