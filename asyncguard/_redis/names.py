@@ -40,7 +40,7 @@ class Names:
 
     def marker_on(self, node: Hashable, owners: Sequence[Hashable]) -> str:
         """The first that is in one of its slots, if it has any."""
-        markers = (each for each in map(self.marker, count()) if owners[slot_of(each)] == node)
+        markers = (each for each in map(self.marker, count()) if owners[slot_of(each) % len(owners)] == node)
         return next(markers) if node in owners else self.marker(0)
 
     def entry_lock_fence(self, key: str) -> tuple[str, str, str]:
@@ -54,6 +54,8 @@ class Names:
 
     def place(self, owners: Sequence[Hashable]) -> None:
         """Note the node of each slot."""
+        if self.shards == 1:
+            return
         shards: dict[Hashable, list[int]] = {node: [] for node in set(owners)}
         for shard in range(self.shards):
             shards[owners[slot_of(self.tag("*", shard))]].append(shard)

@@ -31,7 +31,7 @@ class _Line(NamedTuple):
 
 
 class BlockingReads:
-    """To the one server of `connections`: on a cluster, each `Part` has its own."""
+    """To the one server of `connections`, which are a `Part`."""
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
@@ -46,7 +46,7 @@ class BlockingReads:
 
     def mget(self, names: list[str]) -> list[Any] | None:
         """None if it takes the event loop: to connect, to follow a redirection, or to tell what is wrong."""
-        if not self._connections.may_read:
+        if self._connections.failure is not None:
             return None
         try:
             line = self._idle.pop()

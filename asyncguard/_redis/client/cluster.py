@@ -1,9 +1,12 @@
-"""Connections to a cluster that fail by parts: a node that fails takes only its own commands with it.
+"""Connections that fail by parts: a node that fails takes only its own commands with it.
 
-Those get `Unreachable` for an answer, and the rest of their pipeline goes on.
+Those get `Unreachable` for an answer, and the rest of their pipeline goes on. A lone server is a cluster of
+one node and one slot.
 """
 
-from collections.abc import Callable, Container
+import asyncio
+import contextvars
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,10 +42,13 @@ class Part(Connections):
 
     def trust(self) -> None:
         self.is_trusted = True
+        if len(self._cluster.owners) == 1:
+            self._cluster.sole = self
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: Sequence[Command]) -> None:
         self.wires[self.owners[0]].send(commands)
-        self._watch()
+        if self._watchdog is None:
+            self._watch()
 
     def fail(self, error: Exception) -> None:
         if self.failure is None:
@@ -69,14 +75,16 @@ class Cluster(Connections):
         super().__init__(address, timeout)
         self.parts: dict[Node, Part] = {}
         self.opened: set[Part] = set()
-        self._held: Container[int] = ()
+        self.sole: Part | None = None  # that of a lone server, once it is trusted
+        self._sent_alone: Command | None = None
+        self._held: Collection[int] = ()
         self._is_always_safe: Callable[[Command], bool] = lambda _: False
         self._on_redirected: Callable[[Node], None] = lambda _: None
 
     def supervise(
         self,
         *,
-        held: Container[int],
+        held: Collection[int],
         is_always_safe: Callable[[Command], bool],
         on_redirected: Callable[[Node], None],
     ) -> None:
@@ -86,11 +94,32 @@ class Cluster(Connections):
     def admit(self, part: Part) -> None:
         self.parts[part.owners[0]] = part
 
+    def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
+        """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
+        task = self.loop.create_task(work, name="asyncguard redis", context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._on_stopped)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is a lone server that may be read, and has nothing under way."""
+        if (part := self.sole) is None or self._unfinished or self._held:
+            return False
+        return not part.wires[part.owners[0]].unanswered
+
+    def send_alone(self, commands: Sequence[Command]) -> None:
+        """While it is quiet, write at once, with no pipeline. A failure is the first one's reply."""
+        assert self.sole is not None
+        self._sent_alone = commands[0]
+        self.sole.send(commands)
+
     def takes_writes(self, slot: int) -> bool:
         return self.owners[slot] in self.parts
 
     def mget(self, names: list[str]) -> list[Any] | None:
         """As `BlockingReads.mget`, from any thread."""
+        if (sole := self.sole) is not None:
+            return None if self._held else sole.blocking_reads.mget(names)
         values: dict[str, Any] = {}
         for slot, some in by_slot(names, str):
             part = self.parts.get(self.owners[slot])
@@ -115,11 +144,15 @@ class Cluster(Connections):
             self.loop.call_soon(self._refuse, list(part.wires[node].unanswered), Unanswered(str(error)))
 
     def fail(self, error: Exception) -> None:
+        sole, self.sole = self.sole, None
         super().fail(error)
         for part in list(self.opened):
             part.fail(error)
+        if sole and (command := self._sent_alone) and command in sole.wires[sole.owners[0]].unanswered:
+            command.on_reply(error)
 
     def hang_up(self) -> None:
+        super().hang_up()
         for part in self.opened:
             part.hang_up()
 
@@ -130,7 +163,15 @@ class Cluster(Connections):
             for part in list(self.opened):
                 await part.close()
 
+    def _on_stopped(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.fail(error)
+
     def _write(self, commands: list[Command]) -> None:
+        # Here and not when a pipeline opens: another thread may queue a change while it still grows.
+        if self.sole is not None and not self._held:
+            return self.sole.send(commands)
         queues: dict[Part, list[Command]] = {}
         refused = []
         for command in commands:
@@ -150,6 +191,8 @@ class Cluster(Connections):
             self.loop.call_soon(self._refuse, refused, Unreachable("that part of the cluster is away"))
 
     def _has_unwritten(self) -> bool:
+        if self.sole is not None:
+            return self.sole._has_unwritten()
         return any(part._has_unwritten() for part in self.parts.values())
 
     def _refuse(self, commands: list[Command], error: Unreachable) -> None:

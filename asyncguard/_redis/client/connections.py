@@ -1,9 +1,9 @@
-"""The connections of one attempt to use Redis. Any failure ends them all; the link starts afresh."""
+"""The connections of one attempt to use Redis. Any failure ends them all."""
 
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Sequence, Sized
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,6 @@ class Connections:
         self.wires: dict[Node, Wire] = {}
         self.owners: list[Node] = []  # of each slot; a lone server has the one slot 0
         self.primaries: set[Node] = set()
-        self._queue: Sized = ()
         self.timeout = timeout
         self._is_cluster = address.kind == "cluster"
         self._all_wires: list[Wire] = []
@@ -38,7 +37,6 @@ class Connections:
         self._outbox: list[Command] = []
         self._is_sending = False  # `_send` is scheduled, or waits for a connection
         self._context = contextvars.Context()
-        self._lone: Command | None = None  # the latest that `send_alone` has sent
         self._ended: asyncio.Future[None] = self.loop.create_future()
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -46,16 +44,8 @@ class Connections:
     def is_idle(self) -> bool:
         return not self._unfinished
 
-    @property
-    def may_read(self) -> bool:
-        """Whether a read may leave now. From any thread."""
-        return self.failure is None and not self._queue
-
     def route_to(self, owners: list[Node]) -> None:
         self.owners, self.primaries = owners, set(owners)
-
-    def takes_writes(self, slot: int) -> bool:
-        return True
 
     def submit(self, pipeline: Pipeline, *, awaits_flush: bool = False) -> None:
         """Send the pipeline in the next turn of the loop, or at `flush`. Until then it may grow."""
@@ -73,20 +63,6 @@ class Connections:
         if not self._is_sending and self._unstarted:
             self._is_sending = True
             self._send()
-
-    @property
-    def is_quiet(self) -> bool:
-        """Whether it is to a lone server that may be read, and has nothing under way."""
-        if self._is_cluster or self._unfinished or self._queue or self.failure is not None:
-            return False
-        return not self.wires[self.owners[0]].unanswered
-
-    def send_alone(self, commands: Sequence[Command]) -> None:
-        """While it is quiet, write at once, with no pipeline. A failure is the first one's reply."""
-        self._lone = commands[0]
-        self.wires[self.owners[0]].send(commands)
-        if self._watchdog is None:
-            self._watch()
 
     async def execute(self, pipeline: Pipeline) -> None:
         self.submit(pipeline)
@@ -145,20 +121,6 @@ class Connections:
         if self.failure is not None:
             raise self.failure
 
-    def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
-        """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
-        task = self.loop.create_task(work, name="asyncguard redis", context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._on_stopped)
-
-    def hold_while_any(self, queue: Sized) -> None:
-        """Fail rather than send anything ahead of the writes in `queue`."""
-        self._queue = queue
-
-    def check_queue(self) -> None:
-        if self._queue:
-            raise ConnectionError("a queued write has not reached Redis")
-
     def fail(self, error: Exception) -> None:
         if self.failure is not None:
             return
@@ -172,8 +134,6 @@ class Connections:
             task.cancel()
         for pipeline in list(self._unfinished):
             pipeline.finish(False)
-        if self._lone is not None and any(self._lone in wire.unanswered for wire in self._all_wires):
-            self._lone.on_reply(error)
 
     def hang_up(self) -> None:
         for wire in self._all_wires:
@@ -223,11 +183,6 @@ class Connections:
         elif (error := task.result()) and is_vital:
             self.fail(error)
 
-    def _on_stopped(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self.fail(error)
-
     def _enqueue(self, commands: list[Command]) -> None:
         self._outbox += commands
         self._wake_sender()
@@ -241,8 +196,6 @@ class Connections:
         if self.failure is not None:
             return
         try:
-            # Here and not when a pipeline opens: another thread may queue a write while it still grows.
-            self.check_queue()
             started = []
             while self._unstarted:
                 started.append(pipeline := self._unstarted.pop(0))
@@ -266,26 +219,16 @@ class Connections:
 
     def _write(self, commands: list[Command]) -> Node | None:
         """Write them all, or else give a node to which there is no connection yet."""
-        if self._is_cluster:
-            queues = self._by_node(commands)
-            for node in queues:
-                if node not in self.wires:
-                    return node
-            for node, queue in queues.items():
-                self.wires[node].send(queue)
-        elif (wire := self.wires.get(self.owners[0])) is None:
-            return self.owners[0]
-        else:
-            wire.send(commands)
-        if self._watchdog is None:
-            self._watch()
-        return None
-
-    def _by_node(self, commands: list[Command]) -> dict[Node, list[Command]]:
         queues: dict[Node, list[Command]] = {}
         for command in commands:
             queues.setdefault(command.node or self.owners[command.slot], []).extend(self._as_sent(command))
-        return queues
+        for node in queues:
+            if node not in self.wires:
+                return node
+        for node, queue in queues.items():
+            self.wires[node].send(queue)
+        self._watch()
+        return None
 
     def _as_sent(self, command: Command) -> tuple[Command, ...]:
         return (command,) if command.node is None else (Command((b"ASKING",), _ignore), command)

@@ -4,46 +4,40 @@ from typing import TypeAlias
 
 from redis.exceptions import AuthenticationError, RedisError
 
-from asyncguard._redis.client.address import Node
+from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.connections import SLOTS, USE_CLUSTER, Connections
 from asyncguard._redis.client.wire import Wire
 
 Ranges: TypeAlias = list[tuple[int, int, Node]]  # each primary, after the first and the last slot of a range
 
 
-async def discover(connections: Connections) -> Wire | None:
-    """Connect to every primary. Returns the connection to the sentinel or node that named them, if any."""
-    address, witness = connections.address, None
-    if address.kind == "single":
-        connections.route_to([address.given[0]])
-    else:
-        witness, ranges = await find_primaries(connections)
-        connections.route_to(owners_in(ranges, SLOTS if address.kind == "cluster" else 1))
+async def discover(connections: Connections) -> None:
+    """Connect to every primary."""
+    _, ranges = await find_primaries(connections)
+    connections.route_to(owners_in(ranges, connections.address))
     for node in connections.primaries:
-        info = (await connections.wire_to(node)).info
-        mode = info.get("redis_mode") or info.get("server_mode")
-        if mode == "sentinel":
-            raise ConnectionError("the server is a sentinel: use redis+sentinel://")
-        if mode == "cluster" and address.kind != "cluster":
-            raise ConnectionError(USE_CLUSTER)
-    return witness
+        check_mode(await connections.wire_to(node), connections.address)
 
 
-async def has_new_primary(connections: Connections, witness: Wire) -> bool:
-    """A primary that was replaced may never say so itself."""
-    return any(node not in connections.primaries for _, _, node in await read_primaries(connections, witness))
+def check_mode(wire: Wire, address: Address) -> None:
+    mode = wire.info.get("redis_mode") or wire.info.get("server_mode")
+    if mode == "sentinel":
+        raise ConnectionError("the server is a sentinel: use redis+sentinel://")
+    if mode == "cluster" and address.kind != "cluster":
+        raise ConnectionError(USE_CLUSTER)
 
 
-def owners_in(ranges: Ranges, slots: int) -> list[Node]:
-    owners = [ranges[0][2]] * slots
+def owners_in(ranges: Ranges, address: Address) -> list[Node]:
+    owners = [ranges[0][2]] * (SLOTS if address.kind == "cluster" else 1)
     for first, last, node in ranges:
         owners[first : last + 1] = [node] * (last + 1 - first)
     return owners
 
 
-async def find_primaries(connections: Connections) -> tuple[Wire, Ranges]:
-    """Ask any seed."""
-    address = connections.address
+async def find_primaries(connections: Connections) -> tuple[Wire | None, Ranges]:
+    """Ask any seed. Also gives the connection to the sentinel or node that named them, if any."""
+    if (address := connections.address).kind == "single":
+        return None, [(0, 0, address.given[0])]
     failure: Exception = ConnectionError("no node is known")
     for seed in list(address.seeds):
         try:

@@ -10,7 +10,7 @@ from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.store import Change
 from asyncguard._core.tags import filter_tag, is_family, is_users
 from asyncguard._redis import script
-from asyncguard._redis.client.connections import Connections
+from asyncguard._redis.client.cluster import Cluster
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.links.ledger import Owed
 from asyncguard._redis.links.tier import RedisTier
@@ -72,7 +72,7 @@ def _write_wide(
     return calls
 
 
-async def replay(tier: RedisTier, connections: Connections) -> Exception | None:
+async def replay(tier: RedisTier, cluster: Cluster) -> Exception | None:
     """Gives the reason if a server did not take all that it was sent."""
     refusal = None
     for is_retry in (True, False):
@@ -80,25 +80,25 @@ async def replay(tier: RedisTier, connections: Connections) -> Exception | None:
             change: owed
             for change, owed in tier.ledger.snapshot().items()
             if bool(owed.failed) is is_retry
-            and (not is_retry or any(map(connections.takes_writes, owed.failed_slots)))
+            and (not is_retry or any(map(cluster.takes_writes, owed.failed_slots)))
         }
         if due:
-            refusal = await _send(tier, connections, due, is_retry) or refusal
+            refusal = await _send(tier, cluster, due, is_retry) or refusal
     return refusal
 
 
 async def _send(
-    tier: RedisTier, connections: Connections, due: Mapping[Change, Owed], is_retry: bool
+    tier: RedisTier, cluster: Cluster, due: Mapping[Change, Owed], is_retry: bool
 ) -> Exception | None:
-    pipeline, names = Pipeline(connections.loop), tier.names
+    pipeline, names = Pipeline(cluster.loop), tier.names
     keys = {
         change: owed.failed or (names.keys_of(change) if owed.rest is None else owed.rest)
         for change, owed in due.items()
     }
     calls = write_changes(tier, pipeline, list(due), set().union(*keys.values()), announce=not is_retry)
-    connections.submit(pipeline)
+    cluster.submit(pipeline)
     if not await pipeline.wait():
-        return connections.failure or pipeline.refusal or ConnectionError("the connection was closed")
+        return cluster.failure or pipeline.refusal or ConnectionError("the connection was closed")
     failed = failed_keys(calls)
     left: dict[Change, Owed | None] = {}
     for change, owed in due.items():

@@ -22,7 +22,7 @@ class Owed:
     rest: frozenset[str] | None = None  # None is all of its keys
     # Set by the ledger. A lone server has the one slot 0.
     failed_slots: frozenset[int] = frozenset({0})
-    slots: frozenset[int] = frozenset()
+    slots: frozenset[int] = frozenset({0})
 
     def joined(self, other: "Owed") -> "Owed":
         if self.rest is None or other.rest is None:
@@ -31,9 +31,7 @@ class Owed:
 
 
 class Ledger:
-    """Shared by a process's links. None of them may read a lone server while `queued` is not empty, nor a
-    slot of a cluster that is `held`.
-    """
+    """Shared by a process's links. None of them may read a slot that is `held`."""
 
     def __init__(self) -> None:
         self.queued: dict[Change, Owed] = {}
@@ -89,7 +87,7 @@ class Ledger:
                 owed.failed_slots = frozenset(map(slot_of, owed.failed))
                 rest = self._keys_of(change) if owed.rest is None else owed.rest
                 owed.slots = owed.failed_slots.union(map(slot_of, rest))
-                self.held.update(owed.slots)  # before the former are let go, as readers take no lock
+            self.held.update(owed.slots)  # before the former are let go, as readers take no lock
             self.queued[change] = owed
         for slot in former.slots if former else ():
             self.held[slot] -= 1

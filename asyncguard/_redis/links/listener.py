@@ -22,8 +22,8 @@ from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
-HEARTBEAT = 1.0
-BEATS_PER_ROUND = 4
+PING_EVERY = 1.0
+_PINGS_PER_TRY = 4  # to subscribe, after a refusal
 _TRIES_TO_LISTEN = 3
 _MOST_WOKEN = 200
 
@@ -99,12 +99,12 @@ class Listener:
         while True:
             part, wire = subscription
             try:
-                for beat in itertools.count(1):
-                    await part.pause(HEARTBEAT)
+                for pings in itertools.count(1):
+                    await part.pause(PING_EVERY)
                     await part.ping(wire)
                     if wire.node not in cluster.parts:  # cut off from the others, it would relay nothing
                         break
-                    if beat % BEATS_PER_ROUND == 0 and not self.is_subscribed:
+                    if pings % _PINGS_PER_TRY == 0 and not self.is_subscribed:
                         await self.subscribe(part, wire)
             except TimeoutError as error:
                 cluster.lose(wire.node, error)

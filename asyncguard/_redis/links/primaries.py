@@ -1,4 +1,4 @@
-"""A breaker for each primary of a cluster.
+"""A breaker for each primary. That of a lone server trips the link's, as no other primary is left.
 
 A primary is away (probed in the background), connected (it takes changes) or trusted (it is read too).
 Apart from that, a slot is not read while the ledger owes it a change.
@@ -14,16 +14,18 @@ from asyncguard._redis import script
 from asyncguard._redis.client.address import Node
 from asyncguard._redis.client.cluster import Cluster, Part
 from asyncguard._redis.client.connections import SLOTS, Connections
-from asyncguard._redis.client.discovery import Ranges, find_primaries, owners_in, read_primaries
-from asyncguard._redis.client.pipeline import slot_of
-from asyncguard._redis.client.wire import Command
+from asyncguard._redis.client.discovery import Ranges, check_mode, find_primaries, owners_in, read_primaries
+from asyncguard._redis.client.pipeline import Pipeline, slot_of
+from asyncguard._redis.client.wire import Command, Wire
 from asyncguard._redis.links.changes import replay
 from asyncguard._redis.links.restarts import CLEAR, Marker
 from asyncguard._redis.links.tier import RedisTier
+from asyncguard._redis.names import Names
 from asyncguard._tokens import new_token, random_share
 
 PROBE_EVERY = 0.25
 _PING_EVERY = 4.0
+TAKEN_OVER = "another server has taken over"
 _SAFE_COMMANDS = (b"PUBLISH", b"TIME")
 _SAFE_SCRIPTS = (
     script.LOG_TAG,
@@ -41,9 +43,12 @@ class Primaries:
         self._tier = tier
         self._cluster = cluster
         self._on_trusted = on_trusted
+        self._is_lone = tier.address.kind != "cluster"
+        self._sentinel: Wire | None = None
         self._ranges: Ranges = []
         # The nodes that are kept connected, each with the outcome of its first attempt.
         self._kept: dict[Node, asyncio.Future[Exception | None]] = {}
+        self._markers: dict[Node, Marker] = {}
         self._has_news = asyncio.Event()
         cluster.supervise(held=tier.ledger.held, is_always_safe=_is_always_safe, on_redirected=self._keep)
 
@@ -63,9 +68,11 @@ class Primaries:
         """Try every primary. Raises if none can be used."""
         cluster, scout = self._cluster, Connections(self._tier.address, self._tier.timeout)
         try:
-            _, ranges = await find_primaries(scout)
+            # The connection to a sentinel stays, and its loss ends the others.
+            witness, ranges = await find_primaries(cluster if self._is_lone else scout)
         finally:
             await scout.close()
+        self._sentinel = witness if self._is_lone else None
         self._adopt(ranges)
         attempts = dict(self._kept)
         # Calls wait for this, so one that is known to be away is waited for only if no other answers.
@@ -77,10 +84,26 @@ class Primaries:
         errors = filter(None, (attempt.result() for attempt in attempts.values()))
         raise next(errors, ConnectionError("no primary answers"))
 
-    async def read_map(self) -> None:
-        """A primary that was replaced may never say so itself."""
+    async def look_for_others(self) -> None:
+        """A primary that was replaced may never say so itself. It takes a round trip in any case."""
+        part = self.any_part()
         with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
-            await self._read_map(self.any_part())
+            await (part.ping(part.wires[part.owners[0]]) if self._is_lone else self._read_map(part))
+        if self._sentinel is not None and await read_primaries(self._cluster, self._sentinel) != self._ranges:
+            raise ConnectionError("there is a new primary")
+
+    async def replay(self) -> None:
+        """A refusal holds some slots of a cluster. Of a lone server it leaves nothing to use."""
+        if (refusal := await replay(self._tier, self._cluster)) is not None:
+            if self._is_lone:
+                raise refusal
+            self._tier.on_refusal(refusal)
+
+    async def renew_markers(self) -> None:
+        """After a `CLEAR`, and before a short script can exit: or else the next process would clear again."""
+        for marker in list(self._markers.values()):
+            with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
+                await marker.renew_if_due()
 
     async def keep_replaying(self) -> None:
         while True:
@@ -88,8 +111,7 @@ class Primaries:
                 async with asyncio.timeout(PROBE_EVERY):
                     await self._has_news.wait()
             self._has_news.clear()
-            if (refusal := await replay(self._tier, self._cluster)) is not None:
-                self._tier.on_refusal(refusal)
+            await self.replay()
 
     async def _read_map(self, part: Part) -> None:
         if (ranges := await read_primaries(part, part.wires[part.owners[0]])) != self._ranges:
@@ -98,11 +120,12 @@ class Primaries:
     def _adopt(self, ranges: Ranges) -> None:
         cluster, former = self._cluster, self._cluster.primaries
         self._ranges = ranges
-        cluster.route_to(owners_in(ranges, SLOTS))
+        cluster.route_to(owners_in(ranges, cluster.address))
         for node in cluster.primaries:
             self._keep(node)
         for node in former - cluster.primaries:
             self._kept.pop(node, None)
+            self._markers.pop(node, None)
             cluster.lose(node, ConnectionError("it is no longer a primary"))
         self._tier.names.place(cluster.owners)
         self._tier.keep_only(self._kept)
@@ -126,7 +149,7 @@ class Primaries:
                 is_cut = is_cut and not isinstance(error, TimeoutError)
                 if self._kept.get(node) is first and not is_cut:
                     if node in cluster.primaries:
-                        self._tier.on_node_away(node, error)
+                        self._on_away(node, error)
                     else:
                         del self._kept[node]  # until the next redirection to it
                 failure = error
@@ -136,8 +159,12 @@ class Primaries:
             if not is_cut:
                 await asyncio.sleep(PROBE_EVERY)
 
+    def _on_away(self, node: Node, error: Exception) -> None:
+        if not self._is_lone:
+            self._tier.on_node_away(node, error)
+
     async def _vet(self, part: Part, node: Node) -> None:
-        wire = await part.wire_to(node)
+        check_mode(wire := await part.wire_to(node), part.address)
         if node not in self._cluster.primaries:
             await self._read_map(part)
         # A replica, or a user who may not run scripts, cannot invalidate and so must not read.
@@ -148,7 +175,9 @@ class Primaries:
 
     async def _use(self, part: Part, node: Node, first: "asyncio.Future[Exception | None]") -> None:
         tier, wire = self._tier, part.wires[node]
-        marker = Marker(part, wire, tier.names.marker_on(node, self._cluster.owners), tier.ledger)
+        marker = self._markers[node] = Marker(
+            part, wire, tier.names.marker_on(node, self._cluster.owners), tier.ledger
+        )
         await marker.check()
         tier.on_server(node, wire.info)  # which holds the slots of what this server may lack
         self._cluster.admit(part)
@@ -156,7 +185,7 @@ class Primaries:
         if not first.done():
             first.set_result(None)
         while (left := tier.distrusts_for(node)) > 0:
-            tier.on_node_away(node, ConnectionError("another server has taken over"))
+            self._on_away(node, ConnectionError(TAKEN_OVER))
             await part.pause(left)
         tier.on_node_up(node)
         part.trust()
@@ -173,7 +202,17 @@ class Primaries:
         """Another each time, as its slot may be moving."""
         start = self._tier.names.write_test.removesuffix("}") + new_token()
         keys = (f"{start}{n}}}" for n in range(8 * SLOTS))
-        return next((key for key in keys if self._cluster.owners[slot_of(key)] == node), None)
+        owners = self._cluster.owners
+        return next((key for key in keys if owners[slot_of(key) % len(owners)] == node), None)
+
+
+def look_for_shards(connections: Connections, names: Names) -> None:
+    """Does one address hide several? A script that spans slots finds out before a caller's has to."""
+    if connections.address.kind == "single":
+        pipeline = Pipeline(connections.loop)
+        for key in (names.write_test, names.prefix + "{shard-test}"):
+            pipeline.run_once(script.DELETE, key)
+        connections.submit(pipeline)
 
 
 def _is_always_safe(command: Command) -> bool:

@@ -14,8 +14,6 @@ if current:sub(1, 2) == 's!' then
   local time = redis.call('TIME')
   local settles_in = struct.unpack('>I6', current, 3) - (time[1] * 1000 + math.floor(time[2] / 1000))
   if settles_in > 0 then return {current, settles_in} end
-elseif current:sub(1, 1) == 's' then -- as release 0.1 writes it, which settles as it expires
-  return {current, left}
 end
 if left < tonumber(life_ms) then redis.call('PEXPIRE', tag, generous_ms) end
 return {current, -1}
