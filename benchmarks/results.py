@@ -129,6 +129,7 @@ class TrafficResult(Result, frozen=True):
     MEASURES = {"added_us": "added latency", "cpu_us": "CPU"}
 
     round_trip_us: int
+    busy_percent: int  # of all the cores
     costs: list[Cost]
 
     def least(self, measure, role):

@@ -3,10 +3,13 @@
 import os
 import platform
 import subprocess
+import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 
+from benchmarks.results import OURS
 from tests.support import RedisServer
 
 _UNDERNEATH = ("redis", "hiredis", "uvloop", "uvicorn", "httptools", "starlette", "fastapi", "pydantic")
@@ -25,7 +28,14 @@ def software():
 
 
 def versions(packages):
-    return ", ".join(f"{package} {version(package)}" for package in packages)
+    return ", ".join(f"{package} {_version(package)}" for package in packages)
+
+
+def _version(package):
+    """Ours is run from this checkout, and need not be installed."""
+    if package != OURS:
+        return version(package)
+    return tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
 
 
 def _processor_model():

@@ -4,7 +4,7 @@ import math
 
 from benchmarks.results import DrillResult, OverloadResult, Race, Role, StampedeResult, TrafficResult
 
-_BUSY_ROUND_TRIP_US = 1000
+_MOST_BUSY_PERCENT = 70
 _NAMED_PEERS = ("async-lru (defaults)", "cachebox (defaults)")
 
 
@@ -82,9 +82,12 @@ def _traffic(results):
 
 
 def _traffic_verdict(result):
-    sentences = [f"**{result.title}.** A round trip to Redis took {result.round_trip_us} µs."]
-    if result.round_trip_us > _BUSY_ROUND_TRIP_US:
-        sentences.append("**The machine was too busy for these figures to mean much.**")
+    sentences = [
+        f"**{result.title}.** A round trip to Redis took {result.round_trip_us} µs,",
+        f"and the cores were {result.busy_percent}% busy.",
+    ]
+    if result.busy_percent > _MOST_BUSY_PERCENT:
+        sentences.append("**That is too busy for these figures to mean much.**")
     for whom, role in (("the best peer", Role.PEER), ("the other checkout", Role.OTHER_CHECKOUT)):
         ratios = [
             f"{times(result.ratio_to(rival, measure))} {rival.label} in {name}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 PROCESSES = 3
-RATE = 100  # calls a second in each process
+RATE = 60  # calls a second in each process. With more, the set-ups would queue for two cores
 TTL = 60
 QUERY_SECONDS = 0.002
 # Time for the message of an invalidation to reach another process, on a machine that is busy.

@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import psutil
+
 from benchmarks.adapters import SETUPS
 from benchmarks.distance import SAME_ZONE, delay_for, round_trip
 from benchmarks.remote import Remote
@@ -43,13 +45,15 @@ class TrafficRow:
             time.sleep(max(0, start_at + warm_up - time.monotonic()))
             for fleet in fleets:
                 fleet.redis.reset_commands()
+            psutil.cpu_percent()  # The next call covers the time since this one.
             pings = int((bounds[-1] - warm_up) / 2 / _PING_PAUSE)  # so that they end before the traffic
             measured_trip = round_trip(idle.proxy.port, pings=pings, pause=_PING_PAUSE)
             time.sleep(max(0, start_at + bounds[-1] + len(fleets) * _STAGGER - time.monotonic()))
+            busy_percent = round(psutil.cpu_percent())
             for fleet in fleets:
                 fleet.finish()
         costs = [fleet.cost(idle) for fleet in entrants]
-        return TrafficResult(self.name, self.title, round(measured_trip * 1e6), costs)
+        return TrafficResult(self.name, self.title, round(measured_trip * 1e6), busy_percent, costs)
 
 
 def _split(arrivals, bounds):
