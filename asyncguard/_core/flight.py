@@ -69,7 +69,7 @@ class Flight(Struct, eq=False):
     key: str
     terms: Terms
     began_at: float
-    is_renewal: bool = False  # there may be a value to serve meanwhile
+    may_have_value: bool = False  # to serve meanwhile, so a new caller looks before it joins
     is_refresh: bool = False
     leader: Leader | None = None  # None between two leaders
     lock: Lock | None = None  # what the last leader has left to the next
@@ -102,17 +102,17 @@ class Flights(dict[str, Flight]):
             # The store has the value by now, and the loop that would hear so may be blocked by its caller.
             if leader.is_committing and leader.loop is not asyncio._get_running_loop():
                 return False
-        return not flight.is_renewal
+        return not flight.may_have_value
 
     def has_other_variant(self, request: Request) -> bool:
         flight = self.get(request.key)
         return flight is not None and not flight.terms.is_like(request.terms)
 
     def join(
-        self, request: Request, is_renewal: bool, waits: bool
+        self, request: Request, may_have_value: bool, waits: bool
     ) -> tuple[Flight, Waiter[Outcome] | None] | None:
         """Give a new flight to lead, or the flight and a waiter; None if the caller will not wait for it."""
-        new = Flight(request.key, request.terms, monotonic(), is_renewal)
+        new = Flight(request.key, request.terms, monotonic(), may_have_value)
         while (flight := self.setdefault(request.key, new)) is not new:
             if not waits:
                 return None
@@ -186,15 +186,10 @@ class Flights(dict[str, Flight]):
                 flight.leader = None
                 if self.get(flight.key) is flight:
                     del self[flight.key]
-                if flight.waiters:
-                    _wake_all(flight, outcome_of(flight.key))
-
-    def turn_into_renewal(self, flight: Flight) -> None:
-        """Its leader has found a value after all, which those who wait may be able to serve."""
-        with self._mutex:
-            if not flight.is_renewal:
-                flight.is_renewal = True
-                _wake_all(flight, LOOK_AGAIN)
+                if waiters := flight.waiters:
+                    flight.waiters, outcome = None, outcome_of(flight.key)
+                    for waiter in waiters:
+                        waiter.wake(outcome)
 
     def pass_on(self, flight: Flight, lock: Lock | None) -> None:
         """Make the newest waiter lead, as the oldest is about to time out too. It gets the lock."""
@@ -214,9 +209,3 @@ class Flights(dict[str, Flight]):
             if flight.waiters:
                 flight.waiters.pop(waiter, None)
             return waiter.outcome
-
-
-def _wake_all(flight: Flight, outcome: Outcome) -> None:
-    waiters, flight.waiters = flight.waiters, None
-    for waiter in waiters or ():
-        waiter.wake(outcome)

@@ -9,7 +9,7 @@ from asyncguard._core.flight import LOOK_AGAIN
 from asyncguard._core.lifetimes import REST
 from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
-from asyncguard._core.request import READ, Found
+from asyncguard._core.request import READ, UNSEEN, Found
 from asyncguard._core.stats.records import FLEET, OTHER_VARIANT
 from asyncguard._core.store import (
     CURRENT,
@@ -43,6 +43,7 @@ async def win_lock(
             if not load.slot.try_take():
                 if load.request.purpose is READ and load.former.is_servable(load.tiers.clock.now()):
                     return load.serve(load.former)
+                load.lock.release()  # which the last leader may have left to it
                 on_wait()
                 if not await load.slot.take(_limited(load, waiting, deadlines or NEVER).give_up_at):
                     break
@@ -72,7 +73,8 @@ class _Retries:
         self._deadlines = deadlines
         self._on_wait = on_wait
         self._mode = LOCK
-        self._holders: set[bytes] = set()
+        self._began = monotonic()
+        self._holders: set[tuple[bytes, float]] = set()
         self._useless_entries = 0
 
     async def after(self, denial: Denial) -> Found | Mode | None:
@@ -81,6 +83,7 @@ class _Retries:
         if type(denial) is Held:
             if load.former.is_servable(tiers.clock.now()):
                 return load.serve(load.former, min(REST, denial.seconds_left))
+            load.flight.may_have_value &= load.former is not UNSEEN
             if not await self._wait_for(denial):
                 return None
         if type(denial) is Changed and denial.since:
@@ -98,10 +101,9 @@ class _Retries:
         if load.request.purpose is READ and found.is_young(now):
             # What it finds after a wait is another process's load, not a hit.
             return load.serve(replace(found, source=FLEET) if self._holders else found)
-        if found.hides_errors(now):
-            if type(denial) is Resting:
-                return load.serve(found, REST / 4, has_failed=True)
-            load.flights.turn_into_renewal(load.flight)
+        if type(denial) is Resting and found.hides_errors(now):
+            return load.serve(found, REST / 4, has_failed=True)
+        load.flight.may_have_value = found.hides_errors(now)
         load.former = found
         # Two releases each store an entry that lacks a tag of the other, and would look again without end.
         self._useless_entries += type(denial) is Changed
@@ -114,7 +116,8 @@ class _Retries:
         if self._deadlines is None:
             return False
         load.slot.give_back()
-        self._holders.add(held.holder)
+        # A lock that passes from one cancelled leader to the next counts as another load each `takeover`.
+        self._holders.add((held.holder, (monotonic() - self._began) // load.request.policy.options.takeover))
         deadlines = _limited(load, self._waiting, self._deadlines)
         if (left := deadlines.first - monotonic()) <= 0 and deadlines.gives_up:
             return False

@@ -4,6 +4,7 @@
 
 The core calls no loader. A feature does, usually in its caller's own task or thread. If that caller is
 cancelled before the commit is sent, it abandons the load, and a waiter starts another (see flight.py).
+After a plain miss the caller goes on at once, and the load is COMMITTING without it.
 
 Two things can befall a running load, and neither stops its loader:
 
@@ -11,10 +12,12 @@ Two things can befall a running load, and neither stops its loader:
 - Its key or a tag is invalidated. We read v1; B writes v2 and invalidates; we must not store v1. The lock's
   fence sees to that (see store.py), or this process's history where there is no fence.
 
-    Verdict          Kept in memory      Given to its caller, and to the waiters that began before
-    CURRENT, LOCAL   yes                 the commit was sent
-    AWAY             unless a refresh    the commit was sent; with no memory tier, the load began
-    OUTDATED         no                  the load began
+Its own caller always gets the value. For the rest, the store's verdict decides:
+
+    Verdict          Kept in memory      A waiter gets the value if its call began ...
+    CURRENT, LOCAL   yes                 before the commit was sent
+    AWAY             unless a refresh    the same; with no memory tier, before the load began
+    OUTDATED         no                  before the load began
 
 The other waiters look again, and start another load.
 """
@@ -40,7 +43,7 @@ from asyncguard._core.lifetimes import REST, Lifetime, is_client_error, is_timeo
 from asyncguard._core.limits.slots import Slot
 from asyncguard._core.limits.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, READ, Found, Request
+from asyncguard._core.request import NOTHING, READ, UNSEEN, Found, Request
 from asyncguard._core.scheduling import TIMER_SLACK, Alarm
 from asyncguard._core.stats.records import FILTER, FLIGHT, Cause, Unstored
 from asyncguard._core.stats.tracing import Result, Span, Subject
@@ -149,6 +152,8 @@ class Load(Struct, eq=False):
         self.cause = tiers.cause_of_load(request, self.former, self.lock.verdict is AWAY)
         policy.counters.load_causes[self.cause] += 1
         policy.misses.note_miss()
+        if self.former is UNSEEN:
+            self.flight.may_have_value = False
         self.run_from(tick(), monotonic(), renewal_pause(policy, policy.options.takeover))
         return self
 
@@ -227,6 +232,7 @@ class Load(Struct, eq=False):
         return self.started + self.request.policy.options.takeover - monotonic()
 
     def _renew(self) -> None:
+        """Also asks the fence, and lets go of the lock if the load is outdated."""
         if self.state is RUNNING:
             lock_ttl = max(0, min(self.request.policy.options.lock_ttl, self._until_takeover()))
             self.lock.renew(lock_ttl, self._on_outdated)
@@ -344,14 +350,16 @@ class Load(Struct, eq=False):
             self.slot.give_back()
             if self.flight.leader is self:
                 self.flights.pass_on(self.flight, self.lock.passed_on())
+            else:
+                self._release_lock()
 
     def end(self, outcome: Outcome, *, rest: bool = False) -> None:
         """Release the lock, and tell the waiters."""
         self.state = ENDED
         self._on_caller_done()
         self.slot.give_back()
+        self._release_lock(rest)
         if self.flight.leader is self:
-            self.lock.release(rest=rest)
             self.flights.end((self.flight,), lambda _: outcome)
 
     def stop(self, ending: Ending, result: Result, error: Exception | None = None) -> None:
@@ -372,6 +380,11 @@ class Load(Struct, eq=False):
             self._frame.close()
         if self._span is not None:
             self._span.end(result, error)
+
+    def _release_lock(self, rest: bool = False) -> None:
+        """Unless it was replaced. The load that it has replaced may also have ended the flight for it."""
+        if self.flight.leader is self or self.flight.leader is None:
+            self.lock.release(rest=rest)
 
     def _on_caller_done(self) -> None:
         if self.dependencies is not None:
@@ -434,11 +447,15 @@ class Load(Struct, eq=False):
             self.unstored, since = self.unstored or Unstored.INNER, self.began
         # Only a plain miss goes on without the verdict. A load around the caller must know what it has got,
         # and the caller's next call must not find the former value.
-        is_plain = is_read and not (built_on or self.outer or self.unstored or self.former.entry)
+        # Nor may waiters depend on a loop that the caller is then free to block. We write and then read,
+        # as does one that joins.
+        self.state = COMMITTING
+        is_plain = is_read and not (
+            built_on or self.outer or self.unstored or self.former.entry or self.flight.waiters
+        )
         waits = (
             waits or not is_plain or tiers.memory.history.changed(self.request.key, entry.tags, self.began)
         )
-        self.state = COMMITTING
         if tiers.delays.are_timed:
             tiers.delays.begin(self)
         # Even with nothing to store, the verdict tells whether later callers may have the value.
@@ -466,10 +483,9 @@ class Load(Struct, eq=False):
             found = Found(FLIGHT, entry, value, since, b"", 0, False, is_stored)
             if self.outer is not None:
                 self.answer_caller(found)
-            if is_leading := self.flight.leader is self:
-                self.lock.release()
+            self._release_lock()
             # A load that was taken over, and still ends first, serves its successor's waiters.
-            if is_leading or is_stored:
+            if is_stored or self.flight.leader is self:
                 self.flights.end((self.flight,), lambda _: Shared(found, policy))
 
     def _on_doubtful_verdict(self, verdict: Verdict, entry: Entry, since: int) -> int:

@@ -28,12 +28,13 @@ from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lead import win_lock
+from asyncguard._core.lifetimes import Clock
 from asyncguard._core.limits.limit import Limit
 from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
-from asyncguard._core.request import NOTHING, READ, Found, Request
+from asyncguard._core.request import NOTHING, READ, UNSEEN, Found, Request
 from asyncguard._core.scheduling import Waiter
-from asyncguard._core.stats.records import FILTER, FLIGHT, OTHER_VARIANT, STORE
+from asyncguard._core.stats.records import FILTER, FLIGHT, OTHER_VARIANT
 from asyncguard._core.store import (
     FORCE,
     LOCK,
@@ -73,11 +74,7 @@ class Reader:
             if (found := self._look_here(request)) is None and not policy.variants.are_many:
                 reply = await tiers.store.look(request.key, request.tags, request.member)
                 found = tiers.found_in(request, reply, request.began)
-            if (
-                found is None
-                or found is NOTHING
-                or not (found.is_young(tiers.clock.now()) or _is_turned_away(request, found))
-            ):
+            if found is None or not _is_answer(request, found, tiers.clock):
                 result = await self.read(
                     request, found, self.waiting.deadlines(policy, alone_after), needs_slot
                 )
@@ -133,7 +130,8 @@ class Reader:
         """As `read`. With no `deadlines`, it gives None where it would have waited for another's load."""
         at_home = request
         while True:
-            if found is not NOTHING or request.policy.variants.are_many or request.key in self.flights:
+            is_plain_miss = (found is NOTHING or found is UNSEEN) and not request.policy.variants.are_many
+            if found is None or not is_plain_miss or request.key in self.flights:
                 request, found, is_answer = await self._look(at_home, found)
                 if is_answer:
                     return found
@@ -187,7 +185,7 @@ class Reader:
         return await tiers.look_aside(request, found, is_taken)
 
     def _look_here(self, request: Request) -> Found | None:
-        """What this process knows of the key. None if the store has to be asked."""
+        """What this process knows of the key, or `UNSEEN` to skip the look. None to look in the store."""
         if self.jobs.are_waiting:
             self.jobs.start()
         key, policy, tiers = request.key, request.policy, self.tiers
@@ -200,7 +198,7 @@ class Reader:
             return tiers.recall(request)
         # The caller must not queue for a slot that a hit does not need, or lock what a filter would reject.
         if policy.misses.are_likely and request.member is None and request.purpose is READ:
-            return NOTHING if policy.limit.has_room and self.waiting.cache_limit.has_room else None
+            return UNSEEN if policy.limit.has_room and self.waiting.cache_limit.has_room else None
         return None
 
     async def _look(self, request: Request, found: Found | None) -> tuple[Request, Found, bool]:
@@ -218,13 +216,13 @@ class Reader:
         self, request: Request, found: Found, deadlines: Deadlines | None
     ) -> tuple[Flight, Waiter[Outcome] | None] | Found | None:
         """The flight to lead or to follow. A caller that will not follow gets its stale value, if any."""
-        is_servable = is_renewal = False
+        is_servable, may_have_value = False, found is UNSEEN
         if found.entry is not None:
             now = self.tiers.clock.now()
-            is_servable, is_renewal = found.is_servable(now), found.hides_errors(now)
+            is_servable, may_have_value = found.is_servable(now), found.hides_errors(now)
         if not is_servable and FRAME.get() is not None:
             refuse_recursion(self.tiers, request)
-        joined = self.flights.join(request, is_renewal, deadlines is not None and not is_servable)
+        joined = self.flights.join(request, may_have_value, deadlines is not None and not is_servable)
         return joined or (found.as_answer(now) if is_servable else None)
 
     def _lead(self, request: Request, found: Found, flight: Flight, needs_slot: bool) -> Load:
@@ -277,6 +275,10 @@ class Reader:
         return result
 
 
+def _is_answer(request: Request, found: Found, clock: Clock) -> bool:
+    return _is_turned_away(request, found) if found.entry is None else clock.now() < found.entry.renew_at
+
+
 def _is_turned_away(request: Request, found: Found) -> bool:
     """Whether the filter has rejected the id, and the call ends here. Now and then one is audited."""
     if found.source is not FILTER or (audit := request.policy.audit) is None or request.member is None:
@@ -302,5 +304,4 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
         )
     except Undecodable:
         return LOAD_ALONE
-    source = STORE if found.source is STORE else FLIGHT  # The leader may only have looked.
-    return Found(source, entry, value, is_stale=found.is_stale, is_stored=found.is_stored)
+    return Found(FLIGHT, entry, value, is_stale=found.is_stale, is_stored=found.is_stored)

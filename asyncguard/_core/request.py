@@ -95,4 +95,5 @@ class Found(Struct, frozen=True, gc=False):
 
 
 NOTHING = Found()
+UNSEEN = Found()  # The store has not been asked. Asking it for the lock will tell.
 TURNED_AWAY = Found(Source.FILTER)

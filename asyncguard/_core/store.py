@@ -97,8 +97,9 @@ class Lock(Protocol):
     """One load's lock on its key, which makes processes take turns.
 
     It comes with a *fence*, which tells the load whether its key or a tag was invalidated since it began.
-    In Redis that is a token beside the key and one for each tag. An invalidation replaces a token, and a
-    commit stores only if none has changed. The fence outlives the lock. The fields describe it.
+    In Redis that is a token beside the key and one for each tag. An invalidation replaces a token. A
+    commit stores only if the key's is unchanged, and its entry is valid only while the tags' are. The fence
+    outlives the lock. The fields describe it.
     """
 
     verdict: Verdict  # so far. Only CURRENT can still change

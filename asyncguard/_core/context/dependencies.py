@@ -56,6 +56,7 @@ class _Read(NamedTuple):
     tags: Tags
     tokens: bytes
     shard: int | None
+    found_at: str = ""  # the key, or the place aside of it
 
 
 class Dependencies(Struct, eq=False):
@@ -152,12 +153,10 @@ class Dependencies(Struct, eq=False):
             self._end_by(min(entry.error_until, tiers.clock.now() + REST))
         if entry.id not in self._reads:
             self._note_limits(key, entry)
-            key = home_of(key)
+            home = home_of(key)
             # An entry that is aside of its key carries the key's tag already.
-            is_pinned = key_tag(key) in entry.tags
-            self._note(
-                entry.id, _Read(key, "" if is_pinned else entry.id, entry.tags, entry.tokens, entry.shard)
-            )
+            to_pin = "" if key_tag(home) in entry.tags else entry.id
+            self._note(entry.id, _Read(home, to_pin, entry.tags, entry.tokens, entry.shard, key))
 
     def add_answer(self, tiers: Tiers, request: Request, found: Found) -> None:
         """The same, or the filter has rejected the id."""
@@ -192,7 +191,7 @@ class Dependencies(Struct, eq=False):
         # We find the former entry, and queue; B invalidates; our load begins, too late to notice that.
         if self._tiers.memory.history.changed(key, entry.tags, former.since):
             return self.add_failure()
-        self._reads[entry.id] = _Read(key, "", entry.tags, entry.tokens, entry.shard)
+        self._reads[entry.id] = _Read(key, "", entry.tags, entry.tokens, entry.shard, key)
         self._note_limits(key, entry)
 
     async def seal(self) -> None:
@@ -215,7 +214,7 @@ class Dependencies(Struct, eq=False):
         if self.has_tokens:  # or else history has told us, and it drops the copies that are outdated
             reads, self._reads = list(self._reads.values()), {}
             for read in reads:
-                self._tiers.memory.drop(read.key)
+                self._tiers.memory.drop(read.found_at)
 
     def _note_limits(self, key: str, entry: Entry) -> None:
         self._end_by(entry.ends_at or math.inf)
@@ -253,7 +252,7 @@ class Dependencies(Struct, eq=False):
                 verdicts.add(OUTDATED)  # the tag was invalidated between two of our reads
 
         all_reads = list(self._reads.values())  # a thread that the loader has left behind may still add
-        for key, _, tags, joined, shard in all_reads:
+        for key, _, tags, joined, shard, _ in all_reads:
             theirs = split_tokens(joined) if len(joined) == TOKEN_LENGTH * len(tags) else [b""] * len(tags)
             for tag, token in zip(self._tiers.store.as_carried(key, tags, shard), theirs, strict=True):
                 carry(tag, token)

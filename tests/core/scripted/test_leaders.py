@@ -285,3 +285,29 @@ class TestMaxLoads:
     def test_a_loader_that_wants_its_own_key_is_refused(self, core):
         inner = core.loading("b", inside=core.loading("a"))
         assert isinstance(core.call("a", inside=inner).error, RecursionError)
+
+
+class TestNoLockIsLeftOrHeldInVain:
+    def test_after_the_load_that_it_replaced_has_ended_the_flight(self, core):
+        a, b = core.loading(), core.call()
+        core.run(31)
+        core.grant(b)
+        core.commit(a, "v1")
+        b.raises(OSError())
+        assert b.lock.is_released
+
+    def test_while_a_successor_queues_for_a_slot(self, new_core):
+        core = new_core(max_loads=1)
+        a, _, queued = core.loading(), core.call(), core.miss("other")
+        a.cancel()
+        assert a.lock.is_released and core.grant(queued, "other").is_loading
+
+    def test_by_a_holder_that_passes_it_on_without_end(self, core):
+        core.miss()
+        for _ in range(3):
+            assert core.answer("acquire", HELD).mode is Mode.LOCK
+            if core.asked == ["wait k"]:
+                core.run(31)
+                core.answer("wait")
+            core.answer("look")
+        assert core.question("acquire").mode is Mode.UNLOCKED

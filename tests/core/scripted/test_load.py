@@ -257,12 +257,18 @@ class TestWhileItOftenMisses:
         core.answer("acquire", Changed(core.entry("v1"), tick()))
         assert (a.value, core.stats.redis_hits, core.stats.running, core.asked) == ("v1", 1, 0, [])
 
-    def test_nobody_waits_for_the_reload_of_a_value_that_may_be_served(self, core):
-        a, b, stale = core.call(), core.call(), core.entry("v1", fresh=-1, stale=30)
-        core.answer("acquire", Changed(stale, tick()))
-        assert core.question("acquire").seen == stale.id
-        core.answer("look", stale)
-        assert b.value == "v1" and core.grant(a).is_loading
+    def test_others_look_for_themselves_until_the_store_has_answered(self, core):
+        a = core.call()
+        assert core.miss(found=core.entry("v1", fresh=-1, stale=30)).value == "v1"
+        core.grant(a)
+        assert core.call().is_waiting and not core.asked
+
+    def test_a_leader_with_waiters_stays_for_the_verdict(self, core):
+        a, b = core.grant(core.call()), core.call()
+        a.returns("v1")
+        assert a.is_waiting
+        core.answer("commit", CURRENT)
+        assert (a.value, b.value) == ("v1", "v1")
 
     def test_a_hit_does_not_queue_for_a_slot(self, core):
         for key in "cd":
