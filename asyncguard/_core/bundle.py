@@ -202,7 +202,9 @@ class Bundle:
         policy.counters.count_absent(sum([entry.payload is None for entry in stored.values()]))
         rows = zip(stored, stored.values(), map(values.__getitem__, stored), strict=True)
         policy.voids.on_stored()
-        tiers.memory.admit_many(rows, policy, self._began, tiers.clock.now())
+        now = tiers.clock.now()
+        age = now - next(iter(stored.values())).stored_at if stored else 0
+        tiers.memory.admit_many(rows, policy, self._began, now, age=age)
 
         def found(key: str) -> Found:
             return Found(FLIGHT, stored[key], values[key], since)

@@ -109,7 +109,7 @@ def keep_copy(
     if request.purpose is not REFRESH:
         # Where the store has not confirmed what it was built on, each level would add a `memory_ttl`.
         until = dependencies.confirmed_until if dependencies and verdict is AWAY else math.inf
-        memory.admit_many(((request.key, entry, value),), policy, began, now, until)
+        memory.admit_many(((request.key, entry, value),), policy, began, now, until, now - entry.stored_at)
     elif verdict is not AWAY:
         # A read of the former entry may be on its way from the store. With no store there is none,
         # and a refresh that began after this one stands.

@@ -105,6 +105,7 @@ def _read(name: str) -> str:
 LOG_TAG = Script("log_tag", replies.text, goes_first=True)
 ADD_MEMBERS = Script("add_members", replies.number, most_items=CHANGES_PER_STEP)
 DELETE = Script("delete", replies.number)
+REPLACE = Script("replace", replies.number)
 INVALIDATE_KEY = Script("invalidate_key", replies.number)
 INVALIDATE_TAG = Script("invalidate_tag", replies.number)
 CHANGE_FAMILIES = WholeScript("change_families", replies.number)

@@ -145,7 +145,6 @@ async def test_with_lost_messages_flushes_and_callers_that_stop(request, server,
     assert options or history.counts["lost messages"]
 
 
-@pytest.mark.xfail(strict=True, reason="a copy's trust counts from the commit's reply")
 async def test_with_a_blocked_caller_whose_message_is_lost(redis):
     assert (await suffer(redis, Faults.block_a_deaf_caller)).stale_reads == []
 

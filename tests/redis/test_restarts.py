@@ -32,7 +32,19 @@ async def test_a_server_that_is_full_goes_cold_too(own_redis):
     own_redis.fill()
     async with running(own_redis.url, rows) as app:
         assert await app.get(1) == "new"
-    assert not own_redis.client.keys("*{server-*")
+    assert own_redis.client.get("asyncguard:{server-0}").startswith(
+        own_redis.client.info()["run_id"].encode()
+    )
+
+
+async def test_so_does_one_that_was_full_when_it_was_saved(own_redis):
+    async with running(own_redis.url) as first:
+        await first.caches(1)
+    own_redis.fill()
+    rows = await revoke_after_a_snapshot(own_redis.url, [own_redis], [1])
+    own_redis.restart()
+    async with running(own_redis.url, rows) as app:
+        assert await app.get(1) == "new"
 
 
 async def test_nor_on_one_primary_of_a_cluster():

@@ -172,8 +172,12 @@ class Memory:
         since: int,
         now: float,
         confirmed_until: float = math.inf,
+        age: float = 0,
     ) -> None:
-        """Keep each entry, whose read or load began at tick `since`, unless it was invalidated meanwhile."""
+        """Keep each entry, whose read or load began at tick `since`, unless it was invalidated meanwhile.
+
+        The store was asked `age` seconds ago. Its answer may have waited for a loop that was blocked.
+        """
         if not self.is_on:
             return
         if not owner.copy:  # before the lock is taken, as weighing a value may run its code
@@ -181,7 +185,7 @@ class Memory:
         if self._siblings is not None:
             confirmed_until = min(confirmed_until, self.ask_siblings())
         history, start, variants, tags = self.history, monotonic(), owner.variants, owner.tags
-        offset, until, new = start - now, start + self.trust, []
+        offset, until, new = start - now, start + self.trust - (age if age > 0 else 0), []
         if not (is_confirmed := confirmed_until == math.inf):
             until = min(until, confirmed_until)
         with self._lock:
@@ -214,14 +218,15 @@ class Memory:
             return None
         return copy if copy.entry.id == entry.id and copy.entry.variant == entry.variant else None
 
-    def confirm(self, key: str, copy: Copy, entry: Entry, since: int, now: float) -> None:
+    def confirm(self, key: str, copy: Copy, entry: Entry, since: int, now: float, age: float = 0) -> None:
         """The store still had its entry at tick `since`. It keeps what makes a hot value cheap to copy."""
         with self._lock:
             if self.copies.get(key) is copy and not self.history.changed(key, entry.tags, since):
                 copy.checked, copy.read_at, copy.epoch = since, since, copy.epoch and self._epoch
                 self._held.count_hit(copy)
                 start = monotonic()
-                copy.offset, copy.confirmed_at, copy.confirmed_until = start - now, start, start + self.trust
+                copy.offset, copy.confirmed_at = start - now, start
+                copy.confirmed_until = start + self.trust - max(age, 0)
                 copy.hit_until = min(entry.renew_at + copy.offset, copy.confirmed_until)
 
     def rest(self, key: str, entry: Entry, until: float) -> None:
@@ -290,7 +295,9 @@ class Memory:
             self._record(key_tag(key), voids_before=voids_before)
             self._held.remove(key)
             if not changed:
-                self.admit_many(((key, entry, value),), owner, self.history.latest, now)
+                self.admit_many(
+                    ((key, entry, value),), owner, self.history.latest, now, age=now - entry.stored_at
+                )
                 if (copy := self.copies.get(key)) is not None:
                     copy.read_at = min(copy.read_at, since)
 

@@ -12,6 +12,7 @@ from redis.exceptions import ResponseError
 
 from asyncguard._core.store import Change
 from asyncguard._core.tags import EVERYTHING
+from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.wire import Wire
 from asyncguard._redis.links.ledger import Ledger
@@ -36,7 +37,7 @@ class Marker:
 
     async def check(self) -> None:
         """Before anything is read. If the data has come from disk, queues a `CLEAR`."""
-        if self._is_known and type(marker := await self._ask(b"GET")) is bytes:
+        if self._is_known and type(marker := await self._ask(b"GET", self._key)) is bytes:
             run_id, _, written_at = marker.decode(errors="replace").partition(" ")
             if run_id != self._run_id and not (written_at.isdecimal() and int(written_at) > self._started):
                 self._ledger.queue([CLEAR])
@@ -46,11 +47,11 @@ class Marker:
         if self._is_known and (now := monotonic()) >= self._due_at and CLEAR not in self._ledger.queued:
             self._due_at = now + _RENEW_EVERY
             marker = f"{self._run_id} {self._time_then + int(now - self._seen_at)}"
-            if await self._ask(b"SET", marker) is None:
-                await self._ask(b"UNLINK")  # It is full. With the old marker, each new process would clear.
+            if await self._ask(b"SET", self._key, marker) is None:  # it is full
+                await self._ask(b"EVAL", script.REPLACE.source, 1, self._key, marker)
 
-    async def _ask(self, command: bytes, *args: str) -> object:
+    async def _ask(self, *command: object) -> object:
         try:
-            return await self._connections.ask(self._wire, command, self._key, *args)
+            return await self._connections.ask(self._wire, *command)
         except ResponseError:
             return None
