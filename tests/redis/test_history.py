@@ -1,3 +1,4 @@
+import math
 from hashlib import sha1
 from unittest.mock import ANY
 
@@ -5,6 +6,7 @@ import pytest
 
 from asyncguard._core.context.dependencies import CURRENT, Dependencies, Inherited
 from asyncguard._core.memory.history import History as RecentInvalidations
+from asyncguard._core.memory.tier import Memory
 from asyncguard._redis import lookups, script
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.links import heartbeat
@@ -16,7 +18,12 @@ OPERATIONS = 3000
 
 
 async def check(url, servers, *, seed, kind=History, **options):
-    history = await kind(url, seed=seed, **options).run(cuts_and_evictions(servers, OPERATIONS, seed=seed))
+    async def disturb(history):
+        await cuts_and_evictions(servers, OPERATIONS, seed=seed)(history)
+        if history.counts["confirmed"] <= OPERATIONS / 100:  # A nested history writes seldom.
+            await cuts_and_evictions(servers, 2 * OPERATIONS, seed=seed)(history)
+
+    history = await kind(url, seed=seed, **options).run(disturb)
     assert history.stale_reads == []
     # A cache that was away all along would pass too.
     assert history.hits > OPERATIONS / 20
@@ -119,7 +126,7 @@ async def suffer(server, fault, kind=History, *, in_caller=None, until=lambda hi
     faults = Faults(getattr(server, "nodes", [server]), seed=11, in_caller=in_caller)
 
     async def disturb(history):
-        for _ in range(30):
+        for _ in range(200):
             await fault(faults, history)
             if until(history):
                 break
@@ -189,3 +196,18 @@ def return_before_the_commit_is_written():
 async def test_a_caller_that_stops_fails_it_if_its_commit_was_not_written(redis, fault):
     history = await suffer(redis, fault, in_caller=return_before_the_commit_is_written, memory_bytes=0)
     assert history.counts["lost commits"]
+
+
+def trust_copies_from_the_reply():
+    admit = Memory.admit_many
+
+    def admit_as_new(memory, rows, owner, since, now, confirmed_until=math.inf, age=0):
+        admit(memory, rows, owner, since, now, confirmed_until)
+
+    Memory.admit_many = admit_as_new
+
+
+async def test_a_blocked_caller_fails_it_if_its_copy_is_trusted_from_the_reply(redis):
+    assert (
+        await suffer(redis, Faults.block_a_deaf_caller, in_caller=trust_copies_from_the_reply)
+    ).stale_reads

@@ -49,8 +49,8 @@ class Faults:
             await history.advance(500)
 
     async def flush(self, history):
-        for _ in range(10):
-            await history.advance(self._choices.randrange(10, 60))
+        for _ in range(5):
+            await history.advance(self._choices.randrange(20, 200))
             self._flush_now(history)
 
     async def kill_a_caller(self, history):
