@@ -11,9 +11,12 @@ import pytest
 from asyncguard._core.memory import tier
 from asyncguard._redis.links.messages import Channel
 from tests.redis.app import running
+from tests.redis.test_acl import LEAST_RULES
 from tests.support import eventually
 from tests.support.counts import total
+from tests.support.events import Event
 from tests.support.imitation import Enterprise
+from tests.support.redis_variants import AclRedisServer
 
 TTL = 0.5
 OPTIONS = {"memory_bytes": 1 << 20, "memory_ttl": TTL, "redis_timeout": 10}
@@ -57,7 +60,13 @@ def asked(app):
     return total(app.cache, "redis_hits") + app.loads
 
 
-@pytest.mark.parametrize("kind", ["redis", "cluster", "sentinel"])
+@pytest.fixture
+def least_rights():
+    with AclRedisServer(rules=LEAST_RULES) as server:
+        yield server
+
+
+@pytest.mark.parametrize("kind", ["redis", "cluster", "sentinel", "least_rights"])
 async def test_it_is_trusted_among_other_writes_until_a_message_is_lost(request, kind, lost):
     async with trusting(request.getfixturevalue(kind).url) as (app, writer):
 
@@ -128,6 +137,26 @@ async def test_a_loop_that_is_blocked_vouches_for_nothing(redis):
         thread.join()
         time.sleep(TTL)  # noqa: ASYNC251
         assert await app.get(1) == "new"
+
+
+async def test_each_loop_of_a_process_counts_for_itself(redis, lost):
+    done = Event()
+
+    async def stay(app):
+        await app.get(2)
+        await done.wait()
+
+    async with trusting(redis.url) as (app, writer):
+        other_loop = asyncio.create_task(asyncio.to_thread(asyncio.run, stay(app)))
+        await eventually(lambda: len(app.cache._engine.memory._vouched) == 2, within=10)
+        assert await writer.update(3)
+        assert not await reads_redis_later(app)
+        lost.add("row:1")
+        assert await writer.update(1)
+        await asyncio.sleep(TTL)
+        assert await app.get(1) == "new"
+        done.set()
+        await other_loop
 
 
 async def test_an_evicted_entry_is_missed_in_the_end(redis, monkeypatch):

@@ -185,7 +185,7 @@ class Memory:
         if self._siblings is not None:
             confirmed_until = min(confirmed_until, self.ask_siblings())
         history, start, variants, tags = self.history, monotonic(), owner.variants, owner.tags
-        offset, until, new = start - now, start + self.trust - (age if age > 0 else 0), []
+        offset, until, new = start - now, start + self.trust - max(age, 0), []
         if not (is_confirmed := confirmed_until == math.inf):
             until = min(until, confirmed_until)
         with self._lock:

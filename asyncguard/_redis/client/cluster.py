@@ -16,7 +16,7 @@ from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.blocking import BlockingReads
 from asyncguard._redis.client.connections import MOST_REDIRECTS, Connections
 from asyncguard._redis.client.pipeline import by_slot
-from asyncguard._redis.client.wire import Command
+from asyncguard._redis.client.wire import Command, Wire
 
 _ANY_NODE = (b"PUBLISH", b"TIME")
 
@@ -32,6 +32,8 @@ class Unanswered(Unreachable):
 class Part(Connections):
     """One attempt to use one node."""
 
+    wire: Wire  # once admitted
+
     def __init__(self, cluster: "Cluster", node: Node) -> None:
         super().__init__(cluster.address, cluster.timeout)
         self.owners = [node]
@@ -46,7 +48,7 @@ class Part(Connections):
             self._cluster.sole = self
 
     def send(self, commands: Sequence[Command]) -> None:
-        self.wires[self.owners[0]].send(commands)
+        self.wire.send(commands)
         if self._watchdog is None:
             self._watch()
 
@@ -92,7 +94,8 @@ class Cluster(Connections):
         self._held, self._is_always_safe, self._on_redirected = held, is_always_safe, on_redirected
 
     def admit(self, part: Part) -> None:
-        self.parts[part.owners[0]] = part
+        part.wire = part.wires[part.owners[0]]
+        self.parts[part.wire.node] = part
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Until these connections end. If the loop cancels it first, they stay open for the last releases."""
@@ -103,15 +106,15 @@ class Cluster(Connections):
     @property
     def is_quiet(self) -> bool:
         """Whether it is a lone server that may be read, and has nothing under way."""
-        if (part := self.sole) is None or self._unfinished or self._held:
-            return False
-        return not part.wires[part.owners[0]].unanswered
+        return not ((part := self.sole) is None or self._unfinished or self._held or part.wire.unanswered)
 
     def send_alone(self, commands: Sequence[Command]) -> None:
         """While it is quiet, write at once, with no pipeline. A failure is the first one's reply."""
-        assert self.sole is not None
-        self._sent_alone = commands[0]
-        self.sole.send(commands)
+        part, self._sent_alone = self.sole, commands[0]
+        assert part is not None
+        part.wire.send(commands)  # as `Part.send`, which would cost a hit 2%
+        if part._watchdog is None:
+            part._watch()
 
     def takes_writes(self, slot: int) -> bool:
         return self.owners[slot] in self.parts
@@ -141,14 +144,14 @@ class Cluster(Connections):
         if not self.parts or not isinstance(error, RedisError | OSError):
             self.fail(error)
         else:
-            self.loop.call_soon(self._refuse, list(part.wires[node].unanswered), Unanswered(str(error)))
+            self.loop.call_soon(self._refuse, list(part.wire.unanswered), Unanswered(str(error)))
 
     def fail(self, error: Exception) -> None:
         sole, self.sole = self.sole, None
         super().fail(error)
         for part in list(self.opened):
             part.fail(error)
-        if sole and (command := self._sent_alone) and command in sole.wires[sole.owners[0]].unanswered:
+        if sole and (command := self._sent_alone) and command in sole.wire.unanswered:
             command.on_reply(error)
 
     def hang_up(self) -> None:
@@ -192,8 +195,8 @@ class Cluster(Connections):
 
     def _has_unwritten(self) -> bool:
         if self.sole is not None:
-            return self.sole._has_unwritten()
-        return any(part._has_unwritten() for part in self.parts.values())
+            return self.sole.wire.has_unwritten
+        return any(part.wire.has_unwritten for part in self.parts.values())
 
     def _refuse(self, commands: list[Command], error: Unreachable) -> None:
         try:

@@ -88,7 +88,7 @@ class Primaries:
         """A primary that was replaced may never say so itself. It takes a round trip in any case."""
         part = self.any_part()
         with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
-            await (part.ping(part.wires[part.owners[0]]) if self._is_lone else self._read_map(part))
+            await (part.ping(part.wire) if self._is_lone else self._read_map(part))
         if self._sentinel is not None and await read_primaries(self._cluster, self._sentinel) != self._ranges:
             raise ConnectionError("there is a new primary")
 
