@@ -74,8 +74,8 @@ class Cache:
             `None` and `""` are errors.
         namespace: The prefix of its keys in Redis. Default: "asyncguard".
         memory_bytes: The size of this process's memory tier; 0 turns it off. Default: 64 MiB.
-        memory_ttl: The longest that a process serves its copy without Redis confirming it. With no Redis,
-            the longest that a worker misses another's write. Default: 5.
+        memory_ttl: The longest that a process serves its copy after a lost message or a flush. With no
+            Redis, the longest that a worker misses another's write. Default: 5.
         settle: A value that is loaded this soon after an invalidation lasts only until then, which
             heals a late commit or a lagging replica. Default: 5.
         redis_timeout: The silence after which Redis counts as away. Default: 0.5.

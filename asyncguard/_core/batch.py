@@ -64,6 +64,7 @@ class BatchRead:
         self._loads: list[Load] = []
         self._bundles: list[Bundle] = []
         self._slot: Slot | None = None  # until a load takes it over
+        self._asked_at = 0.0  # when it looked in the store
         self._outer = enclosing_dependencies()  # those of the load around the caller
         memory = reader.tiers.memory
         if memory.has_any(keys) or (policy.variants.are_many and len(memory)):
@@ -100,6 +101,7 @@ class BatchRead:
     ) -> None:
         """Take the plain hits in the store, at far less cost than a read of each would."""
         tiers, policy, places, began = self._reader.tiers, self._policy, self._unknown, tick()
+        self._asked_at = monotonic()
         if self._reader.jobs.are_waiting:
             self._reader.jobs.start()
         keys = self._keys if isinstance(places, range) else [self._keys[place] for place in places]
@@ -191,7 +193,11 @@ class BatchRead:
         for offset, (key, place, terms, reply) in enumerate(
             zip(keys, places, self._terms_at(places), piece.replies, strict=False)
         ):
-            found = tiers.decoded(policy, terms, key, reply, piece.since) if type(reply) is Entry else None
+            found = (
+                tiers.decoded(policy, terms, key, reply, piece.since, self._asked_at)
+                if type(reply) is Entry
+                else None
+            )
             if found is None or found.entry is None or now >= found.entry.renew_at:
                 others.append(offset)
                 continue

@@ -87,7 +87,7 @@ class _Retries:
             if not await self._wait_for(denial):
                 return None
         if type(denial) is Changed and denial.since:
-            found = await tiers.prolonged(request.key, tiers.found_in(request, denial.reply, denial.since))
+            found = await tiers.prolonged(request.key, tiers.found_in(request, *denial))
         else:
             found = await tiers.look(request, in_memory=False)
         if found.source is OTHER_VARIANT and not request.is_aside:

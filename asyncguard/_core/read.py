@@ -72,8 +72,9 @@ class Reader:
         outer = None if FRAME.get() is None else enclosing_dependencies()
         try:
             if (found := self._look_here(request)) is None and not policy.variants.are_many:
+                asked_at = monotonic()
                 reply = await tiers.store.look(request.key, request.tags, request.member)
-                found = tiers.found_in(request, reply, request.began)
+                found = tiers.found_in(request, reply, request.began, asked_at)
             if found is None or not _is_answer(request, found, tiers.clock):
                 result = await self.read(
                     request, found, self.waiting.deadlines(policy, alone_after), needs_slot
@@ -95,9 +96,10 @@ class Reader:
         tiers, policy, key = self.tiers, request.policy, request.key
         if policy.misses.are_likely or self.jobs.are_waiting or key in self.flights or tiers.memory.get(key):
             return None
+        asked_at = monotonic()
         if (entry := tiers.store.look_blocking(loop, key, request.tags)) is None:
             return None
-        if not (found := tiers.found_in(request, entry, request.began)).is_young(tiers.clock.now()):
+        if not (found := tiers.found_in(request, entry, request.began, asked_at)).is_young(tiers.clock.now()):
             return None
         policy.counters.reads.add()
         policy.counters.redis_hits.add()

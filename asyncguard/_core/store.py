@@ -74,6 +74,7 @@ class Changed(NamedTuple):
 
     reply: Reply = None
     since: int = 0  # a tick before it was read
+    asked_at: float = 0  # the same moment, monotonic
 
 
 class Resting:

@@ -86,9 +86,9 @@ class Tiers(Struct, frozen=True, eq=False):
     async def look(self, request: Request, *, in_memory: bool = True) -> Found:
         found = self.recall(request) if in_memory else None
         if found is None:
-            since = tick()
+            since, asked_at = tick(), monotonic()
             found = self.found_in(
-                request, await self.store.look(request.key, request.tags, request.member), since
+                request, await self.store.look(request.key, request.tags, request.member), since, asked_at
             )
         return await self.prolonged(request.key, found) if found.entry and found.entry.warm else found
 
@@ -148,12 +148,12 @@ class Tiers(Struct, frozen=True, eq=False):
         copy = self.memory.get(key, even_unconfirmed=True)
         return copy is not None and (_has_error_window(copy.entry) or self.memory.get(key) is not None)
 
-    def found_in(self, request: Request, reply: Reply, since: int) -> Found:
-        """Take what the store has answered to a question that was asked after the tick `since`."""
+    def found_in(self, request: Request, reply: Reply, since: int, asked_at: float) -> Found:
+        """Take the store's answer to a question that was asked after this tick and monotonic time."""
         if type(reply) is Entry:
             if (policy := request.policy).misses.score:
                 policy.misses.note_hit()
-            found = self.decoded(policy, request.terms, request.key, reply, since)
+            found = self.decoded(policy, request.terms, request.key, reply, since, asked_at)
             return found or Found(OTHER_VARIANT, entry_id=reply.id)
         if reply is None or reply is REJECTED:
             return NOTHING if reply is None else TURNED_AWAY
@@ -162,7 +162,9 @@ class Tiers(Struct, frozen=True, eq=False):
             self._last_resort(request) if type(reply) is Unknown else NOTHING, entry_id=bytes(reply)
         )
 
-    def decoded(self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int) -> Found | None:
+    def decoded(
+        self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int, asked_at: float
+    ) -> Found | None:
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
         if (entry.variant != terms.variant or entry.version != terms.version) and not terms.suits(entry):
             return None
@@ -182,9 +184,9 @@ class Tiers(Struct, frozen=True, eq=False):
         if terms.trim is not None:
             entry = terms.trim(entry, value)
         if copy is not None:
-            memory.confirm(key, copy, entry, since, now)
+            memory.confirm(key, copy, entry, since, now, age=monotonic() - asked_at)
         elif memory.is_on:
-            memory.admit_many(((key, entry, value),), policy, since, now)
+            memory.admit_many(((key, entry, value),), policy, since, now, age=monotonic() - asked_at)
         return Found(STORE, entry, value, since, entry.id)
 
     async def prolonged(self, key: str, found: Found) -> Found:

@@ -251,7 +251,7 @@ class RedisLock(Struct, eq=False):
         # A slot that is moving refuses the script, and still serves its entries.
         if wanted is not None and mode.may_be_denied and pipeline.reads[wanted[0]]:
             Lookups.answer_from(self.link, pipeline, wanted, looked := self.link.loop.create_future())
-            return Changed(await looked, self._asked)
+            return Changed(await looked, self._asked, self.asked_at - self.link.tier.clock.offset)
         if reply is not None:
             return Changed()
         await self._go_without()

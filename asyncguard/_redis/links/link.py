@@ -39,6 +39,7 @@ class Link:
         self.is_away = links.is_retired
         self.listener = Listener(self.tier, loop, self._submit_if_up)
         self._was_up = False
+        self._primaries: Primaries | None = None
         self._cluster: Cluster | None = None  # while up
         self.blocking_reads: Cluster | None = None  # likewise
         self._pipeline = Pipeline(loop)
@@ -107,6 +108,8 @@ class Link:
         """The ledger holds the change's slots. For a lone server that is all of it, so it counts as away."""
         if self._is_lone:
             self.reconnect(f"an invalidation failed: {refusal}")
+        elif self._primaries is not None:
+            self._primaries.replay_soon()
 
     async def close(self) -> None:
         self._task.cancel()
@@ -133,10 +136,13 @@ class Link:
 
     async def _use(self, cluster: Cluster) -> None:
         try:
-            primaries = Primaries(self.tier, cluster, partial(self._on_primary_trusted, cluster))
+            primaries = self._primaries = Primaries(
+                self.tier, cluster, partial(self._on_primary_trusted, cluster)
+            )
             await self._come_up(cluster, primaries)
             while True:
                 await cluster.pause(PING_EVERY)
+                primaries.replay_soon()  # what another thread has queued
                 await primaries.look_for_others()
                 if primaries.are_all_trusted:
                     self.tier.on_heard()

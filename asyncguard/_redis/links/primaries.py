@@ -85,10 +85,10 @@ class Primaries:
         raise next(errors, ConnectionError("no primary answers"))
 
     async def look_for_others(self) -> None:
-        """A primary that was replaced may never say so itself. It takes a round trip in any case."""
-        part = self.any_part()
-        with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
-            await (part.ping(part.wire) if self._is_lone else self._read_map(part))
+        """A primary that was replaced may never say so itself."""
+        if not self._is_lone:
+            with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
+                await self._read_map(self.any_part())
         if self._sentinel is not None and await read_primaries(self._cluster, self._sentinel) != self._ranges:
             raise ConnectionError("there is a new primary")
 
@@ -105,10 +105,14 @@ class Primaries:
             with contextlib.suppress(RedisError, OSError):  # its own breaker sees to that
                 await marker.renew_if_due()
 
+    def replay_soon(self) -> None:
+        if self._tier.ledger.queued:
+            self._has_news.set()
+
     async def keep_replaying(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PROBE_EVERY):
+                async with asyncio.timeout(PROBE_EVERY if self._tier.ledger.queued else None):
                     await self._has_news.wait()
             self._has_news.clear()
             await self.replay()

@@ -254,7 +254,7 @@ class TestWhileItOftenMisses:
 
     def test_the_lock_tells_of_an_entry(self, core):
         a = core.call()
-        core.answer("acquire", Changed(core.entry("v1"), tick()))
+        core.answer("acquire", Changed(core.entry("v1"), tick(), core.time()))
         assert (a.value, core.stats.redis_hits, core.stats.running, core.asked) == ("v1", 1, 0, [])
 
     def test_others_look_for_themselves_until_the_store_has_answered(self, core):
@@ -274,3 +274,12 @@ class TestWhileItOftenMisses:
         for key in "cd":
             core.grant(core.call(key))
         assert core.miss(found=core.entry("v1")).value == "v1"
+
+
+def test_a_reply_that_was_long_on_its_way_leaves_a_copy_for_the_rest_of_memory_ttl(core):
+    core.call()
+    core.run(4)
+    core.answer("look", core.entry("v1"))
+    assert core.in_memory() == "v1"
+    core.run(1.1)
+    assert core.in_memory() is None
