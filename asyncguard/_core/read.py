@@ -28,7 +28,6 @@ from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lead import win_lock
-from asyncguard._core.lifetimes import Clock
 from asyncguard._core.limits.limit import Limit
 from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
 from asyncguard._core.load import Load
@@ -75,7 +74,9 @@ class Reader:
                 asked_at = monotonic()
                 reply = await tiers.store.look(request.key, request.tags, request.member)
                 found = tiers.found_in(request, reply, request.began, asked_at)
-            if found is None or not _is_answer(request, found, tiers.clock):
+            if found is None or not (
+                tiers.clock.now() < found.entry.renew_at if found.entry else _is_turned_away(request, found)
+            ):
                 result = await self.read(
                     request, found, self.waiting.deadlines(policy, alone_after), needs_slot
                 )
@@ -275,10 +276,6 @@ class Reader:
         )
         assert result is not None
         return result
-
-
-def _is_answer(request: Request, found: Found, clock: Clock) -> bool:
-    return _is_turned_away(request, found) if found.entry is None else clock.now() < found.entry.renew_at
 
 
 def _is_turned_away(request: Request, found: Found) -> bool:

@@ -1,5 +1,6 @@
 """Memory in front of the store: looking a key up in both, and invalidating it in both."""
 
+import math
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
 from time import monotonic
@@ -166,27 +167,31 @@ class Tiers(Struct, frozen=True, eq=False):
         self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int, asked_at: float
     ) -> Found | None:
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
-        if (entry.variant != terms.variant or entry.version != terms.version) and not terms.suits(entry):
-            return None
+        if entry.variant != terms.variant or entry.version != terms.version:
+            if not terms.suits(entry):
+                return None
+            if entry.variant is None and terms.variant is not None:
+                # Its tags were checked for this call alone, so in memory it must not suit every variant.
+                entry = replace(entry, variant=terms.variant)
         if (
-            entry.stored_at > (now := monotonic() + self.clock.offset) + MOST_SKEW
+            entry.stored_at > (now := (arrived := monotonic()) + self.clock.offset) + MOST_SKEW
         ):  # by a clock that has jumped
             return Found(entry_id=entry.id)
-        if entry.variant is None and terms.variant is not None:
-            # Its tags were checked for this call alone, so in memory it must not suit every variant.
-            entry = replace(entry, variant=terms.variant)
         memory = self.memory
         copy = memory.copy_of(key, entry, policy) if memory.is_on else None
         try:
-            value = policy.decode(entry, key) if copy is None or copy.make is None else copy.make()
+            if copy is not None and copy.make is not None:
+                value = copy.make()
+            else:
+                value = None if entry.payload is None else policy.codec.decode(entry.payload, key)
         except Undecodable:
             return None
         if terms.trim is not None:
             entry = terms.trim(entry, value)
         if copy is not None:
-            memory.confirm(key, copy, entry, since, now, age=monotonic() - asked_at)
+            memory.confirm(key, copy, entry, since, now, arrived - asked_at)
         elif memory.is_on:
-            memory.admit_many(((key, entry, value),), policy, since, now, age=monotonic() - asked_at)
+            memory.admit_many(((key, entry, value),), policy, since, now, math.inf, arrived - asked_at)
         return Found(STORE, entry, value, since, entry.id)
 
     async def prolonged(self, key: str, found: Found) -> Found:

@@ -70,7 +70,11 @@ class CachedFunction(Entries):
                 loader.count_bypass(choices)
                 return loader.answer(await loader.call_uncached(self.func, *args, **kwargs))
             terms = loader.terms_under(choices, terms)
-        found = await engine.reader.get(self._request(key, terms, args, kwargs))
+        found = await engine.reader.get(
+            Request(self.policy, key, self.policy.tags, None, tick(), terms)
+            if self.plan.tags is None and self.plan.member is None
+            else self._request(key, terms, args, kwargs)
+        )
         try:
             value = found.value if type(found) is Found else await self._load(found, args, kwargs)
         except LoadStopped:
@@ -124,8 +128,6 @@ class CachedFunction(Entries):
         )
 
     def _request(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Request:
-        if self.plan.tags is None and self.plan.member is None:
-            return Request(self.policy, key, self.policy.tags, None, tick(), terms)
         return Request(self.policy, key, self.tags(args, kwargs), self.member(args, kwargs), tick(), terms)
 
     def _again(self, args: Args, kwargs: Kwargs) -> OneAgain:

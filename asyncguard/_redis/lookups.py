@@ -121,10 +121,15 @@ class Lookups(Struct, eq=False):
         """For one key that a pipeline has read already."""
         pipeline.then(cls(link, pipeline, [wanted], [(future, 0)]).on_values)
 
-    def one(self, wanted: Wanted, member: Member | None = None) -> "asyncio.Future[Reply]":
+    def one(self, key: str, tags: Tags, member: Member | None) -> "asyncio.Future[Reply]":
         future: asyncio.Future[Reply] = self._link.loop.create_future()
-        self._callers.append((future, index := len(self._wanted)))
-        self._wanted.append(wanted)
+        tier, wanted = self._link.tier, self._wanted
+        self._callers.append((future, index := len(wanted)))
+        if index and (last := wanted[-1])[1] is tags and tier.names.shards == 1 and not tier.known_tags.new:
+            self._pipeline.reads[name := tier.names.prefix + key] = UNREAD  # Its tags are asked for already.
+            wanted.append((name, tags, last[2]))
+        else:
+            wanted.append(ask_for(tier, self._pipeline, key, tags))
         if member is not None:
             if not self._members:
                 self._pipeline.before_start(self._ask_rejecting_filters)

@@ -16,7 +16,7 @@ from asyncguard._redis.links.delivery import deliver
 from asyncguard._redis.links.link import Link, Links
 from asyncguard._redis.links.tier import RedisTier
 from asyncguard._redis.lock import FENCE_MS, RedisLock
-from asyncguard._redis.lookups import Lookups, ask_for, read_in_pieces, tokens_in, valid_entry
+from asyncguard._redis.lookups import Lookups, read_in_pieces, tokens_in, valid_entry
 from asyncguard._redis.turns import is_kept_warm
 from asyncguard._tokens import new_token, split_tokens
 
@@ -28,15 +28,18 @@ class RedisStore:
         self._successor: RedisStore | None = None
 
     def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
-        link, tier = self.links.current(), self.tier
-        if (is_quiet := link.is_quiet) and member is None and not tier.known_tags.of(tier.names.prefix + key):
+        link = self.links.current()
+        if not (pipeline := link.latest).is_sealed and Lookups in pipeline.gathered:  # one of a crowd
+            pipeline.callers += 1
+            lookups: Lookups = pipeline.gathered[Lookups]
+            return lookups.one(key, tags, member)
+        tier, is_quiet = self.tier, link.is_quiet
+        if is_quiet and member is None and not tier.known_tags.of(tier.names.prefix + key):
             return self._look_alone(link, key, tags)
         if (pipeline := link.pipeline(is_urgent=is_quiet or tier.names.shards > 1)).is_sealed:
             return _unknown()
-        lookups = pipeline.gathered.get(Lookups) or Lookups.of(link, pipeline)
-        reply = lookups.one(ask_for(tier, pipeline, key, tags), member)
-        if pipeline.callers == 1:
-            link.send(pipeline)
+        reply = Lookups.of(link, pipeline).one(key, tags, member)
+        link.send(pipeline)
         return reply
 
     def _look_alone(self, link: Link, key: str, tags: Tags) -> Awaitable[Reply]:
@@ -138,7 +141,7 @@ class RedisStore:
         pipeline, reply = link.pipeline(), None
         if not pipeline.is_sealed:
             pipeline.reads[lock] = UNREAD
-            reply = await Lookups.of(link, pipeline).one(ask_for(self.tier, pipeline, key, ()))
+            reply = await Lookups.of(link, pipeline).one(key, (), None)
         if not pipeline.succeeded or type(reply) is Unknown:
             self.tier.check_credentials()
             return None

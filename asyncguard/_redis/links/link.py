@@ -42,8 +42,8 @@ class Link:
         self._primaries: Primaries | None = None
         self._cluster: Cluster | None = None  # while up
         self.blocking_reads: Cluster | None = None  # likewise
-        self._pipeline = Pipeline(loop)
-        self._pipeline.finish(False)  # so that the first caller opens another
+        self.latest = Pipeline(loop)  # the pipeline that was opened last
+        self.latest.finish(False)  # so that the first caller opens another
         self._deferred: deque[Callable[[], None]] = deque(maxlen=_MOST_DEFERRED)
         self._task = loop.create_task(
             self._run(not self.is_away), name="asyncguard link", context=contextvars.Context()
@@ -63,10 +63,10 @@ class Link:
 
         An urgent caller adds its commands and calls `send`. If it is alone they leave at once.
         """
-        if not (latest := self._pipeline).is_sealed:
+        if not (latest := self.latest).is_sealed:
             latest.callers += 1
             return latest
-        pipeline = self._pipeline = Pipeline(self.loop, self._is_lone_server_idle)
+        pipeline = self.latest = Pipeline(self.loop, self._is_lone_server_idle)
         cluster = self._cluster
         if self.is_away or (cluster is not None and isinstance(cluster.failure, TimeoutError)):
             pipeline.finish(False)
@@ -81,7 +81,7 @@ class Link:
     @property
     def is_quiet(self) -> bool:
         """Whether `send_alone` may be used. Callers that came together last time probably will again."""
-        return self._pipeline.callers == 1 and self._cluster is not None and self._cluster.is_quiet
+        return self.latest.callers == 1 and self._cluster is not None and self._cluster.is_quiet
 
     def send_alone(self, *commands: Command) -> None:
         assert self._cluster is not None
@@ -191,8 +191,8 @@ class Link:
         # Memory has missed the messages until now, unless another loop has been listening all along.
         tier.on_up(has_missed_messages=self._was_up or not self._links.is_listening)
         self._cluster, self.blocking_reads, self._was_up = cluster, cluster, True
-        if not self._pipeline.is_sealed:
-            cluster.submit(self._pipeline)
+        if not self.latest.is_sealed:
+            cluster.submit(self.latest)
         self._run_deferred()
         cluster.keep_running(primaries.keep_replaying())
         cluster.keep_running(listener.keep_subscribed(cluster, primaries, subscription))
@@ -231,8 +231,8 @@ class Link:
 
     def _go_away(self) -> None:
         self.is_away = True
-        if not self._pipeline.is_sealed:
-            self._pipeline.finish(False)
+        if not self.latest.is_sealed:
+            self.latest.finish(False)
 
     def check_refusal(self, pipeline: Pipeline) -> None:
         if pipeline.refusal is None:
