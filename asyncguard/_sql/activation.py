@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
+from asyncguard._sql.transactions.hooks import note_missing
+
 _HOOKS = {
     "alembic.autogenerate": "asyncguard._sql.watch.postgres.autogenerate",
     "django.db.backends.base.base": "asyncguard._sql.transactions.django",
@@ -57,5 +59,10 @@ def activate() -> None:
 
 
 def _hook(name: str) -> None:
-    if name.startswith("django.") or not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+    if name.startswith("django."):
         import_module(_HOOKS[name])
+    elif not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+        try:
+            import_module(_HOOKS[name])
+        except (AttributeError, ImportError, TypeError) as error:  # This is the application's own import.
+            note_missing(f"what its earlier releases had ({error})")

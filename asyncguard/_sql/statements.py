@@ -14,7 +14,7 @@ _HARMLESS = re.compile(
     r"[\s(]*+(?:$|(?:select|with|values|table|show|explain|describe|pragma|set|reset|begin|start|savepoint"
     r"|release|rollback|commit|end|lock|listen|unlisten|declare|fetch|close|discard|use)\b)"
 )
-_ALTERS = re.compile(r"\s*+(?:alter|drop|refresh|create(?!\s++temp))\b")
+_ALTERS = re.compile(r"\s*+(?:alter|attach|detach|drop|refresh|create(?!\s++temp))\b")
 _ROLLS_BACK = re.compile(r"\s*+(?:rollback|abort)\b")
 _ROW_LOCK = re.compile(r"\bfor\s++(?:no\s++key\s++)?update\b")
 _WRITE = re.compile(r"\b(?:insert|update|delete|merge|into)\b")
@@ -52,7 +52,8 @@ class Statement(NamedTuple):
     saves: bool = False  # it makes a savepoint
 
 
-_PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
+PLAIN_READ = Statement(False, False, frozenset(), False, False, False)
+PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
 
 
 def code_of(sql: str) -> str:
@@ -60,11 +61,12 @@ def code_of(sql: str) -> str:
     return _NOT_CODE.sub(lambda found: QUOTED if found[0][0] == '"' else " ", sql).lower()
 
 
-@lru_cache(maxsize=512)
-def _classified(sql: str) -> Statement:
+def _classify(sql: str) -> Statement:
+    if sql[:7].upper() in ("INSERT ", "UPDATE ", "DELETE ") and ";" not in sql:
+        return PLAIN_WRITE
     parts = code_of(sql).split(";")
     isolating = [part for part in parts if _ISOLATION.match(part)]
-    return Statement(
+    statement = Statement(
         any(not _HARMLESS.match(part) or _WRITE.search(_ROW_LOCK.sub(" ", part)) for part in parts),
         any(map(_ALTERS.match, parts)),
         frozenset(name for part in parts for name in _CALL.findall(part)) - _READ_ONLY,
@@ -75,10 +77,12 @@ def _classified(sql: str) -> Statement:
         any(map(_SETS.search, parts)),
         any(map(_SAVEPOINT.match, parts)),
     )
+    return PLAIN_READ if statement == PLAIN_READ else statement
+
+
+_remembered = lru_cache(maxsize=512)(_classify)
 
 
 def classify(sql: str) -> Statement:
-    """A bulk insert has megabytes of text, which is neither worth reading nor keeping."""
-    if sql[:7].upper() in ("INSERT ", "UPDATE ", "DELETE ") and ";" not in sql:
-        return _PLAIN_WRITE
-    return _classified(sql) if len(sql) < 10_000 else _classified.__wrapped__(sql)
+    """A bulk insert has megabytes of text, which is not worth keeping."""
+    return _remembered(sql) if len(sql) < 10_000 else _classify(sql)

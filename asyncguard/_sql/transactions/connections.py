@@ -1,13 +1,15 @@
 """Follows the transactions of every SQLAlchemy connection. Importing this module installs its hooks.
 
 The engine's `commit` event comes before the COMMIT, and none comes after. So `commit` itself is wrapped.
+No other event of an engine is used either, as one listener slows all its statements. A dialect's are cheap.
 """
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, Engine, RootTransaction, TwoPhaseTransaction, event
+from sqlalchemy import Connection, Dialect, Engine, RootTransaction, TwoPhaseTransaction, event
+from sqlalchemy.engine import cursor as cursors
 
 from asyncguard._core.context.choices import Choices, note_lock, note_use
 from asyncguard._core.context.nesting import (
@@ -24,10 +26,10 @@ from asyncguard._core.store import Change
 from asyncguard._sql.arguments import BY_NAME
 from asyncguard._sql.drivers import in_transaction
 from asyncguard._sql.settings import ANY_NAME, UNKNOWN, Assignment, Settings, assignments, note_assignment
-from asyncguard._sql.statements import Statement, classify
+from asyncguard._sql.statements import PLAIN_READ, PLAIN_WRITE, Statement, classify
 from asyncguard._sql.transactions.databases import choice_of_engine, database_of
 from asyncguard._sql.transactions.functions import effects_of
-from asyncguard._sql.transactions.hooks import around
+from asyncguard._sql.transactions.hooks import EXECUTE_EVENTS, Method, around, require, wrap
 from asyncguard._sql.transactions.pools import keeps_a_load_waiting
 from asyncguard._sql.transactions.resend import Unsent
 from asyncguard._tokens import tick
@@ -38,6 +40,7 @@ _BEFORE_EACH_COMMIT = "_asyncguard_before_each_commit"
 _OPENED = "_asyncguard_opened"
 _SETTINGS = "asyncguard.settings"
 _WORK = "_asyncguard_work"
+_TELLS_OF_AUTOCOMMIT = require(Connection, "_is_autocommit_isolation")
 
 
 class Participant(Protocol):
@@ -55,21 +58,22 @@ class Participant(Protocol):
 class Work:
     """One transaction on one connection, as the core's `Transaction`."""
 
+    # Most transactions never change these, and so do not pay for setting them.
+    settings = _choice = NO_CHOICE
+    _is_dirty = _holds_locks = _has_saved = _isolation_is_unknown = False
+    _was_pending = False  # after its last write. Only an unusual statement ends that, short of an error.
+    _first_statement: int | None = None  # a tick, which its snapshot is no older than
+    _settings: Settings | None = None
+    _unsent: Unsent | None = None
+    _options: object = None  # under which `_choice` was worked out, or None if it must be again
+
     def __init__(self, root: RootTransaction, connection: Connection) -> None:
+        setattr(connection, _WORK, self)
         self.participants: dict[object, Participant] = {}
         self._root = weakref.ref(root)  # A context that has joined it must not keep a connection out.
         self._pool = connection.engine.pool
-        self._unsent = Unsent()
-        self._is_dirty = False
-        self._first_statement: int | None = None  # a tick, which its snapshot is no older than
-        self._isolation_is_unknown = False
-        self._holds_locks = self._has_saved = False
         self._database = database = database_of(connection.engine)
-        self._settings: Settings | None = None
-        self.settings = NO_CHOICE
-        self.opened_at = _opened_at(connection)
-        self._options: object = None  # under which `_choice` was worked out, or None if it must be again
-        self._choice = NO_CHOICE
+        self._opened: Opened | None = getattr(connection, _OPENED, None)
         if database.has_left_over and _SETTINGS in connection.info:
             self._follow_settings(connection)
 
@@ -100,29 +104,47 @@ class Work:
         return 0 if self._settings is None else self._settings.changed_at
 
     @property
+    def opened_at(self) -> int:
+        return 0 if self._opened is None else self._opened.at
+
+    @property
     def starves_a_load(self) -> bool:
         return self.is_open and keeps_a_load_waiting(self._pool)
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
+        self._unsent = self._unsent or Unsent()
         self._unsent.add(send, changes)
 
     def note_write(self) -> None:
         self._is_dirty = True
         join(self)
-        doubt_loads(self._is_uncommitted)
-
-    def before_statement(self, connection: Connection, sql: str, context: Any) -> None:
-        statement = classify(sql)
         if is_in_a_load():
-            note_borrowing(vars(connection).get(_OPENED))
-            options = connection.get_execution_options() if context is None else context.execution_options
-            note_use(self._choice_under(connection, options), self.opened_at)
-            note_use(self.settings, self.opened_at, self.chosen_at)
-            if self._first_statement is not None and self._keeps_a_snapshot(connection):
-                # B commits and invalidates; our load begins, and its fence is in order; we read the old row.
-                doubt_loads(always, begun_after=self._first_statement)
+            doubt_loads(self._is_uncommitted)
+
+    def before_statement(self, connection: Connection, statement: Statement, context: Any) -> bool:
+        """Gives whether `after_statement` has anything to do."""
+        if is_in_a_load():
+            self._note_use_by_a_load(connection, context)
         if self._first_statement is None:
             self._first_statement = tick()
+        if not self._is_dirty:
+            if statement is PLAIN_READ:
+                return bool(self.participants or self._holds_locks or self._settings)
+        elif self._was_pending and (statement is PLAIN_WRITE or statement is PLAIN_READ):
+            self.note_write()
+            return bool(self.participants or self._unsent or self._settings)
+        self._note_effects(connection, statement)
+        return True
+
+    def _note_use_by_a_load(self, connection: Connection, context: Any) -> None:
+        note_borrowing(self._opened)
+        note_use(self._choice_under(connection, context.execution_options), self.opened_at)
+        note_use(self.settings, self.opened_at, self.chosen_at)
+        if self._first_statement is not None and self._keeps_a_snapshot(connection):
+            # B commits and invalidates; our load begins, and its fence is in order; we read the old row.
+            doubt_loads(always, begun_after=self._first_statement)
+
+    def _note_effects(self, connection: Connection, statement: Statement) -> None:
         if statement.writes or self._is_dirty:
             self.note_write()
             if statement.rolls_back:  # A load may have read what this undoes, and the rest may commit.
@@ -136,26 +158,36 @@ class Work:
             if statement.sets_default_isolation:
                 connection.info[_ISOLATION_IS_UNKNOWN] = True
 
-    def after_statement(self, connection: Connection, sql: str, parameters: Any) -> None:
-        for participant in [*self.participants.values()]:
+    def after_statement(
+        self, connection: Connection, statement: Statement, sql: str, parameters: Any, context: Any
+    ) -> None:
+        for participant in [*self.participants.values()] if self.participants else ():
             participant.after_statement(connection, sql)
-        statement = classify(sql)
         if statement.functions and not self._is_dirty:
             self._ask_about(connection, statement.functions)
         if statement.sets or statement.saves or self._settings is not None:
             self._note_settings(connection, statement, assignments(sql, parameters) if statement.sets else ())
-        if self._holds_locks and not _is_pending(connection):
-            self._holds_locks = False
-        # Under autocommit, or after a text("COMMIT"). PREPARE TRANSACTION only looks like that.
-        if self._is_dirty and not _is_pending(connection) and type(self._root()) is not TwoPhaseTransaction:
-            self.commit(connection, lambda: None)
+        if self._is_dirty or self._holds_locks:
+            self._was_pending = _is_pending(connection)
+            if not self._was_pending:
+                if self.participants or self._unsent:
+                    _finish_statement(context)
+                self._on_autocommit(connection)
 
-    def on_error(self) -> None:
+    def on_error(self, connection: Connection, *, is_of_statement: bool) -> None:
         """PostgreSQL will now answer COMMIT by rolling back, and raise nothing."""
         if self._is_dirty:
             doubt_loads(always)
         if self._settings is not None:
             self._settings.on_error()
+        if self._is_dirty and is_of_statement and not _is_pending(connection):
+            self._on_autocommit(connection)  # An `executemany` may have failed halfway.
+
+    def _on_autocommit(self, connection: Connection) -> None:
+        """Or after a text("COMMIT"). PREPARE TRANSACTION only looks like that."""
+        self._holds_locks = self._was_pending = False
+        if self._is_dirty and type(self._root()) is not TwoPhaseTransaction:
+            self.commit(connection, lambda: None)
 
     def commit(self, connection: Connection, commit: Callable[[], None]) -> None:
         participants, self.participants = [*self.participants.values()], {}
@@ -193,7 +225,7 @@ class Work:
         settings: Settings = connection.info.get(_SETTINGS) or connection.info.setdefault(
             _SETTINGS, Settings()
         )
-        settings.begin(vars(connection).get(_OPENED))
+        settings.begin(self._opened)
         if self._has_saved:
             settings.on_savepoint()
         self._settings, self.settings, self._options = settings, settings.choice, None
@@ -244,9 +276,9 @@ class Work:
 def work_of(connection: Connection) -> Work | None:
     if (root := connection.get_transaction()) is None:
         return None
-    work: Work | None = vars(connection).get(_WORK)
+    work: Work | None = getattr(connection, _WORK, None)
     if work is None:  # It began before the hooks were installed.
-        work = vars(connection)[_WORK] = Work(root, connection)
+        work = Work(root, connection)
         work.note_write()
     return work
 
@@ -277,44 +309,81 @@ def before_each_commit(engine: Engine, call: Callable[[Connection], object]) -> 
 
 
 def _opened_at(connection: Connection) -> int:
-    opened: Opened | None = vars(connection).get(_OPENED)
+    opened: Opened | None = getattr(connection, _OPENED, None)
     return 0 if opened is None else opened.at
 
 
 def _is_pending(connection: Connection) -> bool:
     """Whether the database itself is in a transaction. SQLAlchemy says so under autocommit too."""
     answer = in_transaction(connection.connection.driver_connection)
-    return not connection._is_autocommit_isolation() if answer is None else answer
+    if answer is None:
+        return not (_TELLS_OF_AUTOCOMMIT and connection._is_autocommit_isolation())
+    return answer
 
 
-def _before_statement(
-    connection: Connection, cursor: object, sql: str, parameters: Any, context: Any, many: bool
-) -> None:
-    # A listener for "begin" may run statements, while the connection has no transaction to show yet.
-    if (work := vars(connection).get(_WORK) or work_of(connection)) is not None:
-        work.before_statement(connection, sql, context)
+def _finish_statement(context: Any) -> None:
+    """`sqlite3` commits a statement with RETURNING only as its last row is fetched. So fetch them now."""
+    cursor = context.cursor
+    if context.dialect.name != "sqlite" or context.dialect.is_async or cursor.description is None:
+        return
+    if context.execute_style.name == "INSERTMANYVALUES":
+        if hasattr(context, "fetchall_for_returning"):
+            rows = iter(cursor.fetchall())
+            context.fetchall_for_returning = lambda cursor: [*rows, *cursor.fetchall()]
+    elif require(context, "cursor_fetch_strategy") and require(cursors, "FullyBufferedCursorFetchStrategy"):
+        context.cursor_fetch_strategy = cursors.FullyBufferedCursorFetchStrategy(cursor)
 
 
-def _after_statement(connection: Connection, cursor: object, sql: str, parameters: Any, *_: object) -> None:
-    if (work := vars(connection).get(_WORK)) is not None:
-        work.after_statement(connection, sql, parameters)
+def _follow_statements(name: str) -> None:
+    """No event comes after a statement. So where that matters, this listener runs the statement itself."""
+
+    def execute(cursor: object, sql: str, *rest: Any) -> bool:
+        context = rest[-1]
+        connection = context.root_connection
+        # A listener for "begin" may run statements, while the connection has no transaction to show yet.
+        work = getattr(connection, _WORK, None) or work_of(connection)
+        if work is None or not work.before_statement(connection, statement := classify(sql), context):
+            return False
+        for listener in getattr(context.dialect.dispatch, name):
+            if listener is not execute and listener(cursor, sql, *rest):
+                break
+        else:
+            getattr(context.dialect, name)(cursor, sql, *rest)
+        work.after_statement(connection, statement, sql, rest[0] if len(rest) > 1 else (), context)
+        return True
+
+    # First of all, as another may run the statement too. `event.listen` ignores `insert` for a dialect.
+    if require(event.registry, "_EventKey") and require(event.registry._EventKey, "base_listen"):
+        event.registry._EventKey(Dialect, name, execute, Dialect).base_listen(insert=True)  # type: ignore[type-var]
+    else:
+        event.listen(Engine, name, execute)
 
 
 def _on_error(context: Any) -> None:
-    if context.connection is not None and (work := vars(context.connection).get(_WORK)) is not None:
-        work.on_error()
+    if (work := getattr(context.connection, _WORK, None)) is not None:
+        is_of_statement = context.execution_context is not None and not context.is_disconnect
+        work.on_error(context.connection, is_of_statement=is_of_statement)
 
 
-def _on_connect(connection: Connection) -> None:
-    vars(connection)[_OPENED] = Opened.now()
+@wrap(Connection, "__init__")
+def _connect(init: Method) -> Method:
+    def connect(connection: Connection, /, *args: Any, **kwargs: Any) -> None:
+        setattr(connection, _OPENED, Opened.now())
+        init(connection, *args, **kwargs)
+
+    return connect
 
 
-@around(RootTransaction, "__init__")
-def _begin(begin: Callable[..., None], root: RootTransaction, connection: Connection) -> None:
-    note_borrowing(vars(connection).get(_OPENED))
-    work = vars(connection)[_WORK] = Work(root, connection)
-    begin(root, connection)
-    join(work)
+@wrap(RootTransaction, "__init__")
+def _begin(init: Method) -> Method:
+    def begin(root: RootTransaction, connection: Connection, /, *args: Any, **kwargs: Any) -> None:
+        if is_in_a_load():
+            note_borrowing(getattr(connection, _OPENED, None))
+        work = Work(root, connection)
+        init(root, connection, *args, **kwargs)
+        join(work)
+
+    return begin
 
 
 @around(RootTransaction, "commit")
@@ -329,9 +398,8 @@ def _commit(commit: Callable[..., None], root: RootTransaction) -> None:
         forget_ended()
 
 
-event.listen(Engine, "engine_connect", _on_connect)
-event.listen(Engine, "before_cursor_execute", _before_statement)
-event.listen(Engine, "after_cursor_execute", _after_statement)
+for _name in EXECUTE_EVENTS:
+    _follow_statements(_name)
 event.listen(Engine, "handle_error", _on_error)
 BY_NAME["sqlalchemy.Engine"] = join_engine
 BY_NAME["sqlalchemy.AsyncEngine"] = lambda it: join_engine(it.sync_engine)

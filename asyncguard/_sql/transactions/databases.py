@@ -7,16 +7,26 @@ from secrets import token_hex
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Engine
+from sqlalchemy import URL, Engine, NullPool
+from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.event import registry
 
 from asyncguard._core.context.choices import DATABASE, LATER, SCHEMAS
 from asyncguard._core.context.transactions import NO_CHOICE, Choice
 from asyncguard._sql.settings import Settings
+from asyncguard._sql.transactions.hooks import MISSING, around, require
+from asyncguard._tokens import tick
 
 _DATABASE, _CHOICE = "_asyncguard_database", "_asyncguard_choice"
 _CHOOSE_NOBODY = ("asyncguard.", "ddtrace.", "flask_sqlalchemy.", "opentelemetry.", "sentry_sdk.")
 _ADDRESS = ("host", "port", "user", "database", "dbname", "options", "server_settings")
 _LEFT_OVER = frozenset({(LATER, "a SET that has outlived its checkout")})
+
+
+class Listeners:
+    """To look through the listeners on each hit would double its cost. So a hit looks at this."""
+
+    changed_at = 0  # a tick
 
 
 class Database:
@@ -51,17 +61,18 @@ class Database:
 
 
 def database_of(engine: Engine) -> Database:
-    known: Database | None = vars(engine.dialect).get(_DATABASE)
+    known: Database | None = getattr(engine.dialect, _DATABASE, None)
     return known or vars(engine.dialect).setdefault(_DATABASE, Database(engine))
 
 
 def choice_of_engine(engine: Engine) -> Choice:
-    options, known = engine.get_execution_options(), vars(engine).get(_CHOICE)
-    if known is None or known[0] is not options:
+    options, at = engine.get_execution_options(), Listeners.changed_at
+    known: tuple[object, int, Database, Choice] | None = getattr(engine, _CHOICE, None)
+    if known is None or known[0] is not options or known[1] != at or known[2].has_left_over or MISSING:
         database = database_of(engine)
-        known = vars(engine)[_CHOICE] = options, database, database.choice | database.schemas(options)
-    choice: Choice = known[2]
-    return choice | later if known[1].has_settings and (later := known[1].before_checkout(engine)) else choice
+        choice = database.choice | database.schemas(options) | database.before_checkout(engine)
+        known = vars(engine)[_CHOICE] = options, at, database, choice
+    return known[3]
 
 
 def listening(event: str, listeners: Iterable[Any]) -> Choice:
@@ -94,3 +105,16 @@ def _address(engine: Engine) -> object:
     named = {"host": url.host, "port": url.port, "user": url.username, "database": url.database, **url.query}
     named |= {name.replace("dbname", "database"): given[name] for name in _ADDRESS if name in given}
     return sorted((name, str(value)) for name, value in named.items() if value and name != "password")
+
+
+def _note_change(change: Any, *args: Any, **kwargs: Any) -> None:
+    change(*args, **kwargs)
+    Listeners.changed_at = tick()
+
+
+if require(registry, "_EventKey"):
+    around(registry._EventKey, "listen")(_note_change)
+    around(registry._EventKey, "remove")(_note_change)
+_SAMPLE = Engine(NullPool(object), DefaultDialect(), URL.create("sample"))  # type: ignore[arg-type]
+require(_SAMPLE.pool, "_creator")
+require(_SAMPLE.execution_options(), "_proxied")

@@ -4,14 +4,14 @@ A session answers with an object that it holds, even where a SELECT has just rea
 that is given one which was read before the load began is good for its own caller alone.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy.orm import QueryContext, Session
+from sqlalchemy import orm
+from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import instance_state
 
 from asyncguard._core.context.nesting import FRAME, Opened, always, doubt_loads, is_in_a_load, note_borrowing
-from asyncguard._sql.transactions.hooks import around
+from asyncguard._sql.transactions.hooks import MISSING, Method, note_missing, refuse_loads, require, wrap
 from asyncguard._tokens import tick
 
 _READS = "_asyncguard_reads"
@@ -21,8 +21,10 @@ _MOST_GONE = 1000
 class Reads:
     """When the objects of a session were read, for those that were read inside a load."""
 
+    __slots__ = ("_opened", "_ticks", "overwrites")
+
     def __init__(self, identity_map: Any, opened: Opened | None) -> None:
-        vars(identity_map)[_READS] = self
+        setattr(identity_map, _READS, self)
         self.overwrites = False  # the rows now being read are those of a query with `populate_existing`
         self._opened = opened
         self._ticks: dict[object, int] = {}  # by identity key
@@ -39,39 +41,50 @@ class Reads:
             doubt_loads(always, begun_after=self._ticks.get(key, 0))
 
 
-def _set_overwrites(session: Session, overwrites: bool) -> None:
-    if (reads := vars(session.identity_map).get(_READS)) is not None:
-        reads.overwrites = overwrites
-
-
-@around(QueryContext, "__init__")
-def _on_query(init: Callable[..., None], context: QueryContext, /, *args: Any, **kwargs: Any) -> None:
+def _on_query(init: Method) -> Method:
     """Not the event `do_orm_execute`: any listener makes SQLAlchemy prepare each query twice."""
-    init(context, *args, **kwargs)
-    _set_overwrites(context.session, bool(context.populate_existing))
+
+    def on_query(context: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(context, *args, **kwargs)
+        try:
+            if (reads := getattr(context.session.identity_map, _READS, None)) is not None:
+                reads.overwrites = context.populate_existing
+        except AttributeError as error:
+            note_missing(f"QueryContext.{error.name}")
+
+    return on_query
 
 
-@around(Session, "_identity_lookup")
-def _on_lookup(look_up: Callable[..., Any], session: Session, /, *args: Any, **kwargs: Any) -> Any:
+@wrap(Session, "_identity_lookup")
+def _on_lookup(look_up: Method) -> Method:
     """`session.get` and a lazy many-to-one take the object as it is, whatever the last query did."""
-    _set_overwrites(session, False)
-    return look_up(session, *args, **kwargs)
+
+    def on_lookup(session: Session, /, *args: Any, **kwargs: Any) -> Any:
+        if (reads := getattr(session.identity_map, _READS, None)) is not None:
+            reads.overwrites = False
+        return look_up(session, *args, **kwargs)
+
+    return on_lookup
 
 
-def _watch_identity_maps(cls: Any) -> None:
+@wrap(type(Session().identity_map), "get")
+def _on_get(get: Method) -> Method:
     """Both a lookup and each row of a result ask here for the object, and no event tells of it."""
-    get, current_frame = cls.get, FRAME.get
+    current_frame = FRAME.get
 
     def get_and_note(identity_map: Any, key: object, default: object = None) -> Any:
         found = get(identity_map, key, default)
         if (frame := current_frame()) is not None and (frame.load or frame.outer) and is_in_a_load():
-            if (reads := vars(identity_map).get(_READS)) is not None:
+            if MISSING:
+                refuse_loads()
+            elif (reads := getattr(identity_map, _READS, None)) is not None:
                 reads.note(identity_map, key, found)
             elif found is not None:  # The session is older than the hooks.
                 doubt_loads(always)
         return found
 
-    cls.get = get_and_note
+    return get_and_note
 
 
-_watch_identity_maps(type(Session().identity_map))
+if require(orm, "QueryContext"):
+    wrap(orm.QueryContext, "__init__")(_on_query)

@@ -7,7 +7,7 @@ joins it by opening it, as its first statement may be made in a child task.
 
 import asyncio
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -28,8 +28,14 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.store import Change
 from asyncguard._sql.arguments import BY_NAME
 from asyncguard._sql.transactions.connections import Work, join_connection, join_engine, work_of
-from asyncguard._sql.transactions.databases import choice_of_engine, database_of, is_applications, listening
-from asyncguard._sql.transactions.hooks import around
+from asyncguard._sql.transactions.databases import (
+    Listeners,
+    choice_of_engine,
+    database_of,
+    is_applications,
+    listening,
+)
+from asyncguard._sql.transactions.hooks import MISSING, Method, require, wrap
 from asyncguard._sql.transactions.identity import Reads
 from asyncguard._sql.transactions.resend import Unsent
 
@@ -38,17 +44,29 @@ _ROUTES = frozenset({(LATER, "its own get_bind")})
 _MOST_EXPECTED = 8  # A task that opens more is handing them out, and each call would check them all.
 
 
+def _has_no_changes(session: Session) -> bool:
+    return not (session.new or session.dirty or session.deleted)
+
+
+_is_clean = Session._is_clean if require(Session, "_is_clean") else _has_no_changes
+_HAS_MODIFIED = require(Session().identity_map, "_modified")
+if not hasattr(Session(), "binds"):
+    require(Session(), "_Session__binds")
+
+
 class _Unit:
     """A session, as the core's `Transaction`."""
 
+    # Most sessions never change these, and so do not pay for setting them.
+    is_expected = False  # a task has opened it and not closed it, so a transaction may yet begin
+    _works: tuple[Work, ...] = ()
+    _unsent: Unsent | None = None  # for the connections that its transaction has yet to take
+    _known: tuple[object, Choice] = (None, NO_CHOICE)  # what `choice` was last made of, and gave
+
     def __init__(self, session: Session, opened: Opened | None) -> None:
-        vars(session)[_UNIT] = self
+        setattr(session, _UNIT, self)
         self.opened, self.opened_at = opened, 0 if opened is None else opened.at
-        self.is_expected = False  # a task has opened it and not closed it, so a transaction may yet begin
         self._session = weakref.ref(session)
-        self._works: list[Work] = []
-        self._unsent = Unsent()  # for the connections that its transaction has yet to take
-        self._known: tuple[object, Choice] = (None, NO_CHOICE)  # what `choice` was last made of, and gave
 
     @property
     def is_open(self) -> bool:
@@ -61,7 +79,7 @@ class _Unit:
         for work in self._all_works(session):  # Each hit in a transaction asks, and `any` would cost it more.
             if work.has_written:
                 return True
-        return not session._is_clean()
+        return not _is_clean(session)
 
     @property
     def is_plain(self) -> bool:
@@ -70,7 +88,7 @@ class _Unit:
         for work in self._works if type(session.bind) is Engine else self._all_works(session):
             if not work.is_plain and work.is_open:
                 return False
-        return session._is_clean()
+        return _is_clean(session)
 
     @property
     def settings(self) -> Choice:
@@ -87,7 +105,7 @@ class _Unit:
 
     def choice_of(self, session: Session) -> Choice:
         """Each hit asks, so it is worked out again only if something that it is made of has changed."""
-        bind, events, works = session.bind, session.dispatch, self._works
+        bind, works = session.bind, self._works
         if len(works) == 1:
             place = works[0].choice
         elif not works and isinstance(bind, Engine):
@@ -95,8 +113,8 @@ class _Unit:
         else:
             return self._work_out_choice(session)
         own = session.__dict__
-        parts = place, bind, own.get("execution_options"), len(events.do_orm_execute), len(events.after_begin)
-        if parts != self._known[0] or own.get("binds"):
+        parts = place, bind, own.get("execution_options"), Listeners.changed_at
+        if parts != self._known[0] or own.get("binds") or MISSING:
             self._known = parts, self._work_out_choice(session)
         return self._known[1]
 
@@ -124,25 +142,25 @@ class _Unit:
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
         if (session := self._session()) is not None and session.in_transaction():
+            self._unsent = self._unsent or Unsent()
             self._unsent.add(send, changes)
         for work in self._all_works(session):
             work.send_again(send, changes)
 
     def on_connection(self, connection: Connection) -> None:
         if (work := work_of(connection)) is not None and work not in self._works:
-            self._works.append(work)
-            for send, changes in self._unsent.items():
+            self._works += (work,)
+            for send, changes in self._unsent.items() if self._unsent else ():
                 work.send_again(send, [*changes])
 
     def on_end(self) -> None:
-        self._works = []
-        self._unsent.clear()
+        self._works, self._unsent = (), None
 
-    def _all_works(self, session: Session | None) -> list[Work]:
+    def _all_works(self, session: Session | None) -> tuple[Work, ...]:
         """One that is bound to a connection is part of its transaction, before it has used it too."""
         bind = None if session is None else session.bind
         work = work_of(bind) if isinstance(bind, Connection) else None
-        return self._works if work is None else [*self._works, work]
+        return self._works if work is None else (*self._works, work)
 
 
 class _Modified(set[Any]):
@@ -157,12 +175,12 @@ class _Modified(set[Any]):
 
 
 def _unit_of(session: Session) -> _Unit:
-    unit: _Unit = vars(session).get(_UNIT) or _Unit(session, None)  # which is older than the hooks
+    unit: _Unit = getattr(session, _UNIT, None) or _Unit(session, None)  # which is older than the hooks
     return unit
 
 
 def _join(session: Session) -> Choices:
-    unit: _Unit = session.__dict__.get(_UNIT) or _unit_of(session)
+    unit: _Unit = getattr(session, _UNIT, None) or _unit_of(session)
     if unit not in TRANSACTIONS.get():
         if unit.is_expected or session.in_transaction():
             join(unit)
@@ -194,39 +212,50 @@ def _note_if_left_open(unit: _Unit, policy: Policy) -> bool:
     return False
 
 
-@around(Session, "__init__")
-def _open(init: Callable[..., None], session: Session, /, *args: Any, **kwargs: Any) -> None:
-    init(session, *args, **kwargs)
-    unit = _Unit(session, Opened.now())
-    # Not outside a task: one that is opened on import would be joined by every context to come.
-    if asyncio._get_running_loop() is not None and len(forget_ended()) < _MOST_EXPECTED:
-        unit.is_expected = True
-        join(unit)
-    for load in enclosing_loads():
-        load.dependencies.add_doubt(partial(_note_if_left_open, unit, load.request.policy))
+@wrap(Session, "__init__")
+def _open(init: Method) -> Method:
+    def open_session(session: Session, /, *args: Any, **kwargs: Any) -> None:
+        init(session, *args, **kwargs)
+        unit = _Unit(session, Opened.now())
+        # Not outside a task: one that is opened on import would be joined by every context to come.
+        if asyncio._get_running_loop() is not None and len(forget_ended()) < _MOST_EXPECTED:
+            unit.is_expected = True
+            join(unit)
+        for load in enclosing_loads() if is_in_a_load() else ():
+            load.dependencies.add_doubt(partial(_note_if_left_open, unit, load.request.policy))
+
+    return open_session
 
 
-@around(Session, "_autobegin_t")
-def _use(begin: Callable[..., Any], session: Session, /, *args: Any, **kwargs: Any) -> Any:
+@wrap(Session, "_autobegin_t")
+def _use(begin: Method) -> Method:
     """Whatever reads, adds or deletes comes here first."""
-    unit, identity_map = _unit_of(session), session.identity_map
-    if is_in_a_load():
-        note_borrowing(unit.opened)
-        note_use(unit.choice_of(session), unit.opened_at, unit.chosen_at)
-    if type(identity_map._modified) is not _Modified:  # `close` and `expunge_all` make a new map
-        modified = identity_map._modified = _Modified(identity_map._modified)
-        modified.unit = unit
-        Reads(identity_map, unit.opened)
-    transaction = begin(session, *args, **kwargs)
-    join(unit)
-    return transaction
+
+    def use(session: Session, /, *args: Any, **kwargs: Any) -> Any:
+        unit, identity_map = _unit_of(session), session.identity_map
+        if is_in_a_load():
+            note_borrowing(unit.opened)
+            note_use(unit.choice_of(session), unit.opened_at, unit.chosen_at)
+        # `close` and `expunge_all` make a new map.
+        if _HAS_MODIFIED and type(identity_map._modified) is not _Modified:
+            modified = identity_map._modified = _Modified(identity_map._modified)
+            modified.unit = unit
+            Reads(identity_map, unit.opened)
+        transaction = begin(session, *args, **kwargs)
+        join(unit)
+        return transaction
+
+    return use
 
 
-@around(Session, "_close_impl")
-def _close(close: Callable[..., None], session: Session, /, *args: Any, **kwargs: Any) -> None:
-    _unit_of(session).is_expected = False
-    close(session, *args, **kwargs)
-    forget_ended()
+@wrap(Session, "close", "reset", "invalidate")
+def _close(close: Method) -> Method:
+    def close_session(session: Session) -> None:
+        _unit_of(session).is_expected = False
+        close(session)
+        forget_ended()
+
+    return close_session
 
 
 def _on_connection(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
