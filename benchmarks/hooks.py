@@ -1,21 +1,21 @@
 """What the hooks into SQLAlchemy cost to uncached code, and to a hit that is given a session.
 
 Run as `python -m benchmarks.hooks`. Hooks cannot be taken out again, so two processes take turns: one has
-made a cache, and the other has not. Each figure is the best round's CPU time, on SQLite in memory.
+made a cache, and the other has not. Each figure is the best round's CPU time.
 """
 
 import asyncio
 import multiprocessing
 from time import process_time
 
-from sqlalchemy import StaticPool, create_engine, select, text, update
+from sqlalchemy import create_engine, select, text, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from asyncguard import Cache
 from tests.support import Worker
 from tests.support.postgres_server import PostgresServer
 
-ROUNDS = 150
+ROUNDS = 100
 
 
 class Base(DeclarativeBase):
@@ -35,12 +35,12 @@ def timed(work, times):
     return (process_time() - started) / times * 1e6
 
 
-async def run_rounds(pipe, has_hooks):
+async def run_rounds(pipe, url, has_hooks):
     """In a task, where a session costs more than outside one."""
     if has_hooks:
         Cache()
-    Base.metadata.create_all(engine := create_engine("sqlite://", poolclass=StaticPool))
-    with Session(engine) as session, session.begin():
+    with Session(engine := create_engine(url)) as session, session.begin():
+        Base.metadata.create_all(session.connection())
         session.add(User(id=1, role="guest"))
 
     def statement(sql):
@@ -58,10 +58,10 @@ async def run_rounds(pipe, has_hooks):
         )
 
 
-def compare_uncached():
+def compare_uncached(database, new_url):
     (plain, plain_end), (hooked, hooked_end) = multiprocessing.Pipe(), multiprocessing.Pipe()
     rounds = {plain: [], hooked: []}
-    with Worker(run_rounds, plain_end, False), Worker(run_rounds, hooked_end, True):
+    with Worker(run_rounds, plain_end, new_url(), False), Worker(run_rounds, hooked_end, new_url(), True):
         for _ in range(ROUNDS):
             for pipe, results in rounds.items():
                 pipe.send(True)
@@ -69,7 +69,7 @@ def compare_uncached():
     for name in rounds[plain][0]:
         without, with_hooks = (min(each[name] for each in results) for results in rounds.values())
         cost = with_hooks - without
-        print(f"{name}: {without:.1f} µs, and {cost:.1f} µs ({cost / without:.0%}) more with the hooks")
+        print(f"{database}, {name}: {without:.1f} µs; the hooks add {cost:.1f} µs ({cost / without:.0%})")
 
 
 async def time_hits(url):
@@ -90,6 +90,7 @@ async def time_hits(url):
 
 
 if __name__ == "__main__":
-    compare_uncached()
+    compare_uncached("SQLite in memory", lambda: "sqlite://")
     with PostgresServer() as postgres:
+        compare_uncached("PostgreSQL", lambda: postgres.url(postgres.new_database(), "psycopg"))
         asyncio.run(time_hits(postgres.url("postgres", "psycopg")))

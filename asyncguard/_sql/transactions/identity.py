@@ -4,6 +4,7 @@ A session answers with an object that it holds, even where a SELECT has just rea
 that is given one which was read before the load began is good for its own caller alone.
 """
 
+from functools import cache
 from typing import Any
 
 from sqlalchemy import orm
@@ -49,13 +50,20 @@ def _on_query(init: Method) -> Method:
         try:
             if (reads := getattr(context.session.identity_map, _READS, None)) is not None:
                 reads.overwrites = context.populate_existing
+                if reads.overwrites:
+                    _follow_lookups()
         except AttributeError as error:
             note_missing(f"QueryContext.{error.name}")
 
     return on_query
 
 
-@wrap(Session, "_identity_lookup")
+@cache
+def _follow_lookups() -> None:
+    """Needed only once some query has overwritten objects, which in most applications none does."""
+    wrap(Session, "_identity_lookup")(_on_lookup)
+
+
 def _on_lookup(look_up: Method) -> Method:
     """`session.get` and a lazy many-to-one take the object as it is, whatever the last query did."""
 
@@ -86,5 +94,6 @@ def _on_get(get: Method) -> Method:
     return get_and_note
 
 
+require(Session, "_identity_lookup")
 if require(orm, "QueryContext"):
     wrap(orm.QueryContext, "__init__")(_on_query)

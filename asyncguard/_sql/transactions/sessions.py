@@ -218,7 +218,9 @@ def _open(init: Method) -> Method:
         init(session, *args, **kwargs)
         unit = _Unit(session, Opened.now())
         # Not outside a task: one that is opened on import would be joined by every context to come.
-        if asyncio._get_running_loop() is not None and len(forget_ended()) < _MOST_EXPECTED:
+        if asyncio._get_running_loop() is not None and (
+            not TRANSACTIONS.get() or len(forget_ended()) < _MOST_EXPECTED
+        ):
             unit.is_expected = True
             join(unit)
         for load in enclosing_loads() if is_in_a_load() else ():
