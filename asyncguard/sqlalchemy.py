@@ -14,7 +14,7 @@ try:
     from sqlalchemy import Connection, Engine
     from sqlalchemy.engine.mock import MockConnection
 
-    from asyncguard._sql.watch import other_engines  # noqa: F401  It installs a hook.
+    from asyncguard._sql.watch import hooks  # noqa: F401  It installs them.
     from asyncguard._sql.watch.engines import check_dialect, checked_engine, shown
     from asyncguard._sql.watch.ids import Ids
     from asyncguard._sql.watch.postgres import triggers

@@ -110,8 +110,9 @@ class Bundle:
         """Store the values that depend on nothing. The other keys, and those with none, are split off."""
         tiers, duration = self._reader.tiers, self._stop()
         if entries := self._entries(values, lifetime_of, duration):
-            since = tick()
-            stored = await tiers.delays.timed(self._claim.commit(entries))
+            since, origin = tick(), tiers.origin
+            marked = {key: origin.marked(each) for key, each in entries.items()} if origin.mark else entries
+            stored = await tiers.delays.timed(self._claim.commit(marked))
             self._finish({key: entries[key] for key in stored}, values, since, duration)
         self.split_off(self.keys)
 

@@ -22,7 +22,7 @@ from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, user_tag
 from asyncguard._core.tiers import Tiers
-from asyncguard._core.variants import Terms
+from asyncguard._core.variants import Origin, Terms
 from asyncguard._keys import escape
 from asyncguard._options import CacheOptions
 
@@ -36,6 +36,7 @@ class Engine:
         self.on_open: list[Callable[[], Awaitable[None]]] = []  # checks that may stop the application
         self.on_closed: list[Callable[[], None]] = []
         self.tracing = Tracing()
+        self.origin = Origin()
         self._policies: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
@@ -63,6 +64,7 @@ class Engine:
             Waves(options.settle),
             Alarms(),
             self.tracing,
+            self.origin,
         )
         self.reader = Reader(self.tiers, self.jobs, self._limit)
         resize(self._limit, options.max_loads)

@@ -461,7 +461,10 @@ class Load(Struct, eq=False):
         # Even with nothing to store, the verdict tells whether later callers may have the value.
         on_verdict = partial(self._on_verdict, value, entry, since)
         return self.lock.commit(
-            None if self.unstored else entry, on_verdict, announce=not is_read, waits=waits
+            None if self.unstored else tiers.origin.marked(entry),
+            on_verdict,
+            announce=not is_read,
+            waits=waits,
         )
 
     def _on_verdict(self, value: Any, entry: Entry, since: int, verdict: Verdict) -> None:

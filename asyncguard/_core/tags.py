@@ -84,12 +84,19 @@ def whole_table(tag: str) -> str:
 
 
 def table_of(tag: str) -> str:
-    return {"": "the schema", "*": "any table"}.get(name := tag[1:].partition(":")[0]) or unquote(name)
+    name = tag[1:].partition(":")[0]
+    return "the schema" if is_schema(tag) else "any table" if name == "*" else unquote(name)
+
+
+def is_schema(tag: str) -> bool:
+    """Whether a data tag stands for the schema, or for what some name means in it."""
+    return tag[1:2] in ("", "?")
 
 
 def named_tables(tags: Iterable[str]) -> set[str]:
     """Without the schema and "any table"."""
-    return set(map(table_of, {whole_table(tag) for tag in tags if is_data(tag)} - {"$", "$*"}))
+    tables = {whole_table(tag) for tag in tags if is_data(tag)}
+    return {table_of(tag) for tag in tables if tag != "$*" and not is_schema(tag)}
 
 
 def is_family(tag: str) -> bool:

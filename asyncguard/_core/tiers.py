@@ -22,7 +22,7 @@ from asyncguard._core.stats.records import FILTER, MEMORY, OTHER_VARIANT, STORE,
 from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import REJECTED, Change, Reply, Store, Unknown
 from asyncguard._core.tags import OddNames, filter_tag, is_data, named_tables
-from asyncguard._core.variants import Terms
+from asyncguard._core.variants import Origin, Terms
 from asyncguard._options import CacheOptions
 from asyncguard._tokens import tick
 
@@ -81,6 +81,7 @@ class Tiers(Struct, frozen=True, eq=False):
     waves: Waves
     alarms: Alarms
     tracing: Tracing
+    origin: Origin
     delays: Delays = field(default_factory=Delays)
     odd_names: OddNames = field(default_factory=OddNames)
 
@@ -167,6 +168,10 @@ class Tiers(Struct, frozen=True, eq=False):
         self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int, asked_at: float
     ) -> Found | None:
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
+        if self.origin.mark:
+            if (ours := self.origin.unmarked(entry)) is None:
+                return None
+            entry = ours
         if entry.variant != terms.variant or entry.version != terms.version:
             if not terms.suits(entry):
                 return None

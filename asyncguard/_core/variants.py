@@ -19,6 +19,7 @@ from asyncguard._bounded import BoundedDict
 from asyncguard._core.entry import Entry
 
 CODE_VERSION = "\t"  # begins a default version, and none that a user gives
+_END_OF_MARK = "\n"  # which no version holds
 _MOST_KEPT = 1024
 _LONGEST_KEPT = 200
 
@@ -84,6 +85,35 @@ class Variants(Struct, eq=False, gc=False):
     """Whether one function or rule has ever had to go aside. Until then it need not look there."""
 
     are_many: bool = False
+
+
+class Origin:
+    """The databases that a cache watches. An entry in the store suits only a cache with the same ones.
+
+    Its version there begins with their digest. Copies in memory need none, so a hit pays nothing.
+    """
+
+    def __init__(self) -> None:
+        self.mark = ""
+        self._identities: dict[object, str | None] = {}
+
+    def note(self, watch: object, identity: str | None) -> bool:
+        """None stands for a database that has not answered yet. True if it has replaced a known one."""
+        former, self._identities[watch] = self._identities.get(watch), identity
+        self.mark = _digest(repr(sorted(set(map(str, [*self._identities.values()]))))) + _END_OF_MARK
+        return former not in (None, identity)
+
+    def marked(self, entry: Entry) -> Entry:
+        return replace(entry, version=self.mark + entry.version) if self.mark else entry
+
+    def unmarked(self, entry: Entry) -> Entry | None:
+        """None if it is of other databases, or from before they were watched."""
+        mark = self.mark
+        return replace(entry, version=entry.version[len(mark) :]) if entry.version.startswith(mark) else None
+
+
+def without_mark(version: str) -> str:
+    return version.rpartition(_END_OF_MARK)[2]
 
 
 def home_of(key: str) -> str:

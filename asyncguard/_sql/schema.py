@@ -1,7 +1,7 @@
 """What is known of a watched database."""
 
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 from uuid import UUID
@@ -25,16 +25,23 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """By bare name. A relation that is in none of these may change with any write."""
+    """Relations are by their *key*: "schema.name" on PostgreSQL, and the name alone on SQLite."""
 
     dialect: Literal["postgres", "sqlite"]
     tables: Mapping[str, Table]
     views: Mapping[str, str]  # with its query
-    unwatched: Set[str] = field(default_factory=frozenset)  # tables whose writes nobody would hear of
-    missing: Set[str] = field(default_factory=frozenset)  # those of them that `install` would cover
-    reading_functions: Set[str] = field(default_factory=frozenset)  # that may read any table
-    plain_functions: Set[str] | None = None  # that read none. None: all
-    row_functions: Set[str] = field(default_factory=frozenset)  # that `users.name` may call on a row
+    unwatched: Set[str] = frozenset()  # those whose writes nobody would hear of
+    opaque: Mapping[str, str] = field(default_factory=dict)  # that any write may change, with their policies
+    namespaces: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that have a relation of each name
+    functions: Mapping[str, str | None] = field(default_factory=dict)  # that may read, with any plain source
+    plain_functions: Set[str] | None = None  # that read no table. None: all
+    row_functions: Set[str] = frozenset()  # that `users.name` may call on a row
+
+    def keys_of(self, name: str, namespace: str | None = None) -> list[str]:
+        """Of the relations that a name may mean."""
+        if self.dialect == "sqlite":
+            return [name] if (namespace or "main").lower() == "main" else []
+        return [f"{each}.{name}" for each in self.namespaces.get(name, ()) if namespace in (None, each)]
 
 
 def as_reported(kind: Kind, value: object) -> str | None:

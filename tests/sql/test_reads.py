@@ -15,10 +15,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
+from asyncguard._core.tags import is_schema
 from asyncguard._sql.reads import parsing
-from asyncguard._sql.reads.reader import Reader
+from asyncguard._sql.reads.reader import Path, Reader
 from asyncguard._sql.schema import LONGEST_VALUE, Schema, Table, as_reported
-from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
+from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag, row_tag, table_tag
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.sqlite import Sqlite
 from tests.support.differential import forum
@@ -44,6 +45,7 @@ MORE_ON_POSTGRES = [
 ONLY_HERE = """
 []
 SELECT * FROM early_events WHERE id = :id
+SELECT * FROM archive.notes WHERE id = :id
 SELECT * FROM archive.labels WHERE archive.labels.id = :id
 [labels]
 SELECT (SELECT count(*) FROM public.labels WHERE archive.labels.id = 1) FROM archive.labels WHERE id = 1
@@ -56,16 +58,16 @@ SELECT * FROM users$1
 [100%25]
 SELECT * FROM "100%"
 [*]
-SELECT * FROM archive.notes WHERE id = :id
 SELECT * FROM secrets WHERE id = :id
+[totals]
 SELECT * FROM totals
 WITH totals AS (SELECT * FROM totals) SELECT * FROM totals
 """
 LOCKED = """
-    SELECT coalesce(pg_partition_root(c.oid), c.oid)::regclass::text, relname::text FROM pg_locks
-    JOIN pg_class c ON c.oid = relation
-    WHERE pid = pg_backend_pid() AND relkind IN ('r', 'p', 'm')
-        AND relnamespace <> 'pg_catalog'::regnamespace"""
+    SELECT nspname || '.' || relname FROM pg_locks
+    JOIN pg_class c ON c.oid = coalesce(pg_partition_root(relation), relation)
+    JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE pid = pg_backend_pid() AND relkind IN ('r', 'p', 'm') AND nspname <> 'pg_catalog'"""
 
 
 class Database:
@@ -83,7 +85,9 @@ class Database:
         tags = set()
 
         def note(connection, cursor, sql, parameters, *_):
-            tags.update(self.reader.read(sql).tags_for(parameters))
+            reading = self.reader.read(sql, Path(("public",), "postgres"))
+            assert not reading.unwatched, sql
+            tags.update(reading.tags_for(parameters))
 
         with self._tables() as tables:
             event.listen(self.connection, "before_cursor_execute", note)
@@ -109,8 +113,7 @@ class Database:
             self.connection.connection.driver_connection.set_authorizer(None)
         else:
             yield tables
-            locked = self.connection.execute(text(LOCKED))
-            tables.update("events" if root == "events" else name for root, name in locked)
+            tables.update(self.connection.scalars(text(LOCKED)))
 
     def rows(self, table):
         return {tuple(row._mapping.items()) for row in self.connection.execute(table.select())}
@@ -125,7 +128,7 @@ class Database:
         self.connection.execute(
             random.choice([update, update, table.delete().where(is_it), table.insert().values(new)])
         )
-        name = table.name.lower() if self.is_sqlite else table.name
+        name = table.name.lower() if self.is_sqlite else f"public.{table.name}"
         tags = {ANY_WRITE, table_tag(name)}
         for column, value in {cell for row in before ^ self.rows(table) for cell in row}:
             reported = value.hex if self.is_sqlite and isinstance(value, UUID) else str(value)
@@ -160,6 +163,7 @@ def on_database(request, tmp_path):
                 if driver == "sqlite":
                     return check(Database(connection, Sqlite(engine, lambda: None).reflect(connection)))
                 schema = catalog.reflect(connection)
+                connection.rollback()
                 connection.exec_driver_sql("SET session_replication_role = replica")  # no cascades
                 connection.commit()
                 return check(Database(connection, schema))
@@ -180,7 +184,8 @@ def corpus(database):
 
 
 def whole_tables(tags):
-    return {"*"} if ANY_WRITE in tags else {tag[1:] for tag in tags - {SCHEMA} if ":" not in tag}
+    whole = {tag[1:].removeprefix("public.") for tag in tags if ":" not in tag and not is_schema(tag)}
+    return {"*"} if ANY_WRITE in tags else whole
 
 
 # From Python 3.12, sqlite3 no longer takes ":1" with a sequence.
@@ -271,31 +276,34 @@ async def test_a_write_that_changes_a_result_hits_one_of_its_tags(on_database):
     assert kept > 1000
 
 
-USERS = Table("users", {"id": "integer", "name": "text"})
 VIEWS = {
     "long": "SELECT " + "1, " * 20_000 + "1",
     "circle": "SELECT * FROM circle",
     "on_bare": "SELECT * FROM bare",
 }
 BY_ANY_WRITE = {SCHEMA, ANY_WRITE}
-BY_TABLE = {SCHEMA, "$users"}
+BY_TABLE = {SCHEMA, name_tag("users"), "$public.users"}
 
 
 def reader(dialect="postgres", paramstyle="numeric_dollar"):
-    plain = {"date"} if dialect == "postgres" else None
+    pins = {"id": "integer", "name": "text"}
+    if dialect == "sqlite":
+        return Reader(Schema(dialect, {"users": Table("users", pins)}, VIEWS), paramstyle)
     schema = Schema(
         dialect,
-        {"users": USERS},
-        VIEWS,
-        unwatched={"bare"},
-        reading_functions={"soundex"},
-        plain_functions=plain,
+        {"public.users": Table("public.users", pins)},
+        {f"public.{name}": query for name, query in VIEWS.items()},
+        unwatched={"public.bare"},
+        namespaces={name: ["public"] for name in ("users", "bare", *VIEWS)},
+        functions={"soundex": "SELECT 1"},
+        plain_functions={"date"},
     )
     return Reader(schema, paramstyle)
 
 
-def by_rows(column, *values):
-    return {SCHEMA, "$users:", *(row_tag("users", column, str(value)) for value in values)}
+def by_rows(column, *values, table="public.users"):
+    tags = {SCHEMA, bulk_tag(table), *(row_tag(table, column, str(value)) for value in values)}
+    return tags | {name_tag(table)} if "." in table else tags
 
 
 def with_ids(count):
@@ -329,10 +337,8 @@ def with_ids(count):
         ("SELECT made_later(id) FROM users WHERE id = 1", [], by_rows("id", 1) | BY_ANY_WRITE),
         ("SELECT soundex('a')", [], BY_ANY_WRITE),  # the user's own, though the parser knows the name
         ("SELECT to_char(1, 'x', (SELECT 1 FROM users))", [], BY_ANY_WRITE),
-        ("SELECT * FROM users$1", [], BY_ANY_WRITE),
-        ("SELECT * FROM made_later", [], BY_ANY_WRITE),
-        ("SELECT * FROM long", [], BY_ANY_WRITE),
-        ("SELECT * FROM circle", [], BY_ANY_WRITE),
+        ("SELECT * FROM long", [], BY_ANY_WRITE | {"$public.long:", name_tag("long")}),
+        ("SELECT * FROM circle", [], BY_ANY_WRITE | {"$public.circle:", name_tag("circle")}),
         ("SELECT 1; SELECT * FROM users", [], BY_ANY_WRITE),
         ("SET a = 1; SELECT * FROM users", [], BY_ANY_WRITE),
         ("SELECT 1; EXPLAIN SELECT 1", [], BY_ANY_WRITE),
@@ -349,7 +355,12 @@ def test_what_is_in_doubt_gets_a_wider_tag(sql, parameters, tags, caplog):
 
 
 def test_a_table_with_no_trigger_is_found_where_the_parser_sees_an_alias():
-    assert reader().read("SELECT * FROM (TABLE bare) AS rows").unwatched == {"bare"}
+    assert reader().read("SELECT * FROM (TABLE bare) AS rows").unwatched == {"public.bare"}
+
+
+@pytest.mark.parametrize("name", ["made_later", "users$1", "pg_class"])
+def test_a_relation_that_is_not_known_is_not_watched(name):
+    assert reader().read(f"SELECT * FROM {name}").unwatched == {name}
 
 
 def test_a_parser_that_keeps_not_in_as_a_flag(monkeypatch):
@@ -378,8 +389,9 @@ def test_a_uuid_has_one_spelling():
 @pytest.mark.parametrize(
     ("sql", "tags"),
     [
-        ("SELECT ?2 FROM users WHERE id = ?", by_rows("id", 30)),
-        ("SELECT '?', [?], `?`, \"?\" /* ? */ FROM users WHERE id = ?", by_rows("id", 10)),
+        ("SELECT ?2 FROM users WHERE id = ?", by_rows("id", 30, table="users")),
+        ("SELECT '?', [?], `?`, \"?\" /* ? */ FROM users WHERE id = ?", by_rows("id", 10, table="users")),
+        ("SELECT * FROM other.users WHERE id = ?", BY_ANY_WRITE),
         ("SELECT * FROM docs('word')", BY_ANY_WRITE),
         ("SELECT 1 IN docs('word')", BY_ANY_WRITE),
     ],
@@ -403,7 +415,7 @@ def test_a_percent_sign_counts_even_in_a_comment():
     ],
 )
 def test_a_table_with_no_trigger_is_found_even_where_the_parser_fails(sql):
-    assert reader().read(sql).unwatched == {"bare"}
+    assert reader().read(sql).unwatched == {"public.bare"}
 
 
 def test_lists_of_all_lengths_are_parsed_once(monkeypatch):

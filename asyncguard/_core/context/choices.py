@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from msgspec.structs import asdict
 
 from asyncguard._bounded import Once
-from asyncguard._core.context.nesting import doubt_load, enclosing_loads, is_in_a_load
+from asyncguard._core.context.nesting import Running, doubt_load, enclosing_loads, is_in_a_load
 from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice
 from asyncguard._core.entry import Entry
 from asyncguard._core.policy import Policy
@@ -110,6 +110,12 @@ def note_lock() -> None:
     for load in enclosing_loads():
         doubt_load(load, Unstored.LOCK)
         _report(load.request.policy, "it takes a lock", "Take the lock outside the cached function")
+
+
+def note_unwatched(load: Running, cause: str, cure: str) -> None:
+    """No write would drop its value."""
+    doubt_load(load, Unstored.UNWATCHED)
+    _report(load.request.policy, cause, f"{cure}. Or give it track=False, so that it lives by its ttl")
 
 
 def report_later(policy: Policy, who: str) -> None:

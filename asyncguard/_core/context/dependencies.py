@@ -127,11 +127,11 @@ class Dependencies(Struct, eq=False):
     def add_data(self, tags: Tags, tokens: list[bytes] | None) -> None:
         """The loader is about to read the tables or rows of these tags, which have these tokens now."""
         tiers = self._tiers
-        self._end_by(tiers.memory.history.settles_at(tags, tiers.clock.now()))
+        self.end_by(tiers.memory.history.settles_at(tags, tiers.clock.now()))
         for tag, token in zip(tags, tokens or [b""] * len(tags), strict=True):
             self._note(tag, _Read("", "", (tag,), token, None))
             if token and (settles_at := tiers.store.settles_at(token)) > tiers.clock.now():
-                self._end_by(settles_at)
+                self.end_by(settles_at)
 
     def changed_tables(self, since: int) -> list[str]:
         """Those that it has read, itself or through other values, and that this process saw change."""
@@ -146,11 +146,11 @@ class Dependencies(Struct, eq=False):
         if tiers is not self._tiers:
             # Another cache's invalidations do not reach ours, so its entry's lifetime is all we can keep.
             now = tiers.clock.now()
-            return self._end_by(
+            return self.end_by(
                 max(entry.fresh_until, now + REST * found.is_stale) - now + self._tiers.clock.now()
             )
         if found.is_stale:  # it is being reloaded, or will be in a moment
-            self._end_by(min(entry.error_until, tiers.clock.now() + REST))
+            self.end_by(min(entry.error_until, tiers.clock.now() + REST))
         if entry.id not in self._reads:
             self._note_limits(key, entry)
             home = home_of(key)
@@ -177,7 +177,7 @@ class Dependencies(Struct, eq=False):
         if inner._tiers is not self._tiers and (inner._reads or inner._rejections or inner.added_tags):
             return self.add_failure()
         self.is_storable &= inner.is_storable
-        self._end_by(inner.ends_at)
+        self.end_by(inner.ends_at)
         self.confirmed_until = min(self.confirmed_until, inner.confirmed_until)
         self.added_tags += inner.added_tags
         self._rejections |= inner._rejections
@@ -217,11 +217,11 @@ class Dependencies(Struct, eq=False):
                 self._tiers.memory.drop(read.found_at)
 
     def _note_limits(self, key: str, entry: Entry) -> None:
-        self._end_by(entry.ends_at or math.inf)
+        self.end_by(entry.ends_at or math.inf)
         if (until := self._tiers.memory.confirmed_until(key)) < self.confirmed_until:
             self.confirmed_until = until
 
-    def _end_by(self, time: float) -> None:
+    def end_by(self, time: float) -> None:
         if time < self.ends_at:
             self.ends_at = time
 

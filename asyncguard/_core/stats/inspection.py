@@ -12,7 +12,7 @@ from asyncguard._core.read import Reader
 from asyncguard._core.stats import tag_words
 from asyncguard._core.store import Contents
 from asyncguard._core.tags import key_tag
-from asyncguard._core.variants import home_of, is_default
+from asyncguard._core.variants import home_of, is_default, without_mark
 from asyncguard._secrets import masked
 
 State = Literal["fresh", "stale", "invalidated", "unreadable", "missing", "Redis is away"]
@@ -92,10 +92,11 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
     value = None
     with contextlib.suppress(Undecodable):
         value = policy.decode(entry, key)
+    is_local, version = copy is not None and entry is copy.entry, without_mark(entry.version)
     state: State = "fresh" if now < entry.fresh_until else "stale"
     if not stored.is_valid:
         state = "invalidated"
-    elif not any_version and not _suits(policy, key, entry):
+    elif not any_version and not _suits(policy, key, entry if is_local else tiers.origin.unmarked(entry)):
         state = "unreadable"
     return EntryInfo(
         key,
@@ -105,7 +106,7 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         age=now - entry.stored_at,
         life_left=entry.fresh_until - now,
         warm=entry.warm,
-        version=None if is_default(entry.version) else entry.version,
+        version=None if is_default(version) else version,
         tags=tag_words.user_tags(entry.tags),
         depends_on=tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key))),
         paths=tag_words.paths(entry.tags),
@@ -116,7 +117,9 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
     )
 
 
-def _suits(policy: Policy, key: str, entry: Entry) -> bool:
+def _suits(policy: Policy, key: str, entry: Entry | None) -> bool:
+    if entry is None:
+        return False
     try:
         policy.decode(entry, key)
     except Undecodable:

@@ -143,4 +143,5 @@ class Unstored(enum.Enum):
     TRANSACTION = "seen by its transaction alone"
     LOCK = "took a lock"
     CHOICE = "session may choose a tenant"
+    UNWATCHED = "read what is not watched"
     AWAY = "Redis away or full"

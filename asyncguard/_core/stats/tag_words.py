@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from asyncguard._core.tags import ANYTHING, EVERYTHING, is_data, is_users, table_of, unsplit
+from asyncguard._core.tags import ANYTHING, EVERYTHING, is_data, is_schema, is_users, table_of, unsplit
 from asyncguard._secrets import masked
 
 _FAMILIES = {
@@ -40,7 +40,7 @@ def _source(tag: str) -> str | None:
         return masked(tag[1:])
     if not is_data(data := tag.removeprefix("~")):
         return _FAMILIES[tag[:2]].format(masked(tag[2:])) if tag[:2] in _FAMILIES else None
-    if data == "$" or data.endswith(":"):  # these come with every table, and with every row
+    if is_schema(data) or data.endswith(":"):  # these come with every table, and with every row
         return None
     if rows := data.partition(":")[2]:
         return f"rows of {_table(data)} by {unquote(rows.partition('=')[0])}"
@@ -60,7 +60,7 @@ def _change(tag: str) -> str:
     if is_data(name):
         return (
             "the database's schema, or writes that were lost"
-            if name == "$"
+            if is_schema(name)
             else f"many rows of {_table(name)}"
         )
     if name == EVERYTHING:

@@ -1,11 +1,12 @@
 """From the final text of a statement, as the driver gets it, to the tags of what it reads. No I/O.
 
 Equality on a pinned column gives row tags, any other use of a table gives its tag, and whatever is not
-understood gives the tag of every write. So a mistake in the direction of doubt costs only hits.
+understood gives the tag of every write. Not even that covers a table with no trigger, so such text is searched
+for names. A mistake in the direction of doubt costs only hits.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from asyncguard._sql.reads.parsing import Parsed, Place, parse, shape_of
 from asyncguard._sql.reads.pins import Pin, name_of, pins_in
 from asyncguard._sql.schema import Schema, Table, as_reported
 from asyncguard._sql.statements import classify, code_of
-from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
+from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag, row_tag, table_tag
 
 _LONGEST_STATEMENT = 2_000_000  # characters: enough for the 32,767 parameters that asyncpg takes
 _LONGEST_PARSED = 30_000  # with each list of parameters as one. It blocks the event loop meanwhile.
@@ -26,9 +27,23 @@ _READS_NOTHING = re.compile(
     r"\s*+(?:begin|commit|pragma|release|reset|rollback|savepoint|set|show)\b[^;]*+;?\s*+$"
 )
 _QUERY = re.compile(r"[\s(]*+(?:select|values|with)\b")
-_WORD = re.compile(r"[\w$]++")
+_WORD = re.compile(r"\w++")
+_BUILDS_A_QUERY = re.compile(r"\bexecute\b")
+_CLOCK = re.compile(
+    r"\b(?:current_(?:date|time|timestamp)|localtime|localtimestamp)\b|'\s*+(?:now|today|tomorrow|yesterday)\b"
+    r"|\b(?:age|now|timeofday|(?:clock|statement|transaction)_timestamp)\s*+\("
+    r"|\b(?:date|datetime|julianday|time|unixepoch)\s*+\(\s*+(?:\)|'subsec)|\bstrftime\s*+\([^,()]*+\)",
+    re.IGNORECASE,
+)
 _SYNTAX = ("all", "grouping", "row", "some")  # that the parser takes for functions
 _PLAIN_IN_SQLITE = ("generate_series", "json_each", "json_tree", "jsonb_each", "jsonb_tree")
+
+
+class Path(NamedTuple):
+    """Where a connection looks for a name that has no schema."""
+
+    namespaces: tuple[str, ...]  # those of its `search_path` that exist
+    first: str  # on its `search_path`, where nothing that is made later can come before it
 
 
 class Reading(NamedTuple):
@@ -38,6 +53,8 @@ class Reading(NamedTuple):
     pins: tuple[Pin, ...] = ()
     unwatched: frozenset[str] = frozenset()
     places: tuple[tuple[Place, ...], ...] = ()
+    reads_the_clock: bool = False
+    needs_path: bool = False  # several schemas have one of its names, so read it again with the `Path`
 
     def tags_for(self, parameters: Any) -> set[str]:
         tags = set(self.tags)
@@ -71,75 +88,116 @@ class Reader:
         self._paramstyle = paramstyle
         self._by_text = lru_cache(maxsize=1024)(self._read)
         self._by_shape = lru_cache(maxsize=1024)(self._read_shape)
+        self._by_word: dict[str, list[str]] = {}  # the names of relations and functions, by their first
+        for name in {*schema.namespaces, *schema.functions, *(() if schema.namespaces else schema.views)}:
+            self._by_word.setdefault([*_WORD.findall(name.lower()), ""][0], []).append(name)
 
-    def read(self, sql: str) -> Reading:
-        return self._by_text(sql) if len(sql) <= _LONGEST_PARSED else self._read(sql)
+    def read(self, sql: str, path: Path | None = None) -> Reading:
+        return self._by_text(sql, path) if len(sql) <= _LONGEST_PARSED else self._read(sql, path)
 
-    def _read(self, sql: str) -> Reading:
+    def _read(self, sql: str, path: Path | None) -> Reading:
         if len(sql) > _LONGEST_STATEMENT:
             return self._unknown(sql)
         text, places = shape_of(sql, self._paramstyle)
-        return self._query(text, 0)._replace(places=places)
+        return self._query(text, path, 0)._replace(places=places)
 
-    def _query(self, text: str, depth: int) -> Reading:
-        if depth > _DEEPEST_VIEW:
-            return _UNKNOWN
+    def _query(self, text: str, path: Path | None, depth: int) -> Reading:
         is_kept = depth or len(text) <= _LONGEST_PARSED  # the schema holds a view's text anyway
-        return self._by_shape(text, depth) if is_kept else self._unknown(text)
+        return (
+            self._by_shape(text, path, depth) if is_kept and depth <= _DEEPEST_VIEW else self._unknown(text)
+        )
 
-    def _read_shape(self, text: str, depth: int) -> Reading:
+    def _read_shape(self, text: str, path: Path | None, depth: int) -> Reading:
         code = code_of(text)
         if _READS_NOTHING.match(code):
             return Reading()
         is_query = len(text) <= _LONGEST_PARSED and _QUERY.match(code) and not classify(text).writes
         if not is_query or (parsed := parse(text, self.schema.dialect)) is None:
-            return self._unknown(text, depth)
+            return self._unknown(text)
         try:
-            return _joined(list(self._parts(parsed, depth)))
+            clock = Reading(reads_the_clock=bool(_CLOCK.search(text)))
+            return _joined([clock, *self._parts(parsed, path, depth)])
         except (RecursionError, ValueError):  # too deep for us, or not SQL that the database will take
-            return self._unknown(text, depth)
+            return self._unknown(text)
 
-    def _unknown(self, text: str, depth: int = 0) -> Reading:
-        """Not even the tag of every write covers a table with no trigger, so look for their names."""
-        if not (schema := self.schema).unwatched:
-            return _UNKNOWN
-        words = set(_WORD.findall(text.lower()))
-        names = [
-            name
-            for name in (*schema.unwatched, *schema.views)
-            if words.issuperset(_WORD.findall(name.lower()))
-        ]
-        return _joined([_UNKNOWN, *(self._whole(name, depth) for name in names)])
+    def _unknown(self, text: str) -> Reading:
+        """It may read all that it names, in any schema, and all that those name in their turn."""
+        schema, texts, seen = self.schema, [text], set[str]()
+        unwatched: set[str] = set()
+        for each in texts:  # which grows
+            for name in set(self._names_in(each)) - seen:
+                seen.add(name)
+                if (source := schema.functions.get(name, "")) is None or _BUILDS_A_QUERY.search(
+                    source.lower()
+                ):
+                    unwatched |= schema.unwatched
+                keys = schema.keys_of(name)
+                unwatched.update(key for key in keys if key in schema.unwatched)
+                texts += filter(None, [source, *map(schema.views.get, keys), *map(schema.opaque.get, keys)])
+        reads_the_clock = any(map(_CLOCK.search, texts))
+        return _UNKNOWN._replace(unwatched=frozenset(unwatched), reads_the_clock=reads_the_clock)
 
-    def _parts(self, parsed: Parsed, depth: int) -> Iterator[Reading]:
+    def _names_in(self, text: str) -> Iterator[str]:
+        words = {"", *_WORD.findall(text.lower())}
+        for word in words:
+            for name in self._by_word.get(word, ()):
+                if words.issuperset(_WORD.findall(name.lower())):
+                    yield name
+
+    def _parts(self, parsed: Parsed, path: Path | None, depth: int) -> Iterator[Reading]:
         schema, tree = self.schema, parsed.tree
-        if self._calls_unknown_functions(parsed):
-            yield _UNKNOWN
-        pins = pins_in(tree, schema, self._table)
+        yield from self._calls(parsed)
+        pins = pins_in(tree, schema, lambda node: self._table(node, path))
         for node in tree.find_all(exp.Table):
-            if id(node) in pins:
-                yield Reading(pins=(pins[id(node)],))
-            else:
-                yield self._relation(node, node.this, node.db, depth)
+            yield from self._relation(node, node.this, node.args.get("db"), path, depth, pins.get(id(node)))
         for node in tree.find_all(exp.In) if schema.dialect == "sqlite" else ():
             if isinstance(other := node.args.get("field"), exp.Column):  # `id IN banned`
-                yield self._relation(node, other.this, other.table, depth)
+                yield from self._relation(node, other.this, other.args.get("table"), path, depth, None)
             elif other is not None:
                 yield _UNKNOWN
 
-    def _relation(self, node: Any, name: Any, db: str, depth: int) -> Reading:
+    def _relation(
+        self, node: Any, name: Any, namespace: Any, path: Path | None, depth: int, pin: Pin | None
+    ) -> Iterator[Reading]:
+        schema = self.schema
         if not isinstance(name, exp.Identifier):
             # In SQLite, `docs('word')` reads a virtual table. PostgreSQL's functions are in its catalog.
             is_virtual = isinstance(name, exp.Anonymous) and name.name.lower() not in _PLAIN_IN_SQLITE
-            return _UNKNOWN if is_virtual and self.schema.dialect == "sqlite" else Reading()
-        name = name_of(name, self.schema)
-        return Reading() if not db and self._is_cte(node, name) else self._whole(name, depth)
+            yield _UNKNOWN if is_virtual and schema.dialect == "sqlite" else Reading()
+            return
+        name = name_of(name, schema)
+        if not namespace and self._is_cte(node, name):
+            return
+        if len(keys := self._keys(name, namespace, path)) != 1:
+            is_ambiguous = len(keys) > 1
+            unknown = Reading(unwatched=frozenset({name}), needs_path=is_ambiguous)
+            yield _UNKNOWN if schema.dialect == "sqlite" else unknown
+            return
+        yield Reading(pins=(pin,)) if pin else self._whole(keys[0], depth)
+        if schema.dialect == "postgres":
+            yield Reading(frozenset(self._tags_of_meaning(name, keys[0], path, is_bare=not namespace)))
 
-    def _table(self, node: Any) -> Table | None:
+    def _keys(self, name: str, namespace: Any, path: Path | None) -> list[str]:
+        schema = self.schema
+        if namespace:
+            return schema.keys_of(name, name_of(namespace, schema))
+        if path is None:
+            return schema.keys_of(name)
+        return [key for each in path.namespaces for key in schema.keys_of(name, each)][:1]
+
+    def _tags_of_meaning(self, name: str, key: str, path: Path | None, *, is_bare: bool) -> Iterable[str]:
+        """Those that change when the name comes to mean something else."""
+        if (table := self.schema.tables.get(key)) is None or table.name != key:
+            yield bulk_tag(key)
+        if is_bare and not (path and key == f"{path.first}.{name}"):
+            yield name_tag(name)
+
+    def _table(self, node: Any, path: Path | None) -> Table | None:
         if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
             return None
-        name = name_of(node.this, self.schema)
-        return None if not node.db and self._is_cte(node, name) else self.schema.tables.get(name)
+        name, namespace = name_of(node.this, self.schema), node.args.get("db")
+        keys = [] if not namespace and self._is_cte(node, name) else self._keys(name, namespace, path)
+        return self.schema.tables.get(keys[0]) if len(keys) == 1 else None
 
     def _is_cte(self, node: Any, name: str) -> bool:
         """In PostgreSQL, `WITH users AS (SELECT * FROM users)` reads the table."""
@@ -156,23 +214,26 @@ class Reader:
         ctes = takewhile(lambda cte: sees_all or cte is not inside, clause.expressions)
         return [name_of(cte.args["alias"].this, self.schema) for cte in ctes]
 
-    def _whole(self, name: str, depth: int) -> Reading:
+    def _whole(self, key: str, depth: int) -> Reading:
         schema = self.schema
-        if name in schema.unwatched:
-            return Reading(unwatched=frozenset({name}))
-        if name in schema.tables:
-            return Reading(frozenset({table_tag(schema.tables[name].name)}))
-        return self._query(schema.views[name], depth + 1) if name in schema.views else _UNKNOWN
+        if key in schema.unwatched:
+            return Reading(unwatched=frozenset({key}))
+        if key in schema.tables:
+            return Reading(frozenset({table_tag(schema.tables[key].name)}))
+        if key in schema.views:
+            return self._query(schema.views[key], None, depth + 1)
+        return self._unknown(schema.opaque.get(key, ""))
 
-    def _calls_unknown_functions(self, parsed: Parsed) -> bool:
+    def _calls(self, parsed: Parsed) -> Iterator[Reading]:
         schema = self.schema
-        if parsed.called & schema.reading_functions or parsed.fields & schema.row_functions:
-            return True
-        # It has been made since we read the catalog.
-        return (plain := schema.plain_functions) is not None and any(
-            (name := call.name.lower()) not in plain and name not in _SYNTAX
-            for call in parsed.tree.find_all(exp.Anonymous)
-        )
+        if names := (parsed.called & schema.functions.keys()) | (parsed.fields & schema.row_functions):
+            yield self._unknown(" ".join(names))
+        if (plain := schema.plain_functions) is not None:
+            for name in {call.name.lower() for call in parsed.tree.find_all(exp.Anonymous)}:
+                if name not in plain and name not in _SYNTAX and name not in schema.functions:
+                    yield _UNKNOWN._replace(
+                        unwatched=frozenset(schema.unwatched)
+                    )  # It is newer than `schema`.
 
 
 def _joined(parts: list[Reading]) -> Reading:
@@ -180,4 +241,6 @@ def _joined(parts: list[Reading]) -> Reading:
         frozenset({SCHEMA}).union(*(part.tags for part in parts)),
         tuple(dict.fromkeys(pin for part in parts for pin in part.pins)),
         frozenset[str]().union(*(part.unwatched for part in parts)),
+        reads_the_clock=any(part.reads_the_clock for part in parts),
+        needs_path=any(part.needs_path for part in parts),
     )

@@ -4,7 +4,6 @@ from typing import Any, Protocol, TypeAlias
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.schema import Schema
 from asyncguard._sql.watch.written import Report
 
 OWN = {"asyncguard_own": True}  # the execution options of our own statements, which no load has read
@@ -17,11 +16,6 @@ class NotReady(RuntimeError):
 
 
 class Database(Protocol):
-    def reflect(self, connection: Connection) -> Schema: ...
-
-    def has_new_tables(self, connection: Connection) -> bool:
-        """Since `reflect`, and whose writes it may not hear of."""
-
     def before_write(self, connection: Connection, sql: str) -> None:
         """See to it that the connection hears of what the statement writes."""
 

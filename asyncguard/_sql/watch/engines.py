@@ -1,9 +1,11 @@
 """Which engines can be watched, and which of them reach the same database."""
 
 import os
+import socket
+from secrets import token_hex
 from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import Engine, create_engine, event
 
 
 def checked_engine(given: Any) -> Engine:
@@ -37,6 +39,34 @@ def address_of(engine: Engine) -> object:
     url = engine.url
     host = url.host or url.query.get("host")
     return name_of_database(engine), "127.0.0.1" if host == "localhost" else host, url.port or 5432
+
+
+def identity_of_sqlite(engine: Engine) -> str | None:
+    """None while there is no file."""
+    if not isinstance(name := name_of_database(engine), tuple):
+        return str(vars(engine.dialect).setdefault("_asyncguard_identity", token_hex(8)))
+    try:
+        return repr((socket.gethostname(), name, os.stat(name[1]).st_ino))
+    except OSError:
+        return None
+
+
+def own_engine(theirs: Engine, **options: Any) -> Engine:
+    """It connects as the application's does, but has a pool and a dialect of its own.
+
+    With a shared dialect, the application's first statement could run while we were still initialising it.
+    """
+    options |= {"creator": theirs.pool._creator, "isolation_level": "READ COMMITTED"}
+    if theirs.dialect.is_async:
+        from sqlalchemy.ext.asyncio import create_async_engine  # needs greenlet
+
+        own = create_async_engine(theirs.url, **options).sync_engine
+    else:
+        own = create_engine(theirs.url, **options)
+    for listener in theirs.pool.dispatch.connect.listeners:  # such as one that sets the role
+        if not str(getattr(listener, "__module__", "")).startswith("sqlalchemy."):
+            event.listen(own, "connect", listener)
+    return own
 
 
 def shown(engine: Engine) -> str:

@@ -1,59 +1,144 @@
-"""A watch's copy of the schema."""
+"""A watch's copy of the schema, and which database it is of."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextvars import Context
+from secrets import token_hex
 from time import monotonic
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine, NullPool
 
+from asyncguard._bounded import Once
+from asyncguard._core.engine import Engine as CacheEngine
 from asyncguard._sql.reads.reader import Reader
 from asyncguard._sql.schema import Schema
+from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.database import Database, NotReady
+from asyncguard._sql.watch.engines import identity_of_sqlite, own_engine, shown
 from asyncguard._sql.watch.ids import Ids
+from asyncguard._sql.watch.postgres import catalog, installed
+from asyncguard._sql.watch.sqlite import Sqlite
 
-HOW_TO_INSTALL = (
-    "Call asyncguard.sqlalchemy.install(connection) once the tables exist: in each migration that adds one,"
-    " and after create_all, as in the fixtures of a test suite"
-)
+logger = logging.getLogger("asyncguard")
 
 _REFLECT_EVERY = 60.0
+_RETRY_AFTER = 1.0
+_LONGEST_WAIT = 5.0  # for another caller's read
 
 
 class Reflection:
-    def __init__(self, database: Database, paramstyle: str, sources: Sequence[Ids]) -> None:
+    """One caller reads PostgreSQL's catalog for all, on a connection of our own.
+
+    The caller's would show an old snapshot or a migration that is then rolled back, and take locks there.
+    """
+
+    def __init__(
+        self, cache: CacheEngine, engine: Engine, database: Database, sources: Sequence[Ids]
+    ) -> None:
         self.schema = Schema("postgres", {}, {})  # the last that was read, even if it has changed since
         self.read_at = 0.0
-        self._database, self._paramstyle, self._sources = database, paramstyle, sources
-        self._reader: Reader | None = None
-        self._is_checked = False
+        self.version = 0  # rises whenever the schema may have changed
+        self._cache, self._engine, self._database, self._sources = cache, engine, database, sources
+        self._own: Engine | None = None
+        self._reader, self._version_read = Reader(self.schema, engine.dialect.paramstyle), -1
+        self._reading: Future[None] | None = None
+        self._lock = threading.Lock()
+        self._retry_at = 0.0
+        self._newest = 0
+        self._is_followed = True  # until the follower says otherwise
+        self._reported = Once()
+        self._identity = identity_of_sqlite(engine) if isinstance(database, Sqlite) else None
+        cache.origin.note(self, self._identity)
+
+    @property
+    def is_installed(self) -> bool:
+        return self._identity is not None and self._is_followed
 
     def forget(self) -> None:
-        self._reader = None
+        self.version += 1
 
-    def reader(self, connection: Connection) -> Reader:
-        if (reader := self._reader) is not None and monotonic() < self.read_at + _REFLECT_EVERY:
-            return reader
-        self.schema, self.read_at = self._database.reflect(connection), monotonic()
-        self._reader = reader = Reader(self.schema, self._paramstyle)
-        return reader
+    def on_state(self, state: installed.State) -> None:
+        """What the follower has just found."""
+        self._is_followed = state.identity is not None
+        if self._note_identity(state.identity):
+            self.forget()
 
-    def checked_reader(self, connection: Connection) -> Reader:
-        """Raises `NotReady` until it has once found every trigger."""
-        reader = self.reader(connection)
-        if not self._is_checked:
-            self.forget()  # so that the user's fix is seen
-            if missing := reader.schema.missing:
-                raise NotReady(f"watch needs a trigger on {listed(missing)}. {HOW_TO_INSTALL}")
-            for source in self._sources:
-                source.check(reader.schema)
-            self._is_checked, self._reader = True, reader
-        return reader
+    def look_for_new_tables(self, connection: Connection) -> None:
+        """One has no trigger yet, so that not even "any write" would cover it."""
+        if self.schema.dialect == "postgres" and (newest := catalog.newest(connection)) > self._newest:
+            self._newest = newest
+            self.forget()
 
-    def check_again(self, connection: Connection) -> None:
-        self._is_checked = False
-        self.forget()
-        self.checked_reader(connection)
+    def reader(self, connection: Connection) -> Reader | None:
+        """None if the catalog cannot be read now."""
+        wanted = self.version
+        while self._version_read < wanted or (self._is_old() and self._reading is None):
+            if monotonic() < self._retry_at or not self._read_or_wait(connection):
+                break
+        return self._reader if self._version_read >= wanted else None
 
+    def _is_old(self) -> bool:
+        return monotonic() > self.read_at + _REFLECT_EVERY
 
-def listed(tables: Iterable[str]) -> str:
-    names = sorted(tables)
-    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+    def _read_or_wait(self, connection: Connection) -> bool:
+        if isinstance(self._database, Sqlite):
+            return self._read(connection)
+        with self._lock:
+            if (theirs := self._reading) is None:
+                ours = self._reading = Future()
+        if theirs is not None:
+            waiting = wait_for(
+                connection.dialect, lambda: asyncio.wait([asyncio.wrap_future(theirs)], timeout=_LONGEST_WAIT)
+            )
+            if waiting and waiting[0]:
+                return True
+            self._reading = None  # Its thread may be one that a fork has left behind.
+            return False
+        try:
+            return Context().run(self._read, connection)  # as no part of the caller's load
+        finally:
+            self._reading = None
+            ours.set_result(None)
+
+    def _read(self, connection: Connection) -> bool:
+        version = self.version
+        try:
+            schema, identity = self._reflect(connection)
+        except Exception as error:
+            self._retry_at = monotonic() + _RETRY_AFTER
+            cause = " ".join(str(getattr(error, "orig", None) or error).split())
+            self._report(f"The catalog of {shown(self._engine)} cannot be read ({cause})")
+            return False
+        self._note_identity(identity)
+        self._reader = Reader(schema, self._engine.dialect.paramstyle)
+        self.schema, self.read_at, self._version_read = schema, monotonic(), version
+        for source in self._sources if self.is_installed else ():
+            try:
+                source.check(schema)
+            except NotReady as error:
+                self._report(f"A filter lets every id through after each write, as {error}")
+        return True
+
+    def _reflect(self, theirs: Connection) -> tuple[Schema, str | None]:
+        if isinstance(self._database, Sqlite):
+            return self._database.reflect(theirs), identity_of_sqlite(
+                self._engine
+            ) or self._identity or token_hex(8)
+        self._own = self._own or own_engine(self._engine, poolclass=NullPool)
+        with self._own.connect() as connection:
+            self._newest = catalog.newest(connection)
+            return catalog.reflect(connection), installed.identity(connection)
+
+    def _note_identity(self, identity: str | None) -> bool:
+        if is_new := identity != self._identity:
+            self._identity = identity
+            if self._cache.origin.note(self, identity):
+                self._cache.memory.clear()
+        return is_new
+
+    def _report(self, message: str) -> None:
+        if self._reported.is_new(message):
+            logger.warning("%s", message)

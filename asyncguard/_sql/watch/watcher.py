@@ -11,7 +11,7 @@ from asyncguard._sql.transactions.connections import before_each_commit
 from asyncguard._sql.watch.database import Database, is_own
 from asyncguard._sql.watch.engines import name_of_database, shown
 from asyncguard._sql.watch.ids import Ids
-from asyncguard._sql.watch.loads import Loads, tracked_load
+from asyncguard._sql.watch.loads import Loads, note_temporary_tables
 from asyncguard._sql.watch.postgres.follower import Follower
 from asyncguard._sql.watch.postgres.notices import Postgres
 from asyncguard._sql.watch.postgres.outbox import Outbox
@@ -26,13 +26,13 @@ WATCHERS: "WeakSet[Watcher]" = WeakSet()  # Each lives as long as its engine, wh
 class Watcher:
     def __init__(self, cache: CacheEngine, engine: Engine, sources: list[Ids]) -> None:
         self.cache, self.engine, self.sources = cache, engine, sources
-        self.readers = {engine}  # with its replicas
+        self.readers = {engine.dialect: engine}  # with its replicas
         is_sqlite = engine.dialect.name == "sqlite"
         database: Database = (
             Sqlite(engine, lambda: self._reflection.forget()) if is_sqlite else Postgres(engine)
         )
-        self._reflection: Reflection = Reflection(database, engine.dialect.paramstyle, sources)
-        self._loads = Loads(database, self._reflection)
+        self._reflection: Reflection = Reflection(cache, engine, database, sources)
+        self.loads = Loads(self._reflection)
         self._writes = Writes(cache, engine.dialect, database, self._reflection, sources)
         event.listen(engine, "before_cursor_execute", self._before_statement)
         before_each_commit(engine, self._writes.take_part)
@@ -41,21 +41,14 @@ class Watcher:
 
     def add_replica(self, replica: Engine) -> None:
         self._writes.has_replicas = True
-        if replica not in self.readers:
-            self.readers = {*self.readers, replica}  # a new set, as another thread may be going through it
-            event.listen(replica, "before_cursor_execute", self._before_read)
-
-    def _before_read(
-        self, connection: Connection, cursor: object, sql: str, parameters: Any, context: Any, many: bool
-    ) -> None:
-        if (load := tracked_load()) is not None and load.tiers is self.cache.tiers and not is_own(context):
-            self._loads.before_statement(connection, load, sql, None if many else parameters)
+        # A new one, as another thread may be going through it.
+        self.readers = self.readers | {replica.dialect: replica}
 
     def _before_statement(
         self, connection: Connection, cursor: object, sql: str, parameters: Any, context: Any, many: bool
     ) -> None:
-        self._before_read(connection, cursor, sql, parameters, context, many)
         if not is_own(context):
+            note_temporary_tables(connection, sql)
             self._writes.before_statement(connection, sql)
 
     def _follow(self) -> None:
@@ -66,7 +59,7 @@ class Watcher:
         ]
         self._writes.on_delivered += [each.note_delivered for each in outboxes]
         follower = Follower(self.engine, outboxes)
-        self.cache.on_open.append(lambda: follower.catch_up(self._reflection.check_again))
+        self.cache.on_open.append(lambda: follower.catch_up(lambda _: None))
         self.cache.jobs.add(f"the follower of {shown(self.engine)}", follower.follow)
 
     def _identity_of_filters(self) -> str | None:

@@ -1,0 +1,122 @@
+"""Brings each statement of a load to its watch. A load that could read past the watch is not stored.
+
+Importing this module installs its hooks.
+"""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event
+
+from asyncguard._core.context.choices import note_unwatched
+from asyncguard._core.context.nesting import FRAME, Frame, Running, enclosing_loads, is_in_a_load, leave
+from asyncguard._sql.watch.database import is_own
+from asyncguard._sql.watch.engines import address_of
+from asyncguard._sql.watch.watcher import WATCHERS, Watcher
+
+_READ_NO_ROWS = ("asyncguard.", "ddtrace.", "opentelemetry.", "sentry_sdk.", "sqlalchemy.")
+
+
+def _tracked_load() -> Running | None:
+    """The innermost load around the caller, if its cache watches anything and it has not `track=False`."""
+    if not is_in_a_load() or (load := next(enclosing_loads(), None)) is None:
+        return None
+    return load if load.tiers.origin.mark and load.request.policy.options.track else None
+
+
+def _watchers_of(load: Running) -> list[Watcher]:
+    return [watcher for watcher in [*WATCHERS] if watcher.cache.tiers is load.tiers]
+
+
+def _is_watched(load: Running, engine: Engine) -> bool:
+    """Whether it reaches a watched database, even if it is not watched itself."""
+    readers = [each for watcher in _watchers_of(load) for each in watcher.readers.values()]
+    return address_of(engine) in map(address_of, readers)
+
+
+def _before_statement(cursor: object, sql: str, parameters: Any, context: Any) -> None:
+    """The dialect's events come after every listener that may rewrite the statement."""
+    if FRAME.get() is None or context is None or (load := _tracked_load()) is None or is_own(context):
+        return
+    connection = context.root_connection
+    watchers = [each for each in _watchers_of(load) if connection.dialect in each.readers]
+    for watcher in watchers:
+        watcher.loads.before_statement(connection, load, sql, parameters)
+    if not watchers and _is_watched(load, connection.engine):
+        note_unwatched(
+            load,
+            "it reads the watched database through an engine that is not watched",
+            "Call watch(cache, engine) for that engine too",
+        )
+
+
+def _before_bare_statement(cursor: object, sql: str, context: Any) -> None:
+    _before_statement(cursor, sql, None, context)
+
+
+def _before_many(cursor: object, sql: str, parameters: Any, context: Any) -> None:
+    _before_statement(cursor, sql, None, context)
+
+
+def _giving_the_driver(original: Callable[..., Any]) -> Callable[..., Any]:
+    """What a loader runs on the driver's own connection fires no event."""
+
+    @wraps(original)
+    def give(owner: Any) -> Any:
+        if FRAME.get() is not None and (load := _tracked_load()) is not None:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith(_READ_NO_ROWS) and _is_watched(load, _engine_of(owner)):
+                note_unwatched(
+                    load,
+                    "it uses the driver's own connection, whose queries cannot be seen",
+                    "Query through SQLAlchemy, as with exec_driver_sql",
+                )
+        return original(owner)
+
+    return give
+
+
+def _engine_of(owner: Any) -> Engine:
+    engine: Engine = getattr(owner, "sync_engine", None) or owner.engine
+    return engine
+
+
+def _submit(executor: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What a loader hands to an executor is part of its load, as with `asyncio.to_thread`."""
+    if (frame := FRAME.get()) is not None and _tracked_load() is not None:
+        work = partial(_run_in, frame, work)
+    return _SUBMIT(executor, work, *args, **kwargs)
+
+
+def _run_in(frame: Frame, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    entered = FRAME.set(frame)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        leave(entered)
+
+
+def _wrap_ways_to_the_driver() -> None:
+    ways: list[tuple[type, str]] = [(Connection, "connection"), (Engine, "raw_connection")]
+    try:
+        from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+        ways += [(AsyncConnection, "get_raw_connection"), (AsyncEngine, "raw_connection")]
+    except ImportError:  # It needs greenlet.
+        pass
+    for cls, name in ways:
+        if isinstance(way := getattr(cls, name), property) and way.fget:
+            setattr(cls, name, way.getter(_giving_the_driver(way.fget)))
+        else:
+            setattr(cls, name, _giving_the_driver(way))
+
+
+event.listen(Engine, "do_execute", _before_statement)
+event.listen(Engine, "do_execute_no_params", _before_bare_statement)
+event.listen(Engine, "do_executemany", _before_many)
+_wrap_ways_to_the_driver()
+_SUBMIT = ThreadPoolExecutor.submit
+ThreadPoolExecutor.submit = wraps(_SUBMIT)(_submit)  # type: ignore[method-assign,assignment]
