@@ -162,7 +162,7 @@ def on_database(request, tmp_path):
             with engine.connect() as connection:
                 if driver == "sqlite":
                     return check(Database(connection, Sqlite(engine, lambda: None).reflect(connection)))
-                schema = catalog.reflect(connection)
+                schema = catalog.reflect(connection, hears_ddl=True)
                 connection.rollback()
                 connection.exec_driver_sql("SET session_replication_role = replica")  # no cascades
                 connection.commit()

@@ -299,7 +299,9 @@ async def test_an_entry_from_before_the_watch_is_a_miss(app, on_redis):
 async def test_concurrent_loads_share_one_read_of_the_catalog(database, start, driver, monkeypatch):
     app, reads, reflect = await start(database.url(driver)), [], catalog.reflect
     await database.is_followed()
-    monkeypatch.setattr(catalog, "reflect", lambda it: reads.append(it.engine.pool) or reflect(it))
+    monkeypatch.setattr(
+        catalog, "reflect", lambda it, **how: reads.append(it.engine.pool) or reflect(it, **how)
+    )
     queries = [f"SELECT name FROM users WHERE id = {id}" for id in range(10)]
     for _ in range(2):
         await asyncio.gather(*map(app.read, queries))

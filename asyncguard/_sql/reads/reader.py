@@ -1,8 +1,8 @@
 """From the final text of a statement, as the driver gets it, to the tags of what it reads. No I/O.
 
 Equality on a pinned column gives row tags, any other use of a table gives its tag, and whatever is not
-understood gives the tag of every write. Not even that covers a table with no trigger, so such text is searched
-for names. A mistake in the direction of doubt costs only hits.
+understood gives the tag of every write. Not even that covers a table with no trigger, so such text is
+searched for names. A mistake in the direction of doubt costs only hits.
 """
 
 import re
@@ -228,12 +228,10 @@ class Reader:
         schema = self.schema
         if names := (parsed.called & schema.functions.keys()) | (parsed.fields & schema.row_functions):
             yield self._unknown(" ".join(names))
-        if (plain := schema.plain_functions) is not None:
+        if (plain := schema.plain_functions) is not None:  # Look for one that is newer than `schema`.
             for name in {call.name.lower() for call in parsed.tree.find_all(exp.Anonymous)}:
                 if name not in plain and name not in _SYNTAX and name not in schema.functions:
-                    yield _UNKNOWN._replace(
-                        unwatched=frozenset(schema.unwatched)
-                    )  # It is newer than `schema`.
+                    yield _UNKNOWN._replace(unwatched=frozenset(schema.unwatched))
 
 
 def _joined(parts: list[Reading]) -> Reading:

@@ -48,21 +48,19 @@ class Reflection:
         self._lock = threading.Lock()
         self._retry_at = 0.0
         self._newest = 0
-        self._is_followed = True  # until the follower says otherwise
         self._reported = Once()
         self._identity = identity_of_sqlite(engine) if isinstance(database, Sqlite) else None
         cache.origin.note(self, self._identity)
 
     @property
     def is_installed(self) -> bool:
-        return self._identity is not None and self._is_followed
+        return self._identity is not None
 
     def forget(self) -> None:
         self.version += 1
 
     def on_state(self, state: installed.State) -> None:
         """What the follower has just found."""
-        self._is_followed = state.identity is not None
         if self._note_identity(state.identity):
             self.forget()
 
@@ -130,7 +128,8 @@ class Reflection:
         self._own = self._own or own_engine(self._engine, poolclass=NullPool)
         with self._own.connect() as connection:
             self._newest = catalog.newest(connection)
-            return catalog.reflect(connection), installed.identity(connection)
+            state = installed.state(connection)
+            return catalog.reflect(connection, hears_ddl=state.hears_ddl), state.identity
 
     def _note_identity(self, identity: str | None) -> bool:
         if is_new := identity != self._identity:

@@ -32,8 +32,6 @@ _COLUMNS = f"""
     LEFT JOIN pg_collation l ON l.oid = attcollation
     WHERE relkind IN ('r', 'p') AND attnum > 0 AND coalesce(collisdeterministic, true)
         AND typname IN ({", ".join(map(repr, KINDS))})"""
-# Only a superuser's trigger tells of a refresh.
-_HEARS_DDL = "SELECT 1 FROM pg_event_trigger WHERE evtname ~ '^asyncguard' AND evtenabled <> 'D'"
 _NEWEST = """
     SELECT max(oid)::bigint FROM pg_catalog.pg_class
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'"""
@@ -67,11 +65,11 @@ def path_of(connection: Connection) -> Path:
     return Path(found, user if first == "$user" else first)
 
 
-def reflect(connection: Connection) -> Schema:
+def reflect(connection: Connection, *, hears_ddl: bool) -> Schema:
     """In a transaction of our own, whose settings it changes."""
     rows(connection, _PREPARE)
     triggered, kinds = installed.triggered(connection), _kinds(connection)
-    found, hears_ddl = rows(connection, _RELATIONS), bool(rows(connection, _HEARS_DDL))
+    found = rows(connection, _RELATIONS)
     parents: dict[int, list[int]] = defaultdict(list)
     for child, parent in rows(connection, _PARENTS):
         parents[child].append(parent)
@@ -87,7 +85,7 @@ def reflect(connection: Connection) -> Schema:
             unwatched.add(key)
         elif kind == "v":
             views[key] = text
-        elif kind == "m" and hears_ddl:
+        elif kind == "m" and hears_ddl:  # Nothing else tells of a refresh.
             tables[key] = Table(key, {})
         elif oid in untriggered:
             unwatched.add(key)
