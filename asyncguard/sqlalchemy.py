@@ -53,8 +53,8 @@ class Watch:
 
         Args:
             column: Such as `User.id` or `users.c.id`. It must be an integer, a UUID or plain text, and lead
-                an index of its table. If it does not, `RuntimeError` is raised where `watch` checks the
-                triggers.
+                an index of its table. If it does not, the log says so, and each write of the table makes
+                the filter let every id through until it has been rebuilt.
         """
         self._watcher.sources.append(source := Ids(self._engine, column))
         return source
@@ -65,8 +65,8 @@ def watch(
 ) -> Watch:
     """From now on, a value or page goes when a row that it was read from changes.
 
-    It does not connect. When the cache's lifespan starts, or else in the first load, it raises
-    `RuntimeError` if a table lacks its trigger. Call it for each engine that reads or writes the
+    It does not connect. What reads a table that lacks its triggers is not cached, and the log says so.
+    Call it for each engine that reads or writes the
     database. Calling it again for the same engine only adds any new replicas.
 
     Args:
@@ -84,15 +84,26 @@ def watch(
     return Watch(watcher, engine)
 
 
-def install(connection: Connection) -> None:
-    """Put triggers on every table, and create the outbox. Run it again after a migration adds a table.
+def install(connection: Connection, *, exclude: Iterable[str] = ()) -> None:
+    """Put triggers on every table, and create the outbox. Run it again after each migration.
 
     In Alembic, pass `op.get_bind()`. With an `AsyncConnection`, write `await connection.run_sync(install)`.
     A test suite that uses `create_all` calls it after that. The caller commits.
     SQLite needs nothing installed, so there it does nothing.
+
+    It repairs whatever is wrong, and is safe beside live writers. It changes and locks only the tables that
+    need it: in a transaction all at once, and under autocommit one at a time.
+
+    Args:
+        connection: As the owner of the tables.
+        exclude: Tables that get no triggers, such as `"audit_log"` or `"scratch.*"`. What reads them is not
+            cached. A name with no schema stands for that table in each.
     """
+    names = [exclude] if isinstance(exclude, str) else list(exclude)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f'exclude takes names, such as "audit_log" or "scratch.*", not {names!r}')
     if _is_postgres(connection, "install"):
-        triggers.install(connection)
+        triggers.install(connection, names)
 
 
 def uninstall(connection: Connection) -> None:

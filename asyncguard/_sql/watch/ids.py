@@ -37,21 +37,21 @@ class Ids(LiveSource):
         self.filters.append(filter)
 
     def check(self, schema: Schema) -> None:
-        name = self._names(schema)[0]
-        is_known = name in schema.tables or name in schema.views or name in schema.unwatched
+        is_known = any(key in schema.tables or key in schema.views for key in self._keys(schema))
         if is_known and self._reported(schema) is None:
             raise NotReady(
-                f"the triggers do not report {self._column}, so a filter would miss its new values."
-                " It must be an integer, a UUID or plain text, and lead an index of a table."
-                " Then run install again"
+                f"the triggers do not report {self._column}. It must be an integer, a UUID or plain text,"
+                " and lead an index of a table. Then run install again"
             )
 
     def changes(self, schema: Schema, reports: Sequence[Report]) -> list[Change]:
         """A filter that cannot be told every new id is dropped, and lets all through until it is rebuilt."""
         if (reported := self._reported(schema)) is not None:
-            values = new_values(reports, *reported)
+            values = new_values(reports, reported, self._names(schema)[1])
         else:
-            values = None if any(each.table in (None, self._names(schema)[0]) for each in reports) else set()
+            name = self._names(schema)[0]
+            is_written = any(each.table is None or f".{each.table}".endswith(f".{name}") for each in reports)
+            values = None if is_written else set()
         if values is None:
             return [Change("filter", each.name) for each in self.filters]
         added = digests([self._id(value) for value in values]) if values else b""
@@ -61,10 +61,16 @@ class Ids(LiveSource):
         table, column = str(self._column.table.name), str(self._column.name)
         return (table.lower(), column.lower()) if schema.dialect == "sqlite" else (table, column)
 
-    def _reported(self, schema: Schema) -> tuple[str, str] | None:
-        name, column = self._names(schema)
-        table = schema.tables.get(name)
-        return (table.name, column) if table is not None and column in table.pins else None
+    def _keys(self, schema: Schema) -> list[str]:
+        """With no schema named, the table may be that of any."""
+        return schema.keys_of(self._names(schema)[0], self._column.table.schema)
+
+    def _reported(self, schema: Schema) -> set[str] | None:
+        """The names under which the table's triggers report the column, if they do."""
+        column = self._names(schema)[1]
+        tables = [schema.tables[key] for key in self._keys(schema) if key in schema.tables]
+        is_reported = tables and all(column in table.pins for table in tables)
+        return {table.name for table in tables} if is_reported else None
 
     def _id(self, text: str) -> object:
         """As the application knows it, which the column's type may have converted, as it does a UUID."""

@@ -1,5 +1,6 @@
 """Tells the cache what each transaction has written: new ids before its commit, and tags after it."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection, Dialect
@@ -7,13 +8,21 @@ from sqlalchemy import Connection, Dialect
 from asyncguard._core.engine import Engine as CacheEngine
 from asyncguard._core.store import Change
 from asyncguard._sql.statements import classify
-from asyncguard._sql.tags import SCHEMA
+from asyncguard._sql.tags import CATALOG
 from asyncguard._sql.transactions.connections import Work, work_of
 from asyncguard._sql.transactions.resend import send_once
 from asyncguard._sql.watch.database import Database
 from asyncguard._sql.watch.ids import Ids
+from asyncguard._sql.watch.postgres.installed import State
 from asyncguard._sql.watch.reflection import Reflection
 from asyncguard._sql.watch.written import EVERYTHING, Report, tags_of
+
+# One statement of which PostgreSQL's event triggers tell exactly what it concerns.
+_REPORTED_DDL = re.compile(
+    r"\s*+(?:create|alter|drop|refresh)\s++(?:(?:or\s++replace|unlogged|unique|materialized)\s++)?"
+    r"(?:table|view|index|function|policy)\s[^;]*+;?\s*+",
+    re.IGNORECASE,
+)
 
 
 class Writes:
@@ -31,6 +40,10 @@ class Writes:
         self.has_replicas = False
         self.on_delivered: list[Callable[[Sequence[str]], None]] = []  # each gets ids of the outbox
         self._cache, self._dialect, self._reflection, self._sources = cache, dialect, reflection, sources
+        self._state: State | None = None  # of PostgreSQL, once the follower has found it
+
+    def on_state(self, state: State) -> None:
+        self._state = state
 
     def before_statement(self, connection: Connection, sql: str) -> None:
         statement = classify(sql)
@@ -39,7 +52,9 @@ class Writes:
                 self._reflection.reader(connection)  # now, as no statement can run after the commit
             self.database.before_write(connection, sql)
             if (commit := self.take_part(connection)) is not None and statement.alters:
-                commit.on_altering()
+                is_reported = self._state and self._state.hears_ddl and _REPORTED_DDL.fullmatch(sql)
+                if not is_reported:
+                    commit.on_altering()
 
     def take_part(self, connection: Connection) -> "Commit | None":
         if (work := work_of(connection)) is None:
@@ -52,8 +67,11 @@ class Writes:
         schema = self._reflection.schema
         return [change for source in self._sources if reports for change in source.changes(schema, reports)]
 
-    def invalidations(self, reports: Sequence[Report]) -> list[Change]:
-        if SCHEMA in (tags := tags_of(reports)):
+    def invalidations(self, reports: Sequence[Report], *, is_one_commit: bool = True) -> list[Change]:
+        # Until `install` has run, and just after, the former release may hold values under its own tags.
+        if reports and self._state is not None and self._state.identity is None:
+            reports = [EVERYTHING]
+        if CATALOG in (tags := tags_of(reports, is_one_commit=is_one_commit)):
             self._reflection.forget()
         return [Change("tag", tag, settle=None if self.has_replicas else 0) for tag in tags]
 

@@ -1,12 +1,12 @@
 """What triggers report of a statement, and the tags that a commit must so invalidate."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from asyncguard._sql.schema import LONGEST_VALUE
-from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, row_tag, table_tag
+from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, altered_tags, bulk_tag, row_tag, table_tag
 
 _MOST_ROW_TAGS = 1000  # of one table in one commit
 
@@ -17,42 +17,48 @@ class Report(Struct, array_like=True, frozen=True):
     """In JSON, this is what a trigger of PostgreSQL writes. Releases share the outbox, so only append to it.
 
     With no table, anything may have changed. With no rows there were too many, and `columns` are those
-    that may have gained a value.
+    that may have gained a value. Otherwise they are the pins and the primary key.
     """
 
     table: str | None = None
     columns: Sequence[str] = ()
     before: Rows | None = None
     after: Rows | None = None
+    changed: Sequence[str] | None = None  # the columns that an update has changed. None: any
+    is_altered: bool = False  # the definition of what has this name, which need not be a table
 
 
 EVERYTHING = Report()
 
 
-def tags_of(reports: Iterable[Report]) -> list[str]:
+def tags_of(reports: Iterable[Report], *, is_one_commit: bool = True) -> list[str]:
+    altered: set[str] = set()
     values: dict[str, set[tuple[str, str]]] = {}
     bulk = set()
     for report in reports:
         if report.table is None:
-            return [SCHEMA]
+            return [SCHEMA, CATALOG]
+        if report.is_altered:
+            altered.update(altered_tags(report.table))
         found = values.setdefault(report.table, set())
-        if (report.before is None and report.after is None) or len(found) > _MOST_ROW_TAGS:
+        has_too_many = is_one_commit and len(found) > _MOST_ROW_TAGS
+        if (report.before is None and report.after is None) or has_too_many:
             bulk.add(report.table)
         elif report.table not in bulk:
             found |= _values(report.columns, report.before) | _values(report.columns, report.after)
-    tags = [ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk)]
+    tags = [*dict.fromkeys([ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk), *altered])]
     return tags + [
         row_tag(table, *each) for table, found in values.items() if table not in bulk for each in found
     ]
 
 
-def new_values(reports: Iterable[Report], table: str, column: str) -> set[str] | None:
+def new_values(reports: Iterable[Report], tables: Set[str], column: str) -> set[str] | None:
     """Those that the column may not have had before. None if they were not all reported."""
     found: set[str] = set()
     for report in reports:
-        if report.table is None:
+        if report.table is None or (report.table in tables and report.is_altered):
             return None
-        if report.table == table:
+        if report.table in tables:
             has_rows = report.before is not None or report.after is not None
             # Too many rows gained a value, or `install` has changed the triggers, which now leave it out.
             if has_rows != (column in report.columns):

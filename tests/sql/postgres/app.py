@@ -15,8 +15,8 @@ USERS = """
     INSERT INTO users VALUES (1, 'ann', 30), (2, 'bob', 40);"""
 NAME = "SELECT name FROM users WHERE id = 1"
 RENAME = "UPDATE users SET name = 'Ann' WHERE id = 1"
-OUTBOX = "asyncguard_outbox"
-FOLLOWERS = "asyncguard_followers"
+OUTBOX = "asyncguard.outbox"
+FOLLOWERS = "asyncguard.followers"
 
 
 class Database:

@@ -143,7 +143,7 @@ class _Process:
 
     async def _outbox_is_empty(self):
         async with self._outside.connect() as connection:
-            is_empty = not await connection.scalar(text("SELECT count(*) FROM asyncguard_outbox"))
+            is_empty = not await connection.scalar(text("SELECT count(*) FROM asyncguard.outbox"))
         await asyncio.sleep(0 if is_empty else 0.01)
         return is_empty
 

@@ -14,6 +14,10 @@ _LAST: dict[str, Any] = {"priority": util.DispatchPriority.LAST} if hasattr(util
 
 @comparators.dispatch_for("schema", **_LAST)
 def _keep_our_tables(context: object, upgrade: Any, schemas: object) -> Any:
-    upgrade.ops[:] = [
-        each for each in upgrade.ops if not str(getattr(each, "table_name", "")).startswith("asyncguard_")
-    ]
+    upgrade.ops[:] = [each for each in upgrade.ops if not _is_ours(each)]
+
+
+def _is_ours(step: object) -> bool:
+    """It sees our schema under `include_schemas`, and the former release's tables until those are dropped."""
+    table = str(getattr(step, "table_name", ""))
+    return getattr(step, "schema", None) == "asyncguard" or table.startswith("asyncguard_")

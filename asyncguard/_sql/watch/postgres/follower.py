@@ -1,4 +1,4 @@
-"""The background work of a watch on PostgreSQL: checking the triggers, and following the outbox."""
+"""The background work of a watch on PostgreSQL: checking the outbox, and following it."""
 
 import asyncio
 import logging
@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy import Connection, Engine
 from sqlalchemy.util import greenlet_spawn
 
 from asyncguard._core.jobs import in_thread
-from asyncguard._sql.watch.database import NotReady
+from asyncguard._sql.watch.engines import own_engine, shown
+from asyncguard._sql.watch.postgres import installed
+from asyncguard._sql.watch.postgres.installed import State
 from asyncguard._sql.watch.postgres.outbox import Outbox
 
 logger = logging.getLogger("asyncguard")
@@ -26,16 +28,17 @@ _MOST_TURNS_AT_START = 40
 class Follower:
     """It has a connection of its own, as the application's pool may be full just when it matters."""
 
-    def __init__(self, engine: Engine, outboxes: Sequence[Outbox]) -> None:
-        self._engine = engine
-        self._outboxes = outboxes
+    def __init__(
+        self, engine: Engine, outboxes: Sequence[Outbox], on_state: Sequence[Callable[[State], None]]
+    ) -> None:
+        self._engine, self._outboxes, self._on_state = engine, outboxes, on_state
         self._is_catching_up = False
+        self._problem = ""
 
-    async def catch_up(self, check: Callable[[Connection], object]) -> None:
+    async def catch_up(self) -> None:
         """Before the application serves anything, which may have been written while nobody followed."""
 
         def work(connection: Connection) -> None:
-            check(connection)
             for _ in range(_MOST_TURNS_AT_START):
                 if not self._take_turn(connection):
                     break
@@ -43,8 +46,6 @@ class Follower:
         own, self._is_catching_up = self._own_engine(), True
         try:
             await self._run(own, work)
-        except NotReady:
-            raise
         except Exception as error:  # The database may come up later than the application.
             logger.warning("The watched database cannot be checked yet (%s)", _cause(error))
         finally:
@@ -70,7 +71,15 @@ class Follower:
             await self._close(own)
 
     def _take_turn(self, connection: Connection) -> bool:
-        have_more = [outbox.take_turn(connection) for outbox in self._outboxes]
+        state = installed.state(connection)
+        if state.problem not in ("", self._problem):
+            logger.error("Nothing is cached from %s, as %s", shown(self._engine), state.problem)
+        self._problem = state.problem
+        for tell in self._on_state:
+            tell(state)
+        if state.identity is None:
+            return False
+        have_more = [outbox.take_turn(connection, state.identity) for outbox in self._outboxes]
         return any(have_more)
 
     async def _close(self, engine: Engine) -> None:
@@ -80,22 +89,7 @@ class Follower:
             engine.dispose()
 
     def _own_engine(self) -> Engine:
-        """It connects as the application's does, but has a dialect of its own.
-
-        With a shared one, the application's first statement could run while we were still initialising it.
-        """
-        theirs = self._engine
-        options = {"creator": theirs.pool._creator, "isolation_level": "READ COMMITTED"}
-        if theirs.dialect.is_async:
-            from sqlalchemy.ext.asyncio import create_async_engine  # needs greenlet
-
-            own = create_async_engine(theirs.url, **options).sync_engine
-        else:
-            own = create_engine(theirs.url, **options)
-        for listener in theirs.pool.dispatch.connect.listeners:  # such as one that sets the role
-            if not str(getattr(listener, "__module__", "")).startswith("sqlalchemy."):
-                event.listen(own, "connect", listener)
-        return own
+        return own_engine(self._engine).execution_options(isolation_level="AUTOCOMMIT")
 
     async def _run(self, engine: Engine, work: Callable[[Connection], T]) -> T:
         def connected() -> T:

@@ -1,128 +1,164 @@
-"""The source of the functions that the triggers call, in PL/pgSQL."""
+"""The source of the triggers' functions, in PL/pgSQL.
+
+They run with the rights of whoever installed them. So they cast no value of a user's table, as its owner
+could define the cast.
+"""
+
+from collections.abc import Sequence
 
 from asyncguard._sql.schema import LONGEST_VALUE
 
 NOTICE = "AG001"  # the SQLSTATE of a report
 LISTENER = " [asyncguard]"  # ends the `application_name` of a connection that wants them
+SILENT_AFTER = 30  # seconds without a follower's heartbeat, after which nothing goes into the outbox
 
-_MOST_ROWS = 200  # that a statement reports one by one
-_MOST_IN_THE_OUTBOX = 5000
-_BODY = """
-    DECLARE
-        report text := '[]';
-        olds text[];
-        news text[];
-        gained text[];
-        row_id uuid := gen_random_uuid();
-        is_heard boolean := right(current_setting('application_name'), {listener_length}) = {listener};
-    BEGIN
-        {describe}
-        IF is_heard THEN
-            RAISE INFO USING ERRCODE = '{notice}', MESSAGE = row_id || report;
+_MOST_ROWS = 200  # that a transaction reports one by one, for each table and verb
+_MOST_UPDATES = 10_000  # that it looks at, to tell a filter whether there are new values
+
+# A report is [2, "<JSON in hex>"]. Hex suits every client's encoding, and a release takes any other
+# version for "anything may have changed".
+_ENVELOPE = """'[2,"' || encode(convert_to({}::text, 'UTF8'), 'hex') || '"]'"""
+# No insert is in an EXCEPTION block, where each would use up a subtransaction's id. Whatever keeps the
+# outbox from a writer also changes the database's identity. A writer that hears of its write gets time to
+# invalidate by itself.
+_SEND = f"""
+        id := gen_random_uuid();
+        due := clock_timestamp();
+        IF current_setting('application_name') LIKE '%{LISTENER}' THEN
+            RAISE INFO USING ERRCODE = '{NOTICE}', MESSAGE = id || report;
+            due := due + interval '0.5 s';
         END IF;
         BEGIN
-            LOCK {outbox} IN ROW EXCLUSIVE MODE;
-        EXCEPTION WHEN undefined_table OR invalid_schema_name THEN RETURN {result};
+            LOCK asyncguard.outbox IN ROW EXCLUSIVE MODE;
+            is_followed := pg_sequence_last_value('asyncguard.heartbeat')
+                > date_part('epoch', clock_timestamp()) - {SILENT_AFTER};
+        EXCEPTION WHEN OTHERS THEN is_followed := false;
         END;
-        -- Outside any EXCEPTION block, where each insert would use up a subtransaction's id.
-        -- A writer that hears of its write gets time to invalidate by itself.
-        INSERT INTO {outbox} VALUES (
-            row_id, clock_timestamp() + CASE WHEN is_heard THEN interval '0.5 s' ELSE '0' END, report
-        );
-        IF row_id::text LIKE '00%' THEN
-            {trim}
-        END IF;
-        RETURN {result};
+        IF is_followed THEN
+            INSERT INTO asyncguard.outbox VALUES (id, due, report);
+        END IF;"""
+_VARIABLES = "report text; id uuid; due timestamptz; is_followed boolean;"
+
+# The condition of a row trigger. It counts the rows of a transaction, and says no once the table is sure to be
+# reported whole. A condition is parsed anew for each statement, so a call is quicker than the same in line.
+# It runs with the writer's rights and path.
+COUNT_ROW = f"""
+    DECLARE written int;
+    BEGIN
+        IF pg_catalog.current_setting($1, true) = '{_MOST_UPDATES + 1}' THEN RETURN false; END IF;
+        written := pg_catalog.concat('0', pg_catalog.current_setting($1, true))::int + 1;
+        IF written > {_MOST_ROWS} AND $1 NOT LIKE '%.update%' THEN written := {_MOST_UPDATES + 1}; END IF;
+        RETURN pg_catalog.set_config($1, written::text, true) IS NOT NULL;
     END """
-# The oldest rows give way to one that says "everything", to those followers that lack any of them.
-# Serializable writers that read the outbox conflict with each other, so they wait for a true backlog.
-_TRIM = """
-            BEGIN
-                IF (CASE current_setting('transaction_isolation') WHEN 'serializable'
-                    THEN pg_stat_get_live_tuples({outbox_text}::regclass) > 4 * {most}
-                    ELSE pg_relation_size({outbox_text}) > 100 * {most} END
-                ) THEN
-                    WITH gone AS (
-                        DELETE FROM {outbox} WHERE id IN (
-                            SELECT id FROM {outbox}
-                            WHERE due < (SELECT due FROM {outbox} ORDER BY due DESC OFFSET {most} LIMIT 1)
-                            FOR UPDATE SKIP LOCKED
-                        ) RETURNING done
-                    )
-                    INSERT INTO {outbox} (done) SELECT ARRAY(
-                        SELECT name FROM gone, unnest(done) name
-                        GROUP BY name HAVING count(*) = (SELECT count(*) FROM gone)
-                    ) WHERE EXISTS (SELECT FROM gone);
-                END IF;
-            EXCEPTION WHEN OTHERS THEN NULL;
-            END;"""
-_DESCRIBE_TABLE = "report := json_build_array(TG_ARGV[0], {columns});"
-# If a column has been renamed or dropped since, the whole table is reported.
-_DESCRIBE_ROWS = """
+# A trigger's arguments are the table's name in tags and the reported columns. If one of those has been
+# renamed or dropped since, the whole table is reported.
+_FOR_WRITES = """
+    DECLARE
+        {variables} olds text[]; news text[]; changed text[]; gained text[];
+        counter text := 'asyncguard.' || substr(TG_NAME, 12);
+        written bigint; told text;
+    BEGIN
         BEGIN
-            IF TG_OP = 'UPDATE' THEN
-                SELECT {olds}, {news} INTO olds, news;
-            ELSIF TG_OP = 'INSERT' THEN
-                news := {news};
-            ELSIF TG_OP = 'DELETE' THEN
-                olds := {olds};
+            IF TG_LEVEL = 'ROW' THEN
+                written := current_setting(counter);
+                IF TG_OP <> 'INSERT' THEN olds := {olds}; END IF;
+                IF TG_OP <> 'DELETE' THEN news := {news}; END IF;
             END IF;
-            IF array_length(coalesce(news, olds), 1) < {too_many} THEN
-                report := json_build_array(TG_ARGV[0], {columns}, olds, news);
-            ELSIF coalesce(news, olds) = '{{}}' THEN
-                RETURN NULL;
+            IF TG_LEVEL <> 'ROW' OR written > {most_rows} THEN
+                gained := CASE WHEN TG_OP = 'INSERT' OR TG_OP = 'UPDATE'
+                    AND (written > {most_updates} OR olds IS DISTINCT FROM news)
+                    THEN TG_ARGV[1:] ELSE '{{}}' END;
+                told := counter || '_told_' || cardinality(gained);
+                IF current_setting(told, true) = 'on' THEN RETURN NULL; END IF;
+                told := set_config(told, 'on', true);
+                report := {many_rows};
             ELSE
                 IF TG_OP = 'UPDATE' THEN
-                    gained := array_remove(ARRAY[{gained}]::text[], NULL);
-                ELSE
-                    gained := CASE WHEN TG_OP = 'INSERT' THEN {columns} ELSE '{{}}' END;
+                    IF record_image_eq(OLD, NEW) THEN RETURN NULL; END IF;
+                    changed := array_remove(ARRAY[{changed}]::text[], NULL);
+                    -- What still differs after this is in a column that has been added since.
+                    IF changed <> '{{}}' THEN {catch_up} END IF;
+                    IF record_image_ne(OLD, NEW) THEN changed := NULL; END IF;
                 END IF;
-                report := json_build_array(TG_ARGV[0], gained);
+                report := {one_row};
             END IF;
-        EXCEPTION WHEN OTHERS THEN {whole_table}
-        END;"""
-# A new table matters only as a part of another, and a temporary one not at all.
-_DESCRIBE_DDL = """
-        IF TG_EVENT = 'sql_drop' THEN
-            PERFORM FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary AND original;
+        EXCEPTION WHEN OTHERS THEN report := {whole_table};
+        END;
+        {send}
+        RETURN NULL;
+    END """
+# A partition's triggers have the names and arguments of its root's, and so tell whose it is or was.
+_FOR_DDL = """
+    DECLARE
+        {variables} names text[]; name text;
+    BEGIN
+        IF current_setting('asyncguard.installing', true) = 'on' THEN RETURN; END IF;
+        IF TG_TAG IN ('ALTER SCHEMA', 'ALTER TYPE') THEN
+            names := '{{NULL}}';
+        ELSIF TG_EVENT = 'sql_drop' THEN
+            names := ARRAY(
+                WITH dropped AS (SELECT * FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary)
+                SELECT address_names[1] || '.' || address_names[2] FROM dropped
+                WHERE object_type ~ '(table|view|function|policy|trigger)$' AND address_names[1] !~ '^pg_'
+                UNION SELECT {reported_name} FROM pg_trigger WHERE tgname ~ '^asyncguard_truncate_'
+                    AND tgname IN (SELECT address_names[3] FROM dropped WHERE object_type = 'trigger')
+            );
         ELSE
-            PERFORM FROM pg_event_trigger_ddl_commands() WHERE schema_name IS DISTINCT FROM 'pg_temp'
-                AND (TG_TAG <> 'CREATE TABLE' OR objid IN (SELECT inhrelid FROM pg_inherits));
+            names := ARRAY(
+                WITH RECURSIVE commands AS (
+                    SELECT * FROM pg_event_trigger_ddl_commands() WHERE schema_name IS DISTINCT FROM 'pg_temp'
+                ), family (member) AS (
+                    SELECT objid FROM commands WHERE classid = 'pg_class'::regclass
+                    UNION SELECT inhparent FROM pg_inherits JOIN family ON inhrelid = member
+                )
+                SELECT nspname || '.' || relname
+                FROM family JOIN pg_class c ON c.oid = member JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE relkind IN ('r', 'p', 'v', 'm', 'f')
+                UNION SELECT {reported_name} FROM family JOIN pg_trigger ON tgrelid = member
+                WHERE tgname ~ '^asyncguard_truncate_'
+                UNION SELECT object_identity FROM commands WHERE object_type IN ('function', 'policy')
+            );
         END IF;
-        IF NOT FOUND THEN
-            RETURN;
-        END IF;"""
+        FOREACH name IN ARRAY names LOOP
+            BEGIN
+                report := {altered};
+            EXCEPTION WHEN OTHERS THEN report := '[]';
+            END;
+            {send}
+        END LOOP;
+    END """
+_REPORTED_NAME = r"""convert_from(
+    substr(tgargs, 1, position(decode('00', 'hex') IN tgargs) - 1), getdatabaseencoding())"""
 
 
-def for_writes(home: str, columns: tuple[str, ...]) -> str:
-    """Tables with the same pins share one. It is not generic, as dynamic SQL would be planned each time."""
-    listed = f"ARRAY[{', '.join(map(literal, columns))}]::text[]"
-    describe = _DESCRIBE_TABLE.format(columns=listed)
-    if columns:
-        names = ['r."{}"'.format(column.replace('"', '""')) for column in columns]
-        # No cast: a table's owner could define one, and it would run with the rights of the installer.
-        pins = (
-            f"CASE WHEN {name} IS NOT NULL THEN left(concat({name}), {LONGEST_VALUE}) END" for name in names
-        )
-        gained = (
-            f"CASE WHEN EXISTS (SELECT {name} FROM new_rows r EXCEPT SELECT {name} FROM old_rows r)"
-            f" THEN {literal(column)} END"
-            for name, column in zip(names, columns, strict=True)
-        )
-        row = f"ARRAY[{', '.join(pins)}]"
-        describe = _DESCRIBE_ROWS.format(
-            olds=f"ARRAY(SELECT {row} FROM old_rows r LIMIT {_MOST_ROWS + 1})",
-            news=f"ARRAY(SELECT {row} FROM new_rows r LIMIT {_MOST_ROWS + 1})",
-            columns=listed,
-            gained=", ".join(gained),
-            too_many=_MOST_ROWS + 1,
-            whole_table=describe,
-        )
-    return _body(home, describe, "NULL")
+def for_writes(reported: Sequence[str], columns: Sequence[str]) -> str:
+    """Tables that are alike share one. It is not generic, as dynamic SQL would be planned each time."""
+    differs = "CASE WHEN record_image_ne(ROW(OLD.{0}), ROW(NEW.{0})) THEN {1} END"
+    rows = "CASE WHEN {0} IS NOT NULL THEN json_build_array({0}) END"
+    return _FOR_WRITES.format(
+        variables=_VARIABLES,
+        olds=_values("OLD", reported),
+        news=_values("NEW", reported),
+        most_rows=_MOST_ROWS,
+        most_updates=_MOST_UPDATES,
+        changed=", ".join(differs.format(_quoted(name), literal(name)) for name in columns),
+        catch_up=" ".join(f"OLD.{name} := NEW.{name};" for name in map(_quoted, columns)),
+        one_row=_report("TG_ARGV[0]", "TG_ARGV[1:]", rows.format("olds"), rows.format("news"), "changed"),
+        many_rows=_report("TG_ARGV[0]", "gained"),
+        whole_table=_report("TG_ARGV[0]", "TG_ARGV[1:]"),
+        send=_SEND,
+    )
 
 
-def for_ddl(home: str) -> str:
-    return _body(home, _DESCRIBE_DDL, "")
+def for_ddl() -> str:
+    return _FOR_DDL.format(
+        variables=_VARIABLES, reported_name=_REPORTED_NAME, altered=altered("name"), send=_SEND
+    )
+
+
+def altered(name: str) -> str:
+    """The report that a relation has changed. `name` is an expression."""
+    return _report(name, "json_build_array()", "NULL", "NULL", "NULL", "true")
 
 
 def literal(value: str) -> str:
@@ -130,14 +166,15 @@ def literal(value: str) -> str:
     return "E'{}'".format(value.replace("\\", "\\\\").replace("'", "''"))
 
 
-def _body(home: str, describe: str, result: str) -> str:
-    outbox = f"{home}.asyncguard_outbox"
-    return _BODY.format(
-        describe=describe,
-        listener=literal(LISTENER),
-        listener_length=len(LISTENER),
-        notice=NOTICE,
-        outbox=outbox,
-        result=result,
-        trim=_TRIM.format(outbox=outbox, outbox_text=literal(outbox), most=_MOST_IN_THE_OUTBOX),
-    )
+def _report(*fields: str) -> str:
+    return _ENVELOPE.format(f"json_build_array({', '.join(fields)})")
+
+
+def _values(row: str, columns: Sequence[str]) -> str:
+    # Under SQL_ASCII, `left` counts bytes.
+    value = f"CASE WHEN {{0}} IS NOT NULL THEN left(concat({{0}}), {4 * LONGEST_VALUE}) END"
+    return f"ARRAY[{', '.join(value.format(f'{row}.{_quoted(name)}') for name in columns)}]::text[]"
+
+
+def _quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))

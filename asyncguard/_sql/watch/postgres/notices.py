@@ -7,17 +7,17 @@ every one. No other setting follows a client through pgbouncer, and costs no rou
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, Engine, event
 
 from asyncguard._sql.drivers import raw_rows, untraced
-from asyncguard._sql.schema import Schema
+from asyncguard._sql.schema import LONGEST_VALUE, Schema
 from asyncguard._sql.watch.database import Heard
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.postgres.functions import LISTENER, NOTICE
-from asyncguard._sql.watch.written import EVERYTHING, Report
+from asyncguard._sql.watch.written import EVERYTHING, Report, Rows
 
 _HEARD = "asyncguard.heard"
 _ID_LENGTH = 36
@@ -27,14 +27,21 @@ _ASK = f"""
         'application_name', left(current_setting('application_name'), 48) || '{LISTENER}', false
     )"""
 
+_open = msgspec.json.Decoder(tuple[Literal[2], str]).decode
 _decode = msgspec.json.Decoder(Report).decode
 
 
-def parse(report: str) -> Report:
+def parse(text: str) -> Report:
+    """What the triggers of another release report is taken for everything."""
     try:
-        return _decode(report)
-    except msgspec.DecodeError:
+        report = _decode(bytes.fromhex(_open(text)[1]))
+    except (msgspec.DecodeError, ValueError):
         return EVERYTHING
+    return msgspec.structs.replace(report, before=_cut(report.before), after=_cut(report.after))
+
+
+def _cut(rows: Rows | None) -> Rows | None:
+    return rows and [[value and value[:LONGEST_VALUE] for value in row] for row in rows]
 
 
 class _Driver(NamedTuple):

@@ -1,124 +1,331 @@
-"""Installing and removing the triggers and the outbox."""
+"""Installing and removing the triggers and the outbox. Only what must change is changed, or locked."""
 
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from hashlib import blake2b
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.watch.postgres import catalog, functions
-from asyncguard._sql.watch.postgres.catalog import VERBS, Relation, rows
+from asyncguard._sql.schema import MOST_PINS
+from asyncguard._sql.watch.postgres import functions, installed
 from asyncguard._sql.watch.postgres.functions import literal
+from asyncguard._sql.watch.postgres.installed import KINDS, OUR_FUNCTION, VERBS, Table, Triggered, rows
 
-_ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('asyncguard install'))"
-# With no sequence, which would change what `lastval()` gives the writer.
-_TABLES = {
-    "asyncguard_outbox": """
-        id uuid PRIMARY KEY DEFAULT gen_random_uuid(), due timestamptz NOT NULL DEFAULT clock_timestamp(),
-        report text NOT NULL DEFAULT '[]', done text[] NOT NULL DEFAULT '{}'""",
-    "asyncguard_followers": "name text PRIMARY KEY, seen timestamptz NOT NULL",
+logger = logging.getLogger("asyncguard")
+
+_PATIENCE = 20  # seconds for which to keep trying for a lock
+# One statement, so that it is whole under autocommit too. All the locks of an attempt share one deadline,
+# well under `deadlock_timeout`: so it is we who give way, before any writer is taken for a deadlock's victim.
+_CHANGE = """
+    DECLARE
+        former text := current_setting('lock_timeout');
+        longest interval := least(current_setting('deadlock_timeout')::interval / 2, '0.4 s');
+        give_up timestamptz; deadline timestamptz; name text;
+    BEGIN
+        PERFORM pg_advisory_xact_lock(hashtext('asyncguard install'));
+        PERFORM set_config('asyncguard.installing', 'on', true);
+        give_up := clock_timestamp() + interval '{patience} s';
+        LOOP
+            deadline := clock_timestamp() + longest * (0.1 + 0.9 * random() ^ 4);
+            BEGIN
+                FOREACH name IN ARRAY ARRAY[{locks}]::text[] LOOP
+                    PERFORM set_config('lock_timeout', greatest(
+                        1, 1000 * date_part('epoch', deadline - clock_timestamp())
+                    )::int::text, true);
+                    EXECUTE 'LOCK ' || name;
+                END LOOP;
+                {statements};
+                EXIT;
+            EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+                IF clock_timestamp() > give_up THEN
+                    RAISE lock_not_available USING MESSAGE = 'asyncguard could not lock '
+                        || coalesce(split_part(name, ' IN ', 1), 'its outbox')
+                        || ' without holding up its writers. Try again when no long transaction or vacuum'
+                        || ' uses it, on a connection in autocommit, which locks one table at a time: in'
+                        || ' Alembic, inside op.get_context().autocommit_block()';
+                END IF;
+            END;
+            PERFORM pg_sleep(0.05 * random());
+        END LOOP;
+        PERFORM set_config('lock_timeout', former, true), set_config('asyncguard.installing', '', true);
+    END"""
+# The outbox has no sequence, which would change what `lastval()` gives the writer. A crash empties both
+# tables, so that each follower finds itself struck off, and drops everything.
+_RELATIONS = {
+    "outbox": """UNLOGGED TABLE asyncguard.outbox (
+        id uuid NOT NULL DEFAULT gen_random_uuid(), due timestamptz NOT NULL DEFAULT '-infinity',
+        report text NOT NULL DEFAULT '[]', done text[] NOT NULL DEFAULT '{}',
+        taken jsonb NOT NULL DEFAULT '{}', awaits xid8)""",
+    "followers": """UNLOGGED TABLE asyncguard.followers (
+        name text PRIMARY KEY, identity text NOT NULL, seen bigint NOT NULL)""",
+    "heartbeat": "SEQUENCE asyncguard.heartbeat",
 }
-# A write waits for a locked outbox, whatever its own `lock_timeout`.
+_SHAPES = {
+    "outbox": "id due report done taken awaits",
+    "followers": "name identity seen",
+    "heartbeat": "last_value log_cnt is_called",
+}
+_FOUND_SHAPES = """
+    SELECT relname::text, string_agg(attname, ' ' ORDER BY attnum)
+    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0
+    WHERE relnamespace = to_regnamespace('asyncguard') GROUP BY 1"""
+# Default privileges would let a role read values from tables that it may not read.
+_REVOKE = """
+    FOR name IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'asyncguard.{0}'::regclass AND grantee <> relowner
+    LOOP EXECUTE 'REVOKE ALL ON asyncguard.{0} FROM ' || name; END LOOP"""
+# Those as whom the triggers run, and those who followed the outbox of the former release.
+_ROLES = f"""
+    SELECT string_agg(DISTINCT role::regrole::text, ', ') FROM (
+        SELECT proowner FROM pg_proc WHERE {OUR_FUNCTION} AND pronamespace = to_regnamespace('asyncguard')
+        UNION SELECT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE relname = 'asyncguard_outbox' AND privilege_type = 'DELETE' AND grantee <> 0
+    ) roles (role)
+    WHERE NOT has_schema_privilege(role, 'asyncguard', 'usage') OR EXISTS (
+        SELECT FROM unnest(ARRAY['outbox', 'followers', 'heartbeat']) name
+        WHERE NOT has_table_privilege(role, 'asyncguard.' || name, 'update')
+    )"""
+# A write waits for a locked outbox, whatever its own `lock_timeout`. Its trigger fires without the right to
+# the function, with which any role could put it on a table of its own, and report at will.
 _FUNCTION = """
-    CREATE OR REPLACE FUNCTION {name}() RETURNS {returns} LANGUAGE plpgsql
-    SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS {body}"""
+    CREATE OR REPLACE FUNCTION asyncguard.{name}() RETURNS {returns} LANGUAGE plpgsql
+    SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS {body};
+    REVOKE ALL ON FUNCTION asyncguard.{name}() FROM PUBLIC"""
+_CONDITION = f"""
+    CREATE OR REPLACE FUNCTION asyncguard.count_row(text) RETURNS boolean LANGUAGE plpgsql
+    AS {literal(functions.COUNT_ROW)}; GRANT EXECUTE ON FUNCTION asyncguard.count_row(text) TO PUBLIC"""
+_HAS_CONDITION = f"""
+    SELECT 1 FROM pg_proc WHERE oid = to_regprocedure('asyncguard.count_row(text)')
+        AND prosrc = {literal(functions.COUNT_ROW)} AND has_function_privilege('public', oid, 'execute')"""
+_FUNCTIONS = f"""
+    SELECT format('%I.%I', nspname, proname), prosrc, p.oid IN (
+        SELECT tgfoid FROM pg_trigger UNION SELECT evtfoid FROM pg_event_trigger
+    ) FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+    WHERE {OUR_FUNCTION} OR proname ~ '^asyncguard_(ddl|write_[0-9a-f]{{16}})$'"""
 _EVENTS = {
-    "ddl_command_end": """
-        'ALTER FUNCTION', 'ALTER POLICY', 'ALTER SCHEMA', 'ALTER TABLE', 'ALTER TYPE', 'ALTER VIEW',
-        'CREATE FUNCTION', 'CREATE POLICY', 'CREATE TABLE', 'CREATE VIEW', 'REFRESH MATERIALIZED VIEW'""",
-    "sql_drop": "'DROP MATERIALIZED VIEW', 'DROP POLICY', 'DROP SCHEMA', 'DROP TABLE', 'DROP TRIGGER'",
+    "ddl_command_end": """WHEN TAG IN (
+        'ALTER FOREIGN TABLE', 'ALTER FUNCTION', 'ALTER MATERIALIZED VIEW', 'ALTER POLICY', 'ALTER SCHEMA',
+        'ALTER TABLE', 'ALTER TYPE', 'ALTER VIEW', 'CREATE FOREIGN TABLE', 'CREATE FUNCTION',
+        'CREATE MATERIALIZED VIEW', 'CREATE POLICY', 'CREATE TABLE', 'CREATE TABLE AS', 'CREATE VIEW',
+        'REFRESH MATERIALIZED VIEW', 'SELECT INTO', 'ALTER INDEX')""",
+    "sql_drop": "",
 }
-_TRANSITIONS = {
-    "insert": "REFERENCING NEW TABLE new_rows",
-    "update": "REFERENCING OLD TABLE old_rows NEW TABLE new_rows",
-    "delete": "REFERENCING OLD TABLE old_rows",
-}
-_OUR_FUNCTIONS = """
-    SELECT quote_ident(nspname) || '.' || quote_ident(proname), prosrc,
-        EXISTS (SELECT FROM pg_trigger WHERE tgfoid = p.oid) OR proname = 'asyncguard_ddl'
-    FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
-    WHERE proname ~ '^asyncguard_(ddl|write_[0-9a-f]{16})$' ORDER BY proname"""
+_EVENT_TRIGGERS = """
+    SELECT evtname::text, format('%I.%I', nspname, proname), evtenabled = 'A'
+    FROM pg_event_trigger JOIN pg_proc p ON p.oid = evtfoid JOIN pg_namespace n ON n.oid = pronamespace
+    WHERE evtname ~ '^asyncguard_'"""
+# Reported are the columns with one spelling for each value that lead an index or a foreign key, the most
+# selective first, and the rest of the primary key.
+_COLUMNS = f"""
+    SELECT attrelid::bigint, attname::text, atttypid::bigint,
+        atttypid = ANY('{{{",".join(KINDS)}}}'::regtype[]) AND coalesce(collisdeterministic, true),
+        coalesce(
+            (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 WHEN indisprimary THEN 0 ELSE 2 - indisunique::int END)
+             FROM pg_index WHERE indrelid = attrelid AND indkey[0] = attnum),
+            (SELECT min(4) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'f' AND conkey[1] = attnum)
+        ) AS rank,
+        EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p' AND attnum = ANY(conkey))
+    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_collation l ON l.oid = attcollation
+    WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped ORDER BY rank, attnum"""
+_FORMER_TABLES = """
+    SELECT relname::text, format('%I.%I', nspname, relname)
+    FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relname IN ('asyncguard_outbox', 'asyncguard_followers') AND relkind = 'r'"""
 
 
-def install(connection: Connection) -> None:
-    """It changes only what must change, so that running it again locks no table and drops no value."""
+class _Wanted(NamedTuple):
+    reports: Triggered
+    function: str
+    source: str
+
+
+def install(connection: Connection, exclude: Sequence[str]) -> None:
     if (version := connection.dialect.server_version_info or ()) < (13,):
         raise RuntimeError(f"install needs PostgreSQL 13 or later, not {'.'.join(map(str, version))}")
-    rows(connection, _ONE_AT_A_TIME)
-    home = catalog.home(connection) or rows(connection, "SELECT quote_ident(current_schema())")[0][0]
-    has_changed = _put_tables(connection, home)
-    wanted = _wanted_triggers(connection)
-    for columns in {columns for _, columns in wanted}:
-        _put_function(
-            connection, _function_name(home, columns), "trigger", functions.for_writes(home, columns)
-        )
-    for table, columns in wanted:
-        if table.installed() != [table.root_name, *columns] or not table.always_fires:
-            _put_triggers(connection, home, table, columns)
-            has_changed = True
-    for name, _, is_used in rows(connection, _OUR_FUNCTIONS):
-        if not is_used:
-            rows(connection, f"DROP FUNCTION {name}()")
-    _watch_ddl(connection, home)
-    if has_changed:  # What is stored has the tags of the former pins, or was not watched.
-        rows(connection, f"INSERT INTO {home}.asyncguard_outbox DEFAULT VALUES")
+    rows(connection, "SELECT pg_advisory_xact_lock(hashtext('asyncguard install'))")
+    _put_outbox(connection)
+    tables = installed.tables(connection)
+    wanted = _wanted(connection, tables, exclude)
+    _put_functions(connection, "trigger", {each.function: each.source for each in wanted.values()})
+    _put_event_triggers(connection, is_wanted=True)
+    if roles := rows(connection, _ROLES)[0][0]:
+        _change(connection, [installed.grant(roles)])
+    _put_triggers(connection, tables, wanted)
+    _retire_former_outbox(connection)
+    _drop_unused_functions(connection)
 
 
 def uninstall(connection: Connection) -> None:
-    for name, _, _ in rows(connection, _OUR_FUNCTIONS):
-        rows(connection, f"DROP FUNCTION {name}() CASCADE")  # with its triggers
-    if home := catalog.home(connection):
-        rows(connection, f"DROP TABLE IF EXISTS {home}.asyncguard_outbox, {home}.asyncguard_followers")
+    _put_event_triggers(connection, is_wanted=False)
+    _put_triggers(connection, installed.tables(connection), {})
+    _drop_unused_functions(connection)
+    tables = ["asyncguard.outbox", "asyncguard.followers", *_former_tables(connection).values()]
+    if_empty = "BEGIN DROP SCHEMA IF EXISTS asyncguard; EXCEPTION WHEN dependent_objects_still_exist THEN END"
+    drops = [f"DROP TABLE IF EXISTS {', '.join(tables)}", "DROP SEQUENCE IF EXISTS asyncguard.heartbeat"]
+    _change(connection, [*drops, "DROP FUNCTION IF EXISTS asyncguard.count_row(text)", if_empty])
 
 
-def _put_tables(connection: Connection, home: str) -> bool:
-    names = {f"{home}.{name}": columns for name, columns in _TABLES.items()}
-    absent = [name for name in names if not rows(connection, f"SELECT to_regclass({literal(name)})")[0][0]]
-    for name in absent:
-        rows(connection, f"CREATE TABLE {name} ({names[name]})")
-    return bool(absent)
-
-
-def _wanted_triggers(connection: Connection) -> list[tuple[Relation, tuple[str, ...]]]:
-    """Each table with its pins. A trigger that asks for the rows of a foreign partition fails the write."""
-    found, (_, best) = catalog.relations(connection), catalog.pinnable(connection)
-    rowless = {each.root for each in found if each.is_foreign}
-    tables = {each.oid: each for each in found if each.is_ours}
-    return [(each, () if each.root in rowless else tuple(best[each.root])) for each in tables.values()]
-
-
-def _put_function(connection: Connection, name: str, returns: str, body: str) -> None:
-    if (name, body) not in [row[:2] for row in rows(connection, _OUR_FUNCTIONS)]:
-        rows(connection, _FUNCTION.format(name=name, returns=returns, body=literal(body)))
-        # A trigger fires all the same. But any role could put it on a table of its own, and report at will.
-        rows(connection, f"REVOKE ALL ON FUNCTION {name}() FROM PUBLIC")
-
-
-def _put_triggers(connection: Connection, home: str, table: Relation, columns: tuple[str, ...]) -> None:
-    call = f"{_function_name(home, columns)}({', '.join(map(literal, [table.root_name, *columns]))})"
-    for verb in VERBS:
-        rows(connection, f"DROP TRIGGER IF EXISTS asyncguard_{verb} ON {table.quoted}")
-        rows(
-            connection,
-            f"CREATE TRIGGER asyncguard_{verb} AFTER {verb} ON {table.quoted}"
-            f" {_TRANSITIONS.get(verb, '') if columns else ''} FOR EACH STATEMENT EXECUTE FUNCTION {call}",
+def _change(connection: Connection, statements: Sequence[str], locks: Iterable[str] = ()) -> None:
+    if statements:
+        body = _CHANGE.format(
+            patience=_PATIENCE, locks=", ".join(map(literal, locks)), statements=";\n".join(statements)
         )
-        # Also under `session_replication_role = replica`, which restores and bulk loaders set.
-        rows(connection, f"ALTER TABLE {table.quoted} ENABLE ALWAYS TRIGGER asyncguard_{verb}")
+        rows(connection, f"DO {literal(body)}")
 
 
-def _watch_ddl(connection: Connection, home: str) -> None:
+def _put_outbox(connection: Connection) -> None:
+    shapes = dict(map(tuple, rows(connection, _FOUND_SHAPES)))
+    statements = [] if shapes else ["CREATE SCHEMA IF NOT EXISTS asyncguard"]
+    for name, definition in _RELATIONS.items():
+        if shapes.get(name) != _SHAPES[name]:
+            kind = "SEQUENCE" if name == "heartbeat" else "TABLE"
+            statements += [f"DROP {kind} IF EXISTS asyncguard.{name}", f"CREATE {definition}"]
+            statements.append(_REVOKE.format(name))
+    if not rows(connection, _HAS_CONDITION):
+        statements.append(_CONDITION)
+    _change(connection, statements)
+
+
+def _wanted(connection: Connection, tables: list[Table], exclude: Sequence[str]) -> dict[int, _Wanted]:
+    """By oid. A family is reported as its root is, and is left out as a whole."""
+    left_out = {table.root for table in tables if not table.is_ours}
+    for pattern in exclude:
+        if not (matches := {table.root for table in tables if _matches(table.name, pattern)}):
+            logger.warning("install was told to exclude %r, but no table has such a name", pattern)
+        left_out |= matches
+    columns, pins, keys = defaultdict(list), defaultdict(list), defaultdict(list)
+    for oid, name, type_oid, has_one_spelling, rank, is_key in rows(connection, _COLUMNS):
+        columns[oid].append((name, type_oid))
+        if has_one_spelling and rank is not None:
+            pins[oid].append(name)
+        if has_one_spelling and is_key:
+            keys[oid].append(name)
+    of_roots = {}
+    for root in (table for table in tables if table.oid == table.root and table.oid not in left_out):
+        reported = tuple(dict.fromkeys(pins[root.oid][:MOST_PINS] + keys[root.oid]))
+        source = functions.for_writes(reported, [name for name, _ in columns[root.oid]])
+        # With the types, as a session keeps its plans for a function when the type of a column changes.
+        function = f"asyncguard_report_{_digest((source, columns[root.oid]))}"
+        of_roots[root.oid] = _Wanted(Triggered(root.name, reported), function, source)
+    return {table.oid: of_roots[table.root] for table in tables if table.root in of_roots}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    pattern = pattern.strip().replace('"', "").lower()
+    return fnmatchcase(name.lower(), pattern if "." in pattern else f"*.{pattern}")
+
+
+def _put_functions(connection: Connection, returns: str, sources: dict[str, str]) -> None:
+    found = {name: source for name, source, _ in rows(connection, _FUNCTIONS)}
+    absent = {name: source for name, source in sources.items() if found.get(f"asyncguard.{name}") != source}
+    _change(
+        connection,
+        [_FUNCTION.format(name=name, returns=returns, body=literal(body)) for name, body in absent.items()],
+    )
+
+
+def _drop_unused_functions(connection: Connection) -> None:
+    unused = [name for name, _, is_used in rows(connection, _FUNCTIONS) if not is_used]
+    _change(connection, [f"DROP FUNCTION IF EXISTS {name}()" for name in unused])
+
+
+def _put_event_triggers(connection: Connection, *, is_wanted: bool) -> None:
     """`ALTER ... USING` and a refresh fire no trigger of a table. Only a superuser may add one for them."""
     if not rows(connection, "SELECT current_setting('is_superuser')::boolean")[0][0]:
         return
-    _put_function(connection, function := f"{home}.asyncguard_ddl", "event_trigger", functions.for_ddl(home))
-    for event, tags in _EVENTS.items():
-        if not rows(connection, f"SELECT 1 FROM pg_event_trigger WHERE evtname = 'asyncguard_{event}'"):
-            rows(
-                connection,
-                f"CREATE EVENT TRIGGER asyncguard_{event} ON {event} WHEN TAG IN ({tags})"
-                f" EXECUTE FUNCTION {function}()",
-            )
-            rows(connection, f"ALTER EVENT TRIGGER asyncguard_{event} ENABLE ALWAYS")
+    function, events = "asyncguard_report_ddl", _EVENTS if is_wanted else {}
+    _put_functions(connection, "event_trigger", {function: functions.for_ddl()} if is_wanted else {})
+    found = set(map(tuple, rows(connection, _EVENT_TRIGGERS)))
+    if found != {(f"asyncguard_on_{event}", f"asyncguard.{function}", True) for event in events}:
+        statements = [f"DROP EVENT TRIGGER IF EXISTS {name}" for name, _, _ in found]
+        for event, tags in events.items():
+            statements += [
+                f"CREATE EVENT TRIGGER asyncguard_on_{event} ON {event} {tags}"
+                f" EXECUTE FUNCTION asyncguard.{function}()",
+                f"ALTER EVENT TRIGGER asyncguard_on_{event} ENABLE ALWAYS",
+                "INSERT INTO asyncguard.outbox DEFAULT VALUES",  # for what they have missed
+            ]
+        _change(connection, statements)
 
 
-def _function_name(home: str, columns: tuple[str, ...]) -> str:
-    return f"{home}.asyncguard_write_{blake2b(repr(columns).encode(), digest_size=8).hexdigest()}"
+def _put_triggers(connection: Connection, tables: list[Table], wanted: dict[int, _Wanted]) -> None:
+    """All at once in a transaction, which keeps its locks. Under autocommit, one family at a time."""
+    wrong = {table.root for table in tables if table.is_ours and not _is_right(table, wanted.get(table.oid))}
+    ids = {rows(connection, "SELECT pg_current_xact_id()::text")[0][0] for _ in range(2)}
+    is_autocommit = len(ids) == 2
+    groups: dict[int, dict[int, Table]] = defaultdict(dict)
+    for table in tables:
+        if table.root in wrong and table.is_ours:
+            groups[table.root if is_autocommit else 0][table.oid] = table
+    ((has_outbox,),) = rows(connection, "SELECT to_regclass('asyncguard.outbox') IS NOT NULL")
+    former = _former_tables(connection).get("asyncguard_outbox")
+    for group in groups.values():
+        members = group.values()
+        # Dropping a trigger also bars readers. To take that lock later would be to wait a second time.
+        locks = [
+            f"{each.quoted} IN {'ACCESS' if each.own_triggers else 'SHARE ROW'} EXCLUSIVE MODE"
+            for each in members
+        ]
+        statements = [
+            f"DROP TRIGGER IF EXISTS {name} ON {each.quoted}"
+            for each in members
+            for name in each.own_triggers
+        ]
+        statements += [
+            sql for each in members if each.oid in wanted for sql in _creating(each, wanted[each.oid])
+        ]
+        # What is stored has the tags of the former columns, or must no longer be cached.
+        names = {each.name for each in members} | {it.name for each in members if (it := each.triggered())}
+        if has_outbox:
+            reports = ", ".join(f"({functions.altered(literal(name))})" for name in names)
+            statements.append(f"INSERT INTO asyncguard.outbox (report) VALUES {reports}")
+        if former:  # on which its followers read the catalog again, and stop caching these tables
+            statements.append(f"INSERT INTO {former} DEFAULT VALUES")
+        _change(connection, statements, locks)
+
+
+def _is_right(table: Table, wanted: _Wanted | None) -> bool:
+    if wanted is None:
+        return not table.own_triggers
+    return (table.triggered(), table.functions, table.enabled) == (wanted.reports, [wanted.function], "A")
+
+
+def _creating(table: Table, wanted: _Wanted) -> Iterable[str]:
+    """Row triggers, which unlike transition tables need no temporary file and see a row change partitions.
+
+    A partition gets them from its parent. Their names are the family's own, or a table that has them
+    could not be attached to another.
+    """
+    arguments = ", ".join(map(literal, [wanted.reports.name, *wanted.reports.columns]))
+    for verb in ("truncate",) if table.is_partition else VERBS:
+        name = f"asyncguard_{verb}_{_digest(wanted.reports.name)}"
+        counter = literal(name.replace("_", ".", 1))
+        level = "STATEMENT" if verb == "truncate" else f"ROW WHEN (asyncguard.count_row({counter}))"
+        yield (
+            f"CREATE TRIGGER {name} AFTER {verb} ON {table.quoted} FOR EACH {level}"
+            f" EXECUTE FUNCTION asyncguard.{wanted.function}({arguments})"
+        )
+        # Also under `session_replication_role = replica`, which restores and bulk loaders set.
+        yield f"ALTER TABLE {table.quoted} ENABLE ALWAYS TRIGGER {name}"
+
+
+def _retire_former_outbox(connection: Connection) -> None:
+    """Once no trigger writes to it, and no process of the former release needs its last rows."""
+    former = _former_tables(connection)
+    if len(former) < 2 or rows(connection, "SELECT 1 FROM pg_trigger WHERE tgname = 'asyncguard_insert'"):
+        return
+    if not rows(
+        connection, f"SELECT 1 FROM {former['asyncguard_followers']} WHERE seen > now() - '30 s'::interval"
+    ):
+        _change(connection, [f"DROP TABLE {name}" for name in former.values()], former.values())
+
+
+def _former_tables(connection: Connection) -> dict[str, str]:
+    return dict(map(tuple, rows(connection, _FORMER_TABLES)))
+
+
+def _digest(value: object) -> str:
+    return blake2b(repr(value).encode(), digest_size=6).hexdigest()
