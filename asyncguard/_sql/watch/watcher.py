@@ -58,8 +58,8 @@ class Watcher:
             Outbox(lambda: self.cache.tiers.store.identity, self._invalidate),
         ]
         self._writes.on_delivered += [each.note_delivered for each in outboxes]
-        follower = Follower(self.engine, outboxes)
-        self.cache.on_open.append(lambda: follower.catch_up(lambda _: None))
+        follower = Follower(self.engine, outboxes, [self._reflection.on_state, self._writes.on_state])
+        self.cache.on_open.append(follower.catch_up)
         self.cache.jobs.add(f"the follower of {shown(self.engine)}", follower.follow)
 
     def _identity_of_filters(self) -> str | None:
@@ -71,7 +71,7 @@ class Watcher:
         return self._writes.send(self._writes.additions(reports))
 
     def _invalidate(self, connection: Connection, reports: Sequence[Report]) -> bool:
-        return self._writes.send(self._writes.invalidations(reports))
+        return self._writes.send(self._writes.invalidations(reports, is_one_commit=False))
 
 
 def watcher_of(cache: CacheEngine, engine: Engine) -> Watcher:

@@ -32,21 +32,22 @@ EVERYTHING = Report()
 
 
 def tags_of(reports: Iterable[Report], *, is_one_commit: bool = True) -> list[str]:
-    altered: set[str] = set()
+    altered: list[str] = []
     values: dict[str, set[tuple[str, str]]] = {}
     bulk = set()
     for report in reports:
         if report.table is None:
-            return [SCHEMA, CATALOG]
+            return [CATALOG, SCHEMA]
         if report.is_altered:
-            altered.update(altered_tags(report.table))
+            altered += altered_tags(report.table)
         found = values.setdefault(report.table, set())
         has_too_many = is_one_commit and len(found) > _MOST_ROW_TAGS
         if (report.before is None and report.after is None) or has_too_many:
             bulk.add(report.table)
         elif report.table not in bulk:
             found |= _values(report.columns, report.before) | _values(report.columns, report.after)
-    tags = [*dict.fromkeys([ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk), *altered])]
+    # CATALOG first: a load that gets a table's new token must also find that the catalog has changed.
+    tags = [*dict.fromkeys([*altered, ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk)])]
     return tags + [
         row_tag(table, *each) for table, found in values.items() if table not in bulk for each in found
     ]

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 
+import psycopg
 import pytest
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.util import await_only
@@ -20,8 +21,10 @@ from tests.support.waiting import PATIENCE
 
 from .app import DRIVERS, FOLLOWERS, NAME, OUTBOX, RENAME, USERS, App, Database
 
-MANY_WRITES = """
-    DO $$BEGIN FOR n IN 1..9000 LOOP INSERT INTO users VALUES (n + 10); END LOOP; END$$"""
+
+def a_minute_passes(database):
+    database.execute(f"UPDATE {FOLLOWERS} SET seen = seen - 60")
+    database.execute("SELECT setval('asyncguard.heartbeat', last_value - 60) FROM asyncguard.heartbeat")
 
 
 async def test_a_write_by_another_program(start, driver, database):
@@ -72,7 +75,7 @@ async def test_a_writer_that_is_killed_before_it_invalidates(start, database, re
     await app.comes_to_see(NAME, "Ann")
 
 
-@pytest.mark.parametrize("how", ["waiting", "trimmed", "struck off"])
+@pytest.mark.parametrize("how", ["waiting", "silent", "struck off"])
 async def test_a_follower_that_returns_catches_up_before_it_serves(
     start, new_engine, on_redis, database, how
 ):
@@ -80,13 +83,11 @@ async def test_a_follower_that_returns_catches_up_before_it_serves(
     async with first.cache:
         await first.keeps(NAME)
         await first.keeps(other := "SELECT name FROM users WHERE id = 2")
+    if how != "waiting":
+        a_minute_passes(database)
     database.execute(RENAME)
-    if how == "trimmed":
-        database.execute(MANY_WRITES)
-        assert database.count(OUTBOX) < 8000
-        assert not database.count(f"{OUTBOX} WHERE report LIKE '%Ann%'")
-    elif how == "struck off":
-        database.execute(f"UPDATE {FOLLOWERS} SET seen = now() - interval '1 min'")
+    assert database.count(OUTBOX) == (how == "waiting")
+    if how == "struck off":
         await start(cache=on_redis(namespace="other"))
         await database.is_followed()
     app = await start()
@@ -94,16 +95,40 @@ async def test_a_follower_that_returns_catches_up_before_it_serves(
     assert app.loads == (1 if how == "waiting" else 2)
 
 
+@pytest.mark.parametrize("has_begun_to_sign", [False, True])
+async def test_a_silent_transaction_that_commits_after_the_follower_has_returned(
+    start, new_engine, on_redis, database, has_begun_to_sign
+):
+    async with App(on_redis(), new_engine(database.url("asyncpg"))).cache:
+        pass
+    a_minute_passes(database)
+    with psycopg.connect(database.url()) as writer:
+        writer.execute(RENAME)
+        if has_begun_to_sign:  # a follower that died there
+            database.execute(outbox._BEAT)
+        app = await start()
+        assert await app.keeps(NAME) == "ann"
+    await app.comes_to_see(NAME, "Ann")
+
+
+async def test_a_crash_that_empties_the_outbox(start, database):
+    app = await start()
+    await app.keeps(NAME)
+    database.execute(f"{RENAME}; DELETE FROM {OUTBOX}; DELETE FROM {FOLLOWERS}")
+    await app.comes_to_see(NAME, "Ann")
+
+
 async def test_a_retired_follower_costs_the_others_nothing(start, database):
     app = await start()
     await app.keeps(NAME)
-    ((name,),) = database.execute(f"SELECT name FROM {FOLLOWERS}")
+    ((name, identity, seen),) = database.execute(f"SELECT * FROM {FOLLOWERS}")
     database.execute(f"""
-        INSERT INTO {FOLLOWERS} VALUES ('retired', now());
-        INSERT INTO {OUTBOX} (done) SELECT '{{{name}}}' FROM generate_series(1, 9000)""")
-    database.execute(MANY_WRITES.replace("9000", "3000"))
-    assert database.count(OUTBOX) < 9000
+        INSERT INTO {FOLLOWERS} VALUES ('retired', '{identity}', {seen});
+        INSERT INTO {OUTBOX} (done) SELECT '{{{name}}}' FROM generate_series(1, 2000);
+        INSERT INTO users VALUES (3)""")
     await eventually(lambda: not database.count(f"{OUTBOX} WHERE done = '{{}}'"))
+    database.execute(f"UPDATE {FOLLOWERS} SET seen = seen - CASE name WHEN 'retired' THEN 60 ELSE 6 END")
+    await database.is_followed()
     assert [await app.read(NAME), app.loads] == ["ann", 1]
 
 
@@ -132,20 +157,20 @@ async def test_a_report_that_cannot_be_read_drops_everything(start, database):
     assert [await app.read(NAME), app.loads] == ["ann", 2]
 
 
-async def test_rows_that_a_frozen_follower_holds_go_to_another(start, database, new_engine, monkeypatch):
-    monkeypatch.setattr(outbox, "_LONGEST_HOLD", "100ms")
+def test_rows_that_a_frozen_follower_has_taken_go_to_another(database, new_engine):
+    engine, sent = new_engine(database.url("psycopg"), isolation_level="AUTOCOMMIT"), []
+    other = outbox.Outbox(lambda: "cache", lambda _, reports: sent.extend(reports) or True)
 
-    def freeze(connection, reports):
-        others = "pg_stat_activity WHERE datname = current_database() AND backend_xid IS NOT NULL"
-        assert database.count(others)
-        eventually_sync(lambda: not database.count(others))
-        raise TimeoutError
+    def freeze(_, reports):
+        assert not database.count("pg_stat_activity WHERE datname = current_database() AND backend_xid <> 0")
+        with engine.connect() as connection:
+            eventually_sync(lambda: other.take_turn(connection, "database") or sent)
+        assert reports[0] in sent
+        return True
 
-    with pytest.raises(TimeoutError), (connection := new_engine(database.url("psycopg")).connect()):
-        try:
-            outbox.Outbox(lambda: "frozen", freeze).take_turn(connection)
-        finally:
-            connection.invalidate()
+    with engine.connect() as connection:
+        outbox.Outbox(lambda: "cache", freeze).take_turn(connection, "database")
+    assert sent
 
 
 async def test_a_database_that_restarts(start, new_engine, stack, caplog):

@@ -153,11 +153,12 @@ async def test_a_rebuild_that_spans_the_commit(with_filter, no_follower, new_cac
     assert await app.ids.contains(999)
 
 
-async def test_a_column_that_the_triggers_do_not_report(new_engine, database, on_redis):
+async def test_a_column_that_the_triggers_do_not_report(new_engine, database, on_redis, caplog):
     app = App(on_redis(), new_engine(database.url("asyncpg")))
     app.cache.bloom("ages", capacity=10, source=app.db.ids(USERS.c.age))
-    with pytest.raises(RuntimeError, match=r"do not report users\.age"):
-        await app.cache.__aenter__()
+    async with app.cache:
+        await app.write("UPDATE users SET age = 1")
+    assert "do not report users.age" in caplog.text
     with pytest.raises(TypeError, match="column of a table"):
         app.db.ids(USERS.c.id + 1)
 

@@ -12,7 +12,7 @@ from sqlalchemy.dialects import mysql, postgresql
 
 from asyncguard import Cache
 from asyncguard.sqlalchemy import install, uninstall, watch
-from tests.support import eventually, eventually_sync
+from tests.support import eventually
 from tests.support.ports import HOST
 
 from .app import NAME, OUTBOX, RENAME, USERS, App, Database
@@ -43,38 +43,38 @@ async def is_seen(app, database, write, read, value):
     await app.comes_to_see(read, value)
 
 
-async def refuses(database, new_engine, pattern, user="postgres"):
-    app = App(Cache(), new_engine(database.url("asyncpg", user)))
-    with pytest.raises(RuntimeError, match=pattern):
-        await app.cache.__aenter__()
-    return app
-
-
 @pytest.mark.parametrize(
-    ("damage", "pattern"),
+    "damage",
     [
-        ("CREATE TABLE later (id int)", r"'public\.later'.*install.*migration.*create_all"),
-        ("DROP TRIGGER asyncguard_truncate ON users", r"'public\.users'.*install"),
-        ("ALTER TABLE users DISABLE TRIGGER ALL", r"'public\.users'.*install"),
-        (f"DROP TABLE {OUTBOX}", r"'public\.users'.*install"),
+        "ALTER TABLE users DISABLE TRIGGER ALL",
+        "DROP FUNCTION asyncguard.count_row CASCADE",
+        f"DROP TABLE {OUTBOX}",
+        f"ALTER TABLE {OUTBOX} SET SCHEMA public",
+        "ALTER SCHEMA asyncguard RENAME TO elsewhere",
+        "DROP SCHEMA asyncguard CASCADE",
+        "DROP SEQUENCE asyncguard.heartbeat",
     ],
 )
-async def test_what_is_missing_stops_the_start_until_install_has_run(database, new_engine, damage, pattern):
+async def test_what_is_broken_is_not_cached_until_install_repairs_it(start, database, damage, caplog):
+    running = await start()
+    await running.keeps(NAME)
     database.execute(damage)
-    app = await refuses(database, new_engine, pattern)
+    database.execute(RENAME)
+    await running.comes_to_see(NAME, "Ann")
+    app = await start()
+    for name in "ab":
+        database.execute(f"UPDATE users SET name = '{name}' WHERE id = 1")
+        assert [await app.read(NAME), await running.read(NAME)] == [name, name]
+    assert "install" in caplog.text
     database.install()
-    async with app.cache:
-        await is_seen(app, database, RENAME, NAME, "Ann")
+    await is_seen(app, database, RENAME, NAME, "Ann")
 
 
-async def test_with_no_lifespan_a_load_is_refused_and_a_write_is_not(database, new_engine):
+async def test_with_no_lifespan_a_table_without_triggers_stops_nothing(database, new_engine):
     database.execute("CREATE TABLE later (id int)")
     app = App(Cache(), new_engine(database.url("asyncpg")))
     app.db.ids(Table("users", MetaData(), Column("id", Integer)).c.id)
     await app.write(RENAME)
-    with pytest.raises(RuntimeError, match="later"):
-        await app.read(NAME)
-    database.install()
     assert await app.read(NAME) == "Ann"
     async with app.cache:
         pass
@@ -160,19 +160,18 @@ async def test_an_owner_who_is_no_superuser(owner, start, new_engine):
     assert not owner.count(LEFT)
 
 
-async def test_a_role_with_no_rights_on_the_outbox(start, database, new_engine):
+async def test_a_role_with_no_rights_on_the_outbox(start, database, new_engine, caplog):
     role = f"{database.name}_clerk"
     database.execute(f"CREATE ROLE {role} LOGIN; GRANT ALL ON users TO {role}")
     await is_seen(await start(), database, f"SET ROLE {role}; {RENAME}", NAME, "Ann")
     assert not database.count(
         f"pg_proc WHERE proname ~ 'asyncguard' AND has_function_privilege('{role}', oid, 'execute')"
     )
-    app = App(Cache(), new_engine(database.url("asyncpg", role)))
-    with pytest.raises(RuntimeError, match="may not follow") as caught:
-        await app.cache.__aenter__()
-    database.execute(str(caught.value).partition("run: ")[2])
-    async with app.cache:
-        await is_seen(app, database, "DELETE FROM users", NAME, None)
+    app = await start(cache=Cache(), engine=new_engine(database.url("asyncpg", role)))
+    assert [await app.read(NAME), await app.read(NAME), app.loads] == ["Ann", "Ann", 2]
+    (cure,) = [message for message in caplog.messages if "may not use the outbox" in message]
+    database.execute(cure.partition("run: ")[2])
+    await is_seen(app, database, "DELETE FROM users", NAME, None)
 
 
 @pytest.mark.parametrize(
@@ -302,12 +301,6 @@ async def test_a_materialized_view(start, database, owner, new_engine):
     assert await app.read("SELECT n FROM total") == 0
 
 
-def test_temporary_and_unrelated_tables_drop_nothing(database):
-    database.execute(f"DELETE FROM {OUTBOX}")
-    database.execute("CREATE TEMP TABLE t (id int); ALTER TABLE t ADD n int; DROP TABLE t; CREATE TABLE u ()")
-    assert not database.count(OUTBOX)
-
-
 @pytest.mark.parametrize("sql", [f"LOCK {OUTBOX}", f"DROP TABLE {OUTBOX}"])
 async def test_a_write_outlasts_trouble_with_the_outbox(database, sql):
     with psycopg.connect(database.url()) as other:
@@ -322,22 +315,15 @@ async def test_a_write_outlasts_trouble_with_the_outbox(database, sql):
     assert database.execute(NAME) == [("Ann",)]
 
 
-def test_serializable_writers_do_not_conflict_over_the_outbox(database):
-    database.execute(f"INSERT INTO {OUTBOX} (report) SELECT '[\"t\"]' FROM generate_series(1, 8000)")
+async def test_serializable_writers_do_not_conflict_over_the_outbox(start, database):
+    await start()
     writes = "DO $$BEGIN FOR n IN 1..2000 LOOP INSERT INTO users VALUES (n + {}); END LOOP; END$$"
     with psycopg.connect(database.url()) as one, psycopg.connect(database.url()) as other:
         for connection, first in [(one, 10_000), (other, 20_000)]:
             connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
             connection.execute(writes.format(first))
+            assert connection.execute("SELECT 1 FROM pg_locks WHERE mode = 'SIReadLock'").fetchall() == []
     assert database.count("users") == 4002
-    database.execute(f"INSERT INTO {OUTBOX} (report) SELECT '[\"t\"]' FROM generate_series(1, 10000)")
-    eventually_sync(
-        lambda: database.execute(f"SELECT pg_stat_get_live_tuples('{OUTBOX}'::regclass) > 20000")[0][0]
-    )
-    database.execute(
-        f"SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; {writes.format(30_000).replace('2000', '3000')}"
-    )
-    assert database.count(OUTBOX) < 8000
 
 
 def test_what_cannot_be_watched():

@@ -39,9 +39,9 @@ _SEND = f"""
         END IF;"""
 _VARIABLES = "report text; id uuid; due timestamptz; is_followed boolean;"
 
-# The condition of a row trigger. It counts the rows of a transaction, and says no once the table is sure to be
-# reported whole. A condition is parsed anew for each statement, so a call is quicker than the same in line.
-# It runs with the writer's rights and path.
+# The condition of a row trigger. It counts the rows of a transaction, and says no once the table is sure to
+# be reported whole. A condition is parsed anew for each statement, so a call is quicker than the same in
+# line. It runs with the writer's rights and path.
 COUNT_ROW = f"""
     DECLARE written int;
     BEGIN

@@ -19,7 +19,7 @@ KINDS: dict[str, Kind] = {
 }
 OUR_FUNCTION = "proname ~ '^asyncguard_report_'"
 
-_TABLES = f"""
+_TABLES = """
     WITH RECURSIVE family (member, root) AS (
         SELECT oid, oid FROM pg_class
         WHERE relkind IN ('r', 'p') AND oid NOT IN (SELECT inhrelid FROM pg_inherits)
@@ -29,7 +29,7 @@ _TABLES = f"""
         c.relispartition, pg_has_role(c.relowner, 'USAGE') AND NOT EXISTS (
             SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e'
         ),
-        coalesce(names, '{{}}'), coalesce(own_names, '{{}}'), arguments, functions, coalesce(enabled, '')
+        coalesce(names, '{}'), coalesce(own_names, '{}'), arguments, functions, coalesce(enabled, '')
     FROM family JOIN pg_class c ON c.oid = member JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
         SELECT array_agg(tgname::text) FILTER (WHERE pronamespace = to_regnamespace('asyncguard')) names,
             array_agg(tgname::text) FILTER (WHERE tgparentid = 0) own_names,
@@ -49,7 +49,8 @@ _STATE = f"""
         WHERE nspname = 'asyncguard' AND relname IN ('outbox', 'followers', 'heartbeat')
     ), barred AS (
         SELECT role FROM ours, (
-            SELECT proowner FROM pg_proc WHERE {OUR_FUNCTION} AND pronamespace IN (SELECT relnamespace FROM ours)
+            SELECT proowner FROM pg_proc WHERE {OUR_FUNCTION}
+                AND pronamespace IN (SELECT relnamespace FROM ours)
             UNION SELECT oid FROM pg_roles WHERE rolname = current_user
         ) roles (role), unnest(ARRAY['select', 'insert', 'update', 'delete']) verb
         WHERE NOT has_schema_privilege(role, relnamespace, 'usage')

@@ -13,9 +13,8 @@ import msgspec
 from sqlalchemy import Connection, Engine, event
 
 from asyncguard._sql.drivers import raw_rows, untraced
-from asyncguard._sql.schema import LONGEST_VALUE, Schema
+from asyncguard._sql.schema import LONGEST_VALUE
 from asyncguard._sql.watch.database import Heard
-from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.postgres.functions import LISTENER, NOTICE
 from asyncguard._sql.watch.written import EVERYTHING, Report, Rows
 
@@ -110,15 +109,7 @@ class Postgres:
                 " psycopg or psycopg2"
             )
         self._driver = _DRIVERS[engine.dialect.driver]
-        self._newest: object = None
         event.listen(engine, "checkout", self._on_checkout)
-
-    def reflect(self, connection: Connection) -> Schema:
-        self._newest = catalog.newest(connection)
-        return catalog.reflect(connection)
-
-    def has_new_tables(self, connection: Connection) -> bool:
-        return catalog.newest(connection) != self._newest
 
     def before_write(self, connection: Connection, sql: str) -> None:
         """Each time, as a rollback, a RESET or the application may have changed the name."""

@@ -121,13 +121,15 @@ _EVENT_TRIGGERS = """
 # selective first, and the rest of the primary key.
 _COLUMNS = f"""
     SELECT attrelid::bigint, attname::text, atttypid::bigint,
-        atttypid = ANY('{{{",".join(KINDS)}}}'::regtype[]) AND coalesce(collisdeterministic, true),
+        atttypid = ANY('{{{",".join(KINDS)}}}'::regtype[])
+            AND coalesce(collisdeterministic, true),
         coalesce(
-            (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 WHEN indisprimary THEN 0 ELSE 2 - indisunique::int END)
+            (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 ELSE 2 - indisunique::int - indisprimary::int END)
              FROM pg_index WHERE indrelid = attrelid AND indkey[0] = attnum),
-            (SELECT min(4) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'f' AND conkey[1] = attnum)
+            (SELECT min(4) FROM pg_constraint
+             WHERE conrelid = attrelid AND contype = 'f' AND conkey[1] = attnum)
         ) AS rank,
-        EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p' AND attnum = ANY(conkey))
+        attnum IN (SELECT unnest(conkey) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p')
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_collation l ON l.oid = attcollation
     WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped ORDER BY rank, attnum"""
 _FORMER_TABLES = """
