@@ -85,7 +85,7 @@ class Database:
         tags = set()
 
         def note(connection, cursor, sql, parameters, *_):
-            reading = self.reader.read(sql, Path(("public",), "postgres"))
+            reading = self.reader.read(sql, None if self.is_sqlite else Path(("public",), "postgres"))
             assert not reading.unwatched, sql
             tags.update(reading.tags_for(parameters))
 

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
+from functools import partial
 
 import pytest
 from sqlalchemy import (
@@ -102,7 +103,7 @@ async def test_a_table_with_no_trigger_however_it_is_reached(database, start, ca
     for sql in queries * 2:
         await app.read(sql)
     assert app.loads == unwatched(app) == 2 * len(queries)
-    assert caplog.text.count("'public.bare'") == 1
+    assert caplog.text.count("'public.bare':") == 1
     assert [await app.keeps(NAME), await app.keeps("SELECT harmless()")] == ["ann", 2]
 
 
@@ -289,10 +290,9 @@ async def test_values_belong_to_their_database(request, start, on_redis, tmp_pat
 
 async def test_an_entry_from_before_the_watch_is_a_miss(app, on_redis):
     async with on_redis() as before:
-        await before.set("name", "old", ttl=60)
-        assert await app.cache.get("name") is None
-    await app.cache.set("name", "new", ttl=60)
-    assert await app.cache.get("name") == "new"
+        await before.get_or_load("name", lambda: asyncio.sleep(0, "old"), ttl=60)
+    for name in ("new", "newer"):
+        assert await app.cache.get_or_load("name", partial(asyncio.sleep, 0, name), ttl=60) == "new"
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -305,5 +305,5 @@ async def test_concurrent_loads_share_one_read_of_the_catalog(database, start, d
     queries = [f"SELECT name FROM users WHERE id = {id}" for id in range(10)]
     for _ in range(2):
         await asyncio.gather(*map(app.read, queries))
-    assert (len(reads), app.loads) == (1, 10)
+    assert (len(reads), app.loads) == (1, 10), [(e.unstored, e.load_causes) for e in app.cache.stats().loaders.values()]
     assert reads[0] is not app.engine.pool

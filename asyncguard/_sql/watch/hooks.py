@@ -67,8 +67,9 @@ def _giving_the_driver(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def give(owner: Any) -> Any:
         if FRAME.get() is not None and (load := _tracked_load()) is not None:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            if not caller.startswith(_READ_NO_ROWS) and _is_watched(load, _engine_of(owner)):
+            caller = sys._getframe().f_back  # None at the start of one of SQLAlchemy's greenlets
+            is_users = caller and not caller.f_globals.get("__name__", "").startswith(_READ_NO_ROWS)
+            if is_users and _is_watched(load, _engine_of(owner)):
                 note_unwatched(
                     load,
                     "it uses the driver's own connection, whose queries cannot be seen",
