@@ -305,5 +305,5 @@ async def test_concurrent_loads_share_one_read_of_the_catalog(database, start, d
     queries = [f"SELECT name FROM users WHERE id = {id}" for id in range(10)]
     for _ in range(2):
         await asyncio.gather(*map(app.read, queries))
-    assert (len(reads), app.loads) == (1, 10), [(e.unstored, e.load_causes) for e in app.cache.stats().loaders.values()]
+    assert (len(reads), app.loads) == (1, 10)
     assert reads[0] is not app.engine.pool

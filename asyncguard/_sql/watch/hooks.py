@@ -41,7 +41,8 @@ def _before_statement(cursor: object, sql: str, parameters: Any, context: Any) -
     """The dialect's events come after every listener that may rewrite the statement."""
     if FRAME.get() is None or context is None or (load := _tracked_load()) is None or is_own(context):
         return
-    connection = context.root_connection
+    if not getattr(connection := context.root_connection, "_allow_autobegin", True):
+        return  # SQLAlchemy is asking a new engine's server for its version.
     watchers = [each for each in _watchers_of(load) if connection.dialect in each.readers]
     for watcher in watchers:
         watcher.loads.before_statement(connection, load, sql, parameters)

@@ -1,5 +1,6 @@
 """Gives a load the tags of each statement that it is about to run, or keeps it from being stored."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.reflection import Reflection
 from asyncguard._sql.watch.snapshots import Snapshots
+
+logger = logging.getLogger("asyncguard")
 
 _HOW_TO_INSTALL = (
     "Call asyncguard.sqlalchemy.install(connection) once the tables exist: in each migration that adds one,"
@@ -51,6 +54,7 @@ class Loads:
             self._take_tags(connection, load, sql, parameters)
         except Exception:
             # The connection is dead or its transaction has failed, as the statement itself will now say.
+            logger.debug("What a statement reads could not be found out", exc_info=True)
             load.dependencies.add_failure()
         self._snapshots.after_tags(connection, load)
 
