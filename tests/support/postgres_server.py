@@ -40,6 +40,15 @@ class PostgresServer(Service):
         self._stop()
         self._run()
 
+    def dump(self, database):
+        self._call("pg_dump", "-Fc", "-f", "dump", self.url(database))
+
+    def restore(self, database):
+        """The last dump, over whatever is there."""
+        self._call(
+            "pg_restore", "--clean", "--if-exists", "--exit-on-error", "-d", self.url(database), "dump"
+        )
+
     def _create(self):
         self._call("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "-N", "--no-locale")
 

@@ -277,7 +277,10 @@ async def test_a_foreign_partition(start, database):
         CREATE INDEX ON logs (id);
         CREATE FOREIGN TABLE far PARTITION OF logs DEFAULT SERVER here OPTIONS (table_name 'archive')""")
     database.install()
-    await is_seen(await start(), database, "INSERT INTO logs VALUES (1)", "SELECT count(*) FROM logs", 1)
+    app = await start()
+    for number, table in enumerate(["logs", "archive", "far"]):
+        assert await app.read("SELECT count(*) FROM logs") == number
+        database.execute(f"INSERT INTO {table} VALUES (1)")
 
 
 async def test_a_session_that_plays_a_replica(start, database):

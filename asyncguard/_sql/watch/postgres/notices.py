@@ -4,6 +4,7 @@ A trigger sends its notice only to a connection whose `application_name` asks fo
 every one. No other setting follows a client through pgbouncer, and costs no round trip in each transaction.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,12 +20,19 @@ from asyncguard._sql.watch.postgres.functions import LISTENER, NOTICE
 from asyncguard._sql.watch.written import EVERYTHING, Report, Rows
 
 _HEARD = "asyncguard.heard"
+_TABLES_BEFORE = "asyncguard.tables_before"
 _ID_LENGTH = 36
 # The server keeps 63 bytes of it.
 _ASK = f"""
     SELECT set_config(
         'application_name', left(current_setting('application_name'), 48) || '{LISTENER}', false
     )"""
+# With no event trigger, nothing else shows that a procedure has dropped a partition or altered a table.
+_RUNS_A_PROCEDURE = re.compile(r"(?:\A|;|\*/|\n)\s*+(?:call|do(?!\s++(?:nothing|update)))\b", re.IGNORECASE)
+_TABLES = """
+    SELECT concat(count(*), ' ', sum(xmin::text::bigint)) FROM pg_catalog.pg_class
+    WHERE relhastriggers AND relpersistence <> 't'
+        AND NOT EXISTS (SELECT FROM pg_catalog.pg_event_trigger WHERE evtname ~ '^asyncguard_on_')"""
 
 _open = msgspec.json.Decoder(tuple[Literal[2], str]).decode
 _decode = msgspec.json.Decoder(Report).decode
@@ -114,6 +122,8 @@ class Postgres:
     def before_write(self, connection: Connection, sql: str) -> None:
         """Each time, as a rollback, a RESET or the application may have changed the name."""
         self._listen(connection.connection)
+        if _RUNS_A_PROCEDURE.search(sql):
+            connection.info[_TABLES_BEFORE, self] = sql, _tables(connection)
 
     def _on_checkout(self, raw: object, record: object, connection: Any) -> None:
         """For writes that SQLAlchemy does not see, such as the driver's COPY."""
@@ -133,7 +143,16 @@ class Postgres:
         return heard
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        if not (heard := connection.info.get(_HEARD, {}).get(self)):
-            return []
+        heard = connection.info.get(_HEARD, {}).get(self, [])
         texts, heard[:] = heard[:], []
-        return [(text[:_ID_LENGTH], parse(text[_ID_LENGTH:])) for text in texts]
+        found: list[Heard] = [(text[:_ID_LENGTH], parse(text[_ID_LENGTH:])) for text in texts]
+        before = connection.info.pop((_TABLES_BEFORE, self), None)
+        if before is not None and before[0] == sql and before[1] != _tables(connection):
+            found.append((None, EVERYTHING))
+        return found
+
+
+def _tables(connection: Connection) -> object:
+    with suppress(Exception):  # If the transaction has failed, the caller's own statement says so.
+        return raw_rows(connection.connection, _TABLES)[0][0]
+    return None
