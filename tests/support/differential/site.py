@@ -4,7 +4,7 @@ import asyncio
 from functools import wraps
 from random import Random
 
-from sqlalchemy import AsyncAdaptedQueuePool, event
+from sqlalchemy import AsyncAdaptedQueuePool, event, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
@@ -18,8 +18,8 @@ WAYS = ("call", "batch", "nested", "page", "nested page", "snapshot")
 _LONG = 3600  # It outlasts the run, so expiry hides no stale value.
 
 
-def engine_for(url):
-    engine = create_async_engine(url, poolclass=AsyncAdaptedQueuePool, pool_size=10)
+def engine_for(url, **options):
+    engine = create_async_engine(url, poolclass=AsyncAdaptedQueuePool, pool_size=10, **options)
     if engine.dialect.name == "sqlite":
 
         @event.listens_for(engine.sync_engine, "connect")
@@ -46,9 +46,9 @@ def _again_after_a_conflict(load):
 
 
 class Site:
-    def __init__(self, redis_url, database_url, **options):
+    def __init__(self, redis_url, database_url, *, pings=False, **options):
         self.cache = cache = Cache(redis_url, redis_timeout=10, memory_ttl=_LONG, **options)
-        self.engine, self._unwatched = engine_for(database_url), engine_for(database_url)
+        self.engine, self._unwatched = (engine_for(database_url, pool_pre_ping=pings) for _ in range(2))
         self.queries = queries_for(self.engine.dialect.name)
         self.chance = Random(0)
         watch(cache, self.engine)
@@ -78,6 +78,13 @@ class Site:
                     )
                 await self._linger(await connection.exec_driver_sql("SELECT 1 FROM labels WHERE id = 0"))
                 return await self._run(session, query, id)
+
+        @cache.cached(key="last operation", ttl=_LONG)
+        async def last_operation() -> int:
+            async with self.engine.connect() as connection:
+                return await connection.scalar(text("SELECT number FROM operations"))
+
+        self.last_operation = last_operation
 
         async def app(scope, receive, send):
             _, way, query, id = scope["path"].split("/")
