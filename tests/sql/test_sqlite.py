@@ -4,12 +4,16 @@ import sqlite3
 import sys
 import threading
 from contextlib import closing
+from contextvars import Context
 
 import pytest
-from sqlalchemy import StaticPool, create_engine, event, text
+from sqlalchemy import MetaData, StaticPool, Table, create_engine, event, text
+from sqlalchemy.exc import IntegrityError, OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from asyncguard import Cache
+from asyncguard._sql.watch.writes import Writes
+from asyncguard._sql.watch.written import Report
 from asyncguard.sqlalchemy import watch
 
 SCHEMA = """
@@ -275,3 +279,131 @@ async def test_an_async_database_in_memory_on_redis(cache):
         assert await count() == await count() == expected
     assert [each.loads for each in cache.stats().loaders.values()] == [2]
     await engine.dispose()
+
+
+NAME = "SELECT name FROM users WHERE id = 1"
+RENAME = "UPDATE users SET name = 'Ann' WHERE id = 1"
+
+
+@pytest.fixture
+def autocommit(path):
+    outside(path, "PRAGMA journal_mode = WAL")  # where a read does not wait for a writer
+    yield Site(Cache(), engine := open_engine(path, "autocommit"))
+    engine.dispose()
+
+
+def test_an_executemany_that_fails_halfway(autocommit):
+    def insert_twice():
+        with autocommit.engine.connect() as connection, pytest.raises(IntegrityError):
+            connection.exec_driver_sql("INSERT INTO users (id) VALUES (?)", [(3,), (3,)])
+
+    assert autocommit.shows(insert_twice, "SELECT id FROM users WHERE id = 3")
+
+
+def test_a_read_between_a_returning_and_its_fetch(autocommit):
+    with autocommit.engine.connect() as connection:
+
+        def change():
+            result = connection.exec_driver_sql("UPDATE users SET name = upper(name) RETURNING name")
+            Context().run(autocommit.read, NAME)
+            assert result.all() == [("ANN",), ("BOB",)]
+
+        assert autocommit.shows(change, NAME)
+
+
+def test_a_read_between_two_batches_of_an_insert_with_returning(autocommit):
+    users, count = Table("users", MetaData(), autoload_with=autocommit.engine), "SELECT count(*) FROM users"
+    with autocommit.engine.connect().execution_options(insertmanyvalues_page_size=2) as connection:
+        event.listen(connection, "after_cursor_execute", lambda *_: Context().run(autocommit.read, count))
+
+        def insert():
+            result = connection.execute(users.insert().returning(users.c.id), [{"team": 1}] * 4)
+            assert result.scalars().all() == [3, 4, 5, 6]
+
+        assert autocommit.shows(insert, count)
+
+
+@pytest.mark.parametrize("sql", [RENAME, "REPLACE INTO users VALUES (9, 'ann', 0)"])
+def test_a_commit_on_a_raw_connection(site, sql):
+    with closing(site.engine.raw_connection()) as raw:
+        assert site.shows(lambda: (raw.cursor().execute(sql), raw.commit()), NAME)
+
+
+def test_a_raw_commit_of_what_a_connection_has_written(plain):
+    def rename():
+        with plain.engine.connect() as connection:
+            connection.exec_driver_sql(RENAME)
+            connection.connection.commit()
+
+    assert plain.shows(rename, NAME)
+
+
+def test_a_script_on_a_raw_connection_is_seen_once_that_is_closed(site):
+    def rename():
+        with closing(site.engine.raw_connection()) as raw:
+            raw.executescript(RENAME)
+            raw.driver_connection.commit()
+
+    assert site.shows(rename, NAME)
+
+
+def test_a_database_that_is_attached_late(path):
+    site = Site(Cache(), engine := create_engine(f"sqlite:///{path}", poolclass=StaticPool))
+    site.read(NAME)
+    for name in ("first", "second"):
+        outside(
+            f"{path}.{name}", f"CREATE TABLE users (id INT, name); INSERT INTO users VALUES (1, '{name}')"
+        )
+    site.write(f"ATTACH '{path}.first' AS late")
+    late = NAME.replace("users", "late.users")
+    assert site.shows(lambda: site.write(RENAME.replace("users", "late.users")), late)
+    assert site.shows(lambda: site.write("DETACH late", f"ATTACH '{path}.second' AS late"), late)
+    engine.dispose()
+
+
+def test_connections_that_may_only_query(path):
+    engine = open_engine(path, "default")
+    event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA query_only = ON"))
+    site = Site(Cache(), engine)
+    with pytest.raises(OperationalError, match="readonly"):
+        site.write(RENAME)
+    assert site.shows(lambda: site.write("PRAGMA query_only = OFF", RENAME), NAME)
+    engine.dispose()
+
+
+def test_indexed_text_that_is_not_utf_8(plain):
+    write = "UPDATE users SET name = CAST(x'ff' AS TEXT) WHERE id = 1"
+    assert plain.shows(lambda: plain.write(write), "SELECT id FROM users WHERE name = 'ann'")
+
+
+def test_a_column_that_another_program_drops_while_a_connection_is_held(plain, path):
+    outside(path, "ALTER TABLE users ADD COLUMN age")
+    with plain.engine.connect() as held:
+        outside(path, "ALTER TABLE users DROP COLUMN age")
+        assert plain.shows(lambda: (held.exec_driver_sql(RENAME), held.commit()), NAME)
+
+
+def test_an_update_that_changes_nothing_drops_nothing(site):
+    site.read(NAME), site.read("SELECT count(*) FROM users")
+    site.write("UPDATE users SET name = name, team = team + 0")
+    site.read(NAME), site.read("SELECT count(*) FROM users")
+    assert site.loads == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "changed"),
+    [
+        ("n = 1.0", ["n"]),
+        ("word = 'A', c1200 = 0", ["word", "c1200"]),
+        ("n = NULL", ["n"]),
+        ("rowid = 7", None),
+    ],
+)
+def test_an_update_reports_its_changed_columns_and_the_primary_key(plain, monkeypatch, change, changed):
+    many = ", ".join(f"c{number}" for number in range(1201))
+    plain.write(f"CREATE TABLE wide (a INT, b REAL, n, word TEXT COLLATE NOCASE, {many}, PRIMARY KEY (a, b))")
+    plain.write("INSERT INTO wide (a, b, n, word) VALUES (1, 2, 1, 'a')")
+    reports = []
+    monkeypatch.setattr(Writes, "invalidations", lambda _, heard: reports.extend(heard) or [])
+    plain.write(f"UPDATE wide SET {change}")
+    assert reports == [Report("wide", ("a", "b"), [["1", "2.0"]], [["1", "2.0"]], changed)]

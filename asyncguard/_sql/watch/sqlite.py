@@ -5,19 +5,22 @@ Virtual, temporary and attached tables have no triggers. What has read one goes 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
 
+from asyncguard._core.store import Change
 from asyncguard._sql.drivers import in_transaction, raw_rows
 from asyncguard._sql.schema import LONGEST_VALUE, MOST_PINS, Kind, Schema, Table
 from asyncguard._sql.statements import classify, code_of
 from asyncguard._sql.watch.database import Heard
 from asyncguard._sql.watch.written import EVERYTHING, Report
 
-_HEARD = "asyncguard.heard"  # by watch, as several caches may watch one engine
+_REPORTER = "asyncguard.reporter"
 _IS_DISARMED = "asyncguard.is_disarmed"
 _HAS_WRITTEN = "asyncguard.has_written"
 _OTHER_DATABASES = "SELECT name FROM pragma_database_list WHERE name <> 'main'"
@@ -44,18 +47,77 @@ _KEYED_COLUMNS = """
             ) END AS rank
         FROM pragma_table_info(:table) own
     ) WHERE rank IS NOT NULL ORDER BY rank"""
+_COLUMNS = "SELECT name, pk FROM pragma_table_xinfo(:table, 'main')"
+_MOST_REPORTED = 50  # columns. Each is two arguments of a function, which may have 127.
+_MOST_TERMS = 100  # in a row. An expression may be 1,000 deep.
 _VIEW_QUERY = re.compile(r"\bas\b\s*+(?=[\s(]*+(?:select|values|with)\b)", re.IGNORECASE)
 _REPLACES = re.compile(r"\breplace\b(?!\s*+\()", re.IGNORECASE)
 
 
+class _Writes(Protocol):
+    def additions(self, reports: Sequence[Report]) -> list[Change]: ...
+
+    def invalidations(self, reports: Sequence[Report]) -> list[Change]: ...
+
+    def send(self, changes: Sequence[Change]) -> bool: ...
+
+
+@dataclass
+class _Heard:
+    """What one watch has heard on one connection."""
+
+    new: list[Report] = field(default_factory=list)
+    taken: list[Report] = field(default_factory=list)  # by SQLAlchemy's transaction, which has yet to commit
+
+
+class _Layout(NamedTuple):
+    table: str
+    reported: tuple[str, ...]  # the pins, and the rest of the primary key
+    columns: tuple[str, ...]
+    encoding: str
+
+
+class _Reporter:
+    """The function that the triggers of one connection call."""
+
+    def __init__(self) -> None:
+        self.heard: dict[Sqlite, _Heard] = {}  # Several caches may watch one engine.
+        self._layouts: dict[int, _Layout] = {}  # Former ones stay, as a rollback brings their triggers back.
+        self._numbers: dict[_Layout, int] = {}
+
+    def number_of(self, layout: _Layout) -> int:
+        number = self._numbers.setdefault(layout, len(self._numbers))
+        self._layouts[number] = layout
+        return number
+
+    def __call__(self, number: int, flags: str | None, *values: Any) -> None:
+        """An update has a flag for whether each column has changed, and then one for the rowid.
+
+        The values are the former and the new one of each reported column.
+        """
+        layout, changed = self._layouts[number], None
+        if flags is not None:
+            if "1" not in flags:
+                return
+            if flags[-1] == "0":
+                changed = [name for name, flag in zip(layout.columns, flags, strict=False) if flag == "1"]
+        texts = [_as_text(value, layout.encoding) for value in values]
+        report = Report(layout.table, layout.reported, [texts[::2]], [texts[1::2]], changed)
+        for heard in self.heard.values():
+            heard.new.append(report)
+
+
 class Sqlite:
+    writes: _Writes | None = None  # for the commits that SQLAlchemy does not make
+
     def __init__(self, engine: Engine, on_new_schema: Callable[[], None]) -> None:
         self._on_new_schema = on_new_schema
         self._version: int | None = None
         self._has_migrated = False  # and no commit has said so yet
         self._replaces = False  # some constraint or trigger of the schema does
         self._shares_connections = isinstance(engine.pool, SingletonThreadPool | StaticPool)
-        event.listen(engine, "checkout", lambda raw, record, _: self._on_checkout(raw, record.info))
+        event.listen(engine, "checkout", self._on_checkout)
+        event.listen(engine, "reset", self._on_reset)
 
     def reflect(self, connection: Connection) -> Schema:
         raw = connection.connection
@@ -68,25 +130,30 @@ class Sqlite:
         tables = {name: table for name, table in found.items() if isinstance(table, Table)}
         return Schema("sqlite", tables, {name: each for name, each in found.items() if isinstance(each, str)})
 
-    def has_new_tables(self, connection: Connection) -> bool:
-        return False  # The first write to one says that anything may have changed.
-
     def before_write(self, connection: Connection, sql: str) -> None:
         statement, info = classify(sql), connection.info
         if statement.alters:  # SQLite refuses to drop a column that a trigger names.
             _disarm(connection.connection)
             info[_IS_DISARMED] = True
-        elif info.pop(_IS_DISARMED, False) or self not in info.get(_HEARD, ()):
+        elif (
+            info.pop(_IS_DISARMED, False)
+            or self._heard(info) is None
+            # Another connection may have dropped a column that a trigger names, which would fail the write.
+            or (statement.writes and not in_transaction(connection.connection.driver_connection))
+        ):
             self._arm(connection.connection, info)
         if statement.writes:
             info[_HAS_WRITTEN, self] = True
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        heard = connection.info.get(_HEARD, {}).get(self, [])
-        reports, heard[:] = heard[:], []
+        heard = self._heard(connection.info) or _Heard()
+        reports, heard.new = heard.new, []
         if reports and (self._replaces or _REPLACES.search(code_of(sql))):
-            # REPLACE deletes rows and fires no trigger, unless a pragma changes how all triggers work.
-            reports += [Report(table) for table in {report.table for report in reports}]
+            reports += _whole_tables(reports)
+        if sql:
+            heard.taken += reports
+        else:
+            heard.taken = []
         if not sql and connection.info.pop((_HAS_WRITTEN, self), False):
             reports += self._missed(connection)
         return [(None, report) for report in reports]
@@ -101,21 +168,49 @@ class Sqlite:
         has_migrated, self._has_migrated = self._has_migrated, False
         return [EVERYTHING] if has_migrated else []  # What is stored may have the tags of former pins.
 
-    def _on_checkout(self, raw: Any, info: dict[Any, Any]) -> None:
-        self._arm(raw, info)
-        if not self._shares_connections and in_transaction(getattr(raw, "driver_connection", raw)):
-            raw.commit()  # `autocommit=False` is always in a transaction, which must not begin with a read.
+    def _heard(self, info: dict[Any, Any]) -> _Heard | None:
+        reporter: _Reporter | None = info.get(_REPORTER)
+        return None if reporter is None else reporter.heard.get(self)
 
-    def _arm(self, raw: Any, info: dict[Any, Any]) -> None:
-        if _HEARD not in info:
-            raw.create_function("asyncguard_report", -1, partial(_hear, info.setdefault(_HEARD, {})))
-        info[_HEARD].setdefault(self, [])
+    def _on_checkout(self, raw: Any, record: Any, pooled: Any) -> None:
+        heard = self._arm(raw, record.info)
+        heard.taken = []
+        if not self._shares_connections:
+            heard.new = []
+            # `autocommit=False` is always in a transaction, which must not begin with a read.
+            if in_transaction(getattr(raw, "driver_connection", raw)):
+                raw.commit()
+        pooled.commit = partial(self._commit, vars(pooled).get("commit", raw.commit), heard)
+
+    def _commit(self, commit: Callable[[], None], heard: _Heard) -> None:
+        """That of `raw_connection()`. SQLAlchemy's own comes here too, and has taken all by then."""
+        if self.writes is not None and (heard.taken or heard.new):
+            self.writes.send(self.writes.additions(heard.taken + heard.new))
+        commit()
+        self._deliver(heard.taken, heard.new)
+        heard.taken, heard.new = [], []
+
+    def _on_reset(self, raw: Any, record: Any, state: Any) -> None:
+        """The driver's connection may have committed in other ways. That counts as it returns to the pool."""
+        if record is not None and state.asyncio_safe and (heard := self._heard(record.info)) is not None:
+            self._deliver([], heard.new)
+
+    def _deliver(self, taken: list[Report], new: list[Report]) -> None:
+        if (writes := self.writes) is not None and (taken or new):
+            writes.send(writes.additions(taken + new) + writes.invalidations(taken + _whole_tables(new)))
+
+    def _arm(self, raw: Any, info: dict[Any, Any]) -> _Heard:
+        if _REPORTER not in info:
+            raw.create_function("asyncguard_report", -1, info.setdefault(_REPORTER, _Reporter()))
+        reporter: _Reporter = info[_REPORTER]
         if not self._is_armed(raw):
             _disarm(raw)
             ((version, _),) = raw_rows(raw, _STATE)
-            for name, table in _relations(raw):
-                for trigger in _triggers(name, table, version) if isinstance(table, Table) else ():
-                    raw_rows(raw, trigger)
+            with _writable(raw):
+                for name, table in _relations(raw):
+                    if isinstance(table, Table):
+                        _create_triggers(raw, name, table, version, reporter)
+        return reporter.heard.setdefault(self, _Heard())
 
     def _is_armed(self, raw: Any) -> bool:
         ((version, is_armed),) = raw_rows(raw, _STATE)
@@ -148,29 +243,84 @@ def _kind(declared: str, table_sql: str) -> Kind | None:
     return "text" if is_text and "COLLATE" not in table_sql.upper() else None
 
 
-def _triggers(name: str, table: Table, version: int) -> Iterator[str]:
+def _create_triggers(raw: Any, name: str, table: Table, version: int, reporter: _Reporter) -> None:
+    columns = {
+        column.lower(): (_quoted(column), in_key)
+        for column, in_key in raw_rows(raw, _COLUMNS, {"table": name})
+    }
+    key = [column for column, (_, in_key) in columns.items() if in_key]
+    reported = tuple(dict.fromkeys([*table.pins, *key]))[:_MOST_REPORTED]
+    ((encoding,),) = raw_rows(raw, "PRAGMA encoding")
+    number = reporter.number_of(_Layout(table.name, reported, tuple(columns), encoding))
+    flags = [_differs(quoted) for quoted, _ in columns.values()]
+    flags.append(_differs("_rowid_") if _has_a_rowid(raw, name) else "0")
     for verb, rows in (("INSERT", (None, "NEW")), ("UPDATE", ("OLD", "NEW")), ("DELETE", ("OLD", None))):
-        values = [_quoted(table.name, "'")]
-        for column in table.pins:
-            values += [_quoted(column, "'"), *(f"{row}.{_quoted(column)}" if row else "NULL" for row in rows)]
-        yield (
+        arguments = [str(number), _concatenated(flags) if verb == "UPDATE" else "NULL"]
+        arguments += [
+            _undecoded(f"{row}.{columns[column][0]}") if row else "NULL"
+            for column in reported
+            for row in rows
+        ]
+        raw_rows(
+            raw,
             f"CREATE TEMP TRIGGER {_quoted(f'asyncguard {version} {verb} {name}')} AFTER {verb}"
-            f" ON main.{_quoted(name)} BEGIN SELECT asyncguard_report({', '.join(values)}); END"
+            f" ON main.{_quoted(name)} BEGIN SELECT asyncguard_report({', '.join(arguments)}); END",
         )
 
 
-def _hear(of_each_watch: dict[Sqlite, list[Report]], table: str, *values: Any) -> None:
-    """For each pinned column come its name, its former value and its new one."""
-    before, after = (
-        [None if each is None else str(each)[:LONGEST_VALUE] for each in values[at::3]] for at in (1, 2)
+def _has_a_rowid(raw: Any, table: str) -> bool:
+    try:
+        raw_rows(raw, f"SELECT _rowid_ FROM main.{_quoted(table)} LIMIT 0")
+    except Exception:  # Each build of the driver has errors of its own.
+        return False
+    return True
+
+
+def _differs(column: str) -> str:
+    """1 equals 1.0, and a collation may make "a" equal "A"."""
+    return (
+        f"(OLD.{column} IS NOT NEW.{column} COLLATE BINARY OR typeof(OLD.{column}) <> typeof(NEW.{column}))"
     )
-    for heard in of_each_watch.values():
-        heard.append(Report(table, values[::3], [before], [after]))
+
+
+def _concatenated(terms: Sequence[str]) -> str:
+    groups = (terms[at : at + _MOST_TERMS] for at in range(0, len(terms), _MOST_TERMS))
+    return " || ".join(f"({' || '.join(group)})" for group in groups)
+
+
+def _undecoded(value: str) -> str:
+    """The driver would fail the write over text that is not valid UTF-8."""
+    return f"CASE typeof({value}) WHEN 'text' THEN CAST({value} AS BLOB) ELSE {value} END"
+
+
+def _as_text(value: object, encoding: str) -> str | None:
+    if value is None:
+        return None
+    return (value.decode(encoding, "replace") if isinstance(value, bytes) else str(value))[:LONGEST_VALUE]
+
+
+def _whole_tables(reports: Sequence[Report]) -> list[Report]:
+    """For a statement that may be a REPLACE, which deletes rows and fires no trigger for them."""
+    return [Report(table) for table in {report.table for report in reports}]
 
 
 def _disarm(raw: Any) -> None:
-    for (name,) in raw_rows(raw, _TRIGGERS):
-        raw_rows(raw, f"DROP TRIGGER temp.{_quoted(name)}")
+    with _writable(raw):
+        for (name,) in raw_rows(raw, _TRIGGERS):
+            raw_rows(raw, f"DROP TRIGGER temp.{_quoted(name)}")
+
+
+@contextmanager
+def _writable(raw: Any) -> Iterator[None]:
+    """`query_only` forbids temporary triggers too. They are needed, as the application may switch it off."""
+    ((is_query_only,),) = raw_rows(raw, "PRAGMA query_only")
+    if is_query_only:
+        raw_rows(raw, "PRAGMA query_only = OFF")
+    try:
+        yield
+    finally:
+        if is_query_only:
+            raw_rows(raw, "PRAGMA query_only = ON")
 
 
 def _quoted(name: str, quote: str = '"') -> str:

@@ -34,6 +34,8 @@ class Watcher:
         self._reflection: Reflection = Reflection(cache, engine, database, sources)
         self.loads = Loads(self._reflection)
         self._writes = Writes(cache, engine.dialect, database, self._reflection, sources)
+        if isinstance(database, Sqlite):
+            database.writes = self._writes
         event.listen(engine, "before_cursor_execute", self._before_statement)
         before_each_commit(engine, self._writes.take_part)
         if not is_sqlite:
