@@ -44,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reads", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--operate-every", type=int, default=8, help="so many rounds; 0 for never")
+    parser.add_argument("--operate-every", type=int, default=16, help="so many rounds; 0 for never")
     options = parser.parse_args()
     faults = 0
     with OperatedServer() as postgres, tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,7 @@ def test_no_read_is_stale(driver, store, request, tmp_path):
 def test_no_read_is_stale_and_no_write_fails_whatever_an_operator_does(redis):
     with OperatedServer() as server:
         url = server.url(server.new_database(), "asyncpg")
-        outcome = compare(redis.url, url, reads=0, seed=1, server=server, operate_every=2)
+        outcome = compare(redis.url, url, reads=0, seed=1, server=server, operate_every=1)
     assert outcome.stale == outcome.failed_writes == []
     assert outcome.counts["operations"] == len(OPERATIONS)
     assert min(outcome.hits.values()) > 30

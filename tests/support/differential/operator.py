@@ -35,11 +35,11 @@ OPERATIONS = [
     Operation("restore_in_place", "is idle", takes_a_second=True),
     Operation("migrate"),
     Operation("restart", "only reads", takes_a_second=True),
-    Operation("add_or_drop_a_schema"),
     Operation("crash", "only reads", takes_a_second=True),
     Operation("change_owners"),
     Operation("freeze", "is idle", takes_a_second=True),
     Operation("fail_over", "only reads", takes_a_second=True),
+    Operation("add_a_schema"),
     Operation("uninstall", takes_a_second=True),
     Operation("install", takes_a_second=True),
     Operation("restore_anew", "only reads", takes_a_second=True),
@@ -133,12 +133,9 @@ class Operator:
         )
         self.install()
 
-    def add_or_drop_a_schema(self):
-        """The one that is named after the user comes first in the search path."""
-        if self._execute("SELECT to_regnamespace('postgres')")[0][0]:
-            self._execute("DROP SCHEMA postgres CASCADE")
-        else:
-            self._execute("CREATE SCHEMA postgres;" + _copy_of_tokens('postgres."Odd Tokens"'))
+    def add_a_schema(self):
+        """The one that is named after the user comes first in the search path. A later restore undoes it."""
+        self._execute("CREATE SCHEMA postgres;" + _copy_of_tokens('postgres."Odd Tokens"'))
         self._execute(f"CREATE SCHEMA other_{self._number} CREATE TABLE users (id int PRIMARY KEY)")
 
     def change_owners(self):

@@ -79,7 +79,7 @@ class Site:
                 await self._linger(await connection.exec_driver_sql("SELECT 1 FROM labels WHERE id = 0"))
                 return await self._run(session, query, id)
 
-        @cache.cached(key="last operation", ttl=_LONG)
+        @cache.cached(key="operation", ttl=_LONG)
         async def last_operation() -> int:
             async with self.engine.connect() as connection:
                 return await connection.scalar(text("SELECT number FROM operations"))
