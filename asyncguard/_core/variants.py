@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._core.entry import Entry
+from asyncguard._tokens import tick
 
 CODE_VERSION = "\t"  # begins a default version, and none that a user gives
 _END_OF_MARK = "\n"  # which no version holds
@@ -95,13 +96,16 @@ class Origin:
 
     def __init__(self) -> None:
         self.mark = ""
+        self.replaced_at = 0  # a tick. A load that began earlier may have read the former database
         self._identities: dict[object, str | None] = {}
 
     def note(self, watch: object, identity: str | None) -> bool:
         """None stands for a database that has not answered yet. True if it has replaced a known one."""
         former, self._identities[watch] = self._identities.get(watch), identity
         self.mark = _digest(repr(sorted(set(map(str, [*self._identities.values()]))))) + _END_OF_MARK
-        return former not in (None, identity)
+        if is_replaced := former not in (None, identity):
+            self.replaced_at = tick()
+        return is_replaced
 
     def marked(self, entry: Entry) -> Entry:
         return replace(entry, version=self.mark + entry.version) if self.mark else entry

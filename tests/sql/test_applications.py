@@ -69,7 +69,7 @@ def alembic(postgres, database, tmp_path):
 @pytest.mark.parametrize("first", ["alembic", "asyncguard"])
 def test_autogenerate_drops_a_table_with_no_model_but_not_the_outbox(alembic, postgres, database, first):
     alembic("upgrade", "head")
-    postgres.execute(database, "CREATE TABLE leftover AS SELECT id FROM asyncguard_outbox")
+    postgres.execute(database, "CREATE TABLE leftover AS SELECT id FROM asyncguard.outbox")
     operations = alembic("check", first=first).partition("New upgrade operations detected")[2]
     assert "leftover" in operations
     assert "asyncguard" not in operations
@@ -179,7 +179,7 @@ class Site:
     [
         "DELETE FROM accounts",
         "TRUNCATE accounts RESTART IDENTITY CASCADE",
-        "TRUNCATE accounts, asyncguard_outbox, asyncguard_followers",
+        "TRUNCATE accounts, asyncguard.outbox, asyncguard.followers",
         "DROP TABLE accounts",
         "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
     ],

@@ -8,7 +8,6 @@ import pytest
 from sqlalchemy import text
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from asyncguard._sql.tags import ANY_WRITE
 from asyncguard.sqlalchemy import watch
 from tests.support.differential import forum
 from tests.support.differential.site import engine_for
@@ -104,12 +103,17 @@ async def test_a_commit_between_two_statements_of_one_snapshot(processes):
 
 
 @on_each
-async def test_a_snapshot_that_reading_the_catalog_took(processes, monkeypatch):
+async def test_a_snapshot_that_a_question_of_ours_took(processes, monkeypatch):
+    """SQLite is asked for its catalog, and PostgreSQL for its path if a table has a namesake."""
     ours, theirs = processes
-    writes = [theirs.raise_score]
+    writes, is_sqlite = [theirs.raise_score], ours.engine.dialect.name == "sqlite"
+    if not is_sqlite:
+        async with ours.engine.begin() as connection:
+            await connection.exec_driver_sql("CREATE SCHEMA other")
+            await connection.exec_driver_sql("CREATE TABLE other.users ()")
 
     async def write(tags):
-        if writes and tags != (ANY_WRITE,):
+        if writes and any("users" in tag for tag in tags):
             await writes.pop()(1)
 
     @ours.cache.cached(ttl=60)
@@ -123,8 +127,9 @@ async def test_a_snapshot_that_reading_the_catalog_took(processes, monkeypatch):
     count_holds(ours, monkeypatch, write)
     old = await read()
     assert await read() == old + 1
-    await theirs.raise_score(2)  # With one statement, the load has needed only its row's tags.
-    assert [await read(), ours.loads] == [old + 1, 1 + 2]
+    if is_sqlite:
+        await theirs.raise_score(2)  # With one statement, the load has needed only its row's tags.
+        assert [await read(), ours.loads] == [old + 1, 1 + 2]
 
 
 async def test_an_inner_load_does_not_replace_an_older_token(processes):

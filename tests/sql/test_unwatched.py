@@ -22,8 +22,9 @@ from sqlalchemy import (
     text,
 )
 
-from asyncguard import CacheMiddleware, Rule
+from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._sql.watch.postgres import catalog
+from asyncguard.sqlalchemy import install, watch
 from tests.sql.postgres.app import DRIVERS, NAME, RENAME, USERS, App, Database, engine_for
 from tests.support import eventually
 from tests.support.history import get
@@ -307,3 +308,40 @@ async def test_concurrent_loads_share_one_read_of_the_catalog(database, start, d
         await asyncio.gather(*map(app.read, queries))
     assert (len(reads), app.loads) == (1, 10)
     assert reads[0] is not app.engine.pool
+
+
+async def test_a_copy_in_memory_from_before_the_watch_is_a_miss(tmp_path):
+    engine, cache = create_engine(sqlite_file(tmp_path / "app.db")), Cache()
+    name = cache.cached(key="name", ttl=60)(lambda: scalar(engine))
+    assert name() == "ann"
+    with engine.begin() as connection:
+        connection.exec_driver_sql(RENAME)
+    watch(cache, engine)
+    assert name() == "Ann"
+    engine.dispose()
+
+
+async def test_an_excluded_table(database, start):
+    database.execute("CREATE TABLE audit (id int); CREATE VIEW recent AS TABLE audit")
+    database.install(partial(install, exclude=["audit"]))
+    app = await start(database.url("asyncpg"))
+    for count in range(2):
+        assert await app.read("SELECT count(*) FROM recent") == count
+        await app.write("INSERT INTO audit VALUES (1)")
+    assert (unwatched(app), await app.keeps(NAME)) == (2, "ann")
+
+
+async def test_a_load_that_spans_a_change_of_database_is_not_stored(database, start):
+    app = await start(database.url("asyncpg"))
+    origin, steps = app.cache._engine.origin, ["ALTER SCHEMA asyncguard RENAME TO away"]
+
+    @app.cache.cached(ttl=60)
+    async def name():
+        mark, found = origin.mark, await app.run(lambda connection: connection.scalar(text(NAME)))
+        if steps:
+            database.execute(f"{steps.pop()}; {RENAME}")
+            await eventually(lambda: origin.mark != mark)
+        return found
+
+    await database.is_followed()
+    assert [await name(), await name()] == ["ann", "Ann"]

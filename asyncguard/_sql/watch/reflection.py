@@ -50,7 +50,9 @@ class Reflection:
         self._newest = 0
         self._reported = Once()
         self._identity = identity_of_sqlite(engine) if isinstance(database, Sqlite) else None
-        cache.origin.note(self, self._identity)
+        self._key = object()  # The cache must not keep the engine alive.
+        cache.origin.note(self._key, self._identity)
+        cache.memory.clear()  # of what was loaded with no watch
 
     @property
     def is_installed(self) -> bool:
@@ -134,7 +136,7 @@ class Reflection:
     def _note_identity(self, identity: str | None) -> bool:
         if is_new := identity != self._identity:
             self._identity = identity
-            if self._cache.origin.note(self, identity):
+            if self._cache.origin.note(self._key, identity):
                 self._cache.memory.clear()
         return is_new
 
