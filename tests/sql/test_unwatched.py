@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from functools import partial
 
+import psycopg
 import pytest
 from sqlalchemy import (
     Column,
@@ -345,3 +346,22 @@ async def test_a_load_that_spans_a_change_of_database_is_not_stored(database, st
 
     await database.is_followed()
     assert [await name(), await name()] == ["ann", "Ann"]
+
+
+async def test_a_catalog_that_cannot_be_read_fails_no_load(database, start, caplog):
+    database.execute("CREATE TABLE locked (id int); CREATE VIEW waits AS TABLE locked")
+    app = await start(database.url("asyncpg"))
+    with psycopg.connect(database.url()) as migration:
+        migration.execute("LOCK locked")
+        assert [await app.read(NAME), await app.read(NAME), unwatched(app)] == ["ann", "ann", 2]
+    assert caplog.text.count("lock timeout") == 1
+    assert await app.keeps(NAME) == "ann"
+
+
+async def test_inspect_names_the_schema(database, start):
+    app = await start(database.url("asyncpg"))
+    await database.is_followed()
+    await app.keeps(NAME)
+    info = await app.read.inspect(NAME)
+    assert (info.state, info.version) == ("fresh", None)
+    assert info.depends_on == ("rows of the table public.users by id",)

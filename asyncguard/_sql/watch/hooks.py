@@ -4,7 +4,6 @@ Importing this module installs its hooks.
 """
 
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any
@@ -13,6 +12,7 @@ from sqlalchemy import Connection, Engine, event
 
 from asyncguard._core.context.choices import note_unwatched
 from asyncguard._core.context.nesting import FRAME, Frame, Running, enclosing_loads, is_in_a_load, leave
+from asyncguard._sql.transactions.hooks import Method, wrap
 from asyncguard._sql.watch.database import is_own
 from asyncguard._sql.watch.engines import address_of
 from asyncguard._sql.watch.watcher import WATCHERS, Watcher
@@ -62,7 +62,7 @@ def _before_many(cursor: object, sql: str, parameters: Any, context: Any) -> Non
     _before_statement(cursor, sql, None, context)
 
 
-def _giving_the_driver(original: Callable[..., Any]) -> Callable[..., Any]:
+def _giving_the_driver(original: Method) -> Method:
     """What a loader runs on the driver's own connection fires no event."""
 
     @wraps(original)
@@ -86,14 +86,19 @@ def _engine_of(owner: Any) -> Engine:
     return engine
 
 
-def _submit(executor: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@wrap(ThreadPoolExecutor, "submit")
+def _submit(original: Method) -> Method:
     """What a loader hands to an executor is part of its load, as with `asyncio.to_thread`."""
-    if (frame := FRAME.get()) is not None and _tracked_load() is not None:
-        work = partial(_run_in, frame, work)
-    return _SUBMIT(executor, work, *args, **kwargs)
+
+    def submit(executor: ThreadPoolExecutor, work: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if (frame := FRAME.get()) is not None and _tracked_load() is not None:
+            work = partial(_run_in, frame, work)
+        return original(executor, work, *args, **kwargs)
+
+    return submit
 
 
-def _run_in(frame: Frame, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_in(frame: Frame, work: Method, /, *args: Any, **kwargs: Any) -> Any:
     entered = FRAME.set(frame)
     try:
         return work(*args, **kwargs)
@@ -120,5 +125,3 @@ event.listen(Engine, "do_execute", _before_statement)
 event.listen(Engine, "do_execute_no_params", _before_bare_statement)
 event.listen(Engine, "do_executemany", _before_many)
 _wrap_ways_to_the_driver()
-_SUBMIT = ThreadPoolExecutor.submit
-ThreadPoolExecutor.submit = wraps(_SUBMIT)(_submit)  # type: ignore[method-assign,assignment]
