@@ -168,16 +168,10 @@ class Tiers(Struct, frozen=True, eq=False):
         self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int, asked_at: float
     ) -> Found | None:
         """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
-        if self.origin.mark:
-            if (ours := self.origin.unmarked(entry)) is None:
+        if entry.variant != terms.variant or entry.version != terms.version or self.origin.mark:
+            if (suited := _suited(self.origin.unmarked(entry), terms)) is None:
                 return None
-            entry = ours
-        if entry.variant != terms.variant or entry.version != terms.version:
-            if not terms.suits(entry):
-                return None
-            if entry.variant is None and terms.variant is not None:
-                # Its tags were checked for this call alone, so in memory it must not suit every variant.
-                entry = replace(entry, variant=terms.variant)
+            entry = suited
         if (
             entry.stored_at > (now := (arrived := monotonic()) + self.clock.offset) + MOST_SKEW
         ):  # by a clock that has jumped
@@ -244,6 +238,15 @@ class Tiers(Struct, frozen=True, eq=False):
         if copy is None or not _has_error_window(copy.entry):
             return NOTHING
         return _found_in_copy(request, copy, copy.entry.expired(self.clock.now()), since) or NOTHING
+
+
+def _suited(entry: Entry | None, terms: Terms) -> Entry | None:
+    if entry is None or not terms.suits(entry):
+        return None
+    if entry.variant is None and terms.variant is not None:
+        # Its tags were checked for this call alone, so in memory it must not suit every variant.
+        return replace(entry, variant=terms.variant)
+    return entry
 
 
 def _has_error_window(entry: Entry) -> bool:

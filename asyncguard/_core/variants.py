@@ -112,7 +112,8 @@ class Origin:
 
     def unmarked(self, entry: Entry) -> Entry | None:
         """None if it is of other databases, or from before they were watched."""
-        mark = self.mark
+        if not (mark := self.mark):
+            return entry
         return replace(entry, version=entry.version[len(mark) :]) if entry.version.startswith(mark) else None
 
 

@@ -12,6 +12,7 @@ from asyncguard._core.read import Reader
 from asyncguard._core.stats import tag_words
 from asyncguard._core.store import Contents
 from asyncguard._core.tags import key_tag
+from asyncguard._core.tiers import Tiers
 from asyncguard._core.variants import home_of, is_default, without_mark
 from asyncguard._secrets import masked
 
@@ -92,11 +93,11 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
     value = None
     with contextlib.suppress(Undecodable):
         value = policy.decode(entry, key)
-    is_local, version = copy is not None and entry is copy.entry, without_mark(entry.version)
+    version = without_mark(entry.version)
     state: State = "fresh" if now < entry.fresh_until else "stale"
     if not stored.is_valid:
         state = "invalidated"
-    elif not any_version and not _suits(policy, key, entry if is_local else tiers.origin.unmarked(entry)):
+    elif not any_version and not _suits(tiers, policy, key, entry):
         state = "unreadable"
     return EntryInfo(
         key,
@@ -117,11 +118,11 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
     )
 
 
-def _suits(policy: Policy, key: str, entry: Entry | None) -> bool:
-    if entry is None:
-        return False
+def _suits(tiers: Tiers, policy: Policy, key: str, entry: Entry) -> bool:
     try:
         policy.decode(entry, key)
     except Undecodable:
         return False
-    return policy.terms.accepts(entry.version)
+    copy = tiers.memory.copies.get(key)  # which has no mark
+    ours = entry if copy is not None and copy.entry is entry else tiers.origin.unmarked(entry)
+    return ours is not None and policy.terms.accepts(ours.version)

@@ -1,14 +1,14 @@
 """What PostgreSQL's catalog says that a query may read."""
 
 import re
-from collections import defaultdict
-from collections.abc import Set
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 
 from sqlalchemy import Connection
 
 from asyncguard._sql.drivers import raw_rows
 from asyncguard._sql.reads.reader import Path
-from asyncguard._sql.schema import Kind, Schema, Table
+from asyncguard._sql.schema import Schema, Table
 from asyncguard._sql.watch.postgres import installed
 from asyncguard._sql.watch.postgres.installed import KINDS, rows
 
@@ -68,20 +68,19 @@ def path_of(connection: Connection) -> Path:
 def reflect(connection: Connection, *, hears_ddl: bool) -> Schema:
     """In a transaction of our own, whose settings it changes."""
     rows(connection, _PREPARE)
-    triggered, kinds = installed.triggered(connection), _kinds(connection)
-    found = rows(connection, _RELATIONS)
-    parents: dict[int, list[int]] = defaultdict(list)
-    for child, parent in rows(connection, _PARENTS):
-        parents[child].append(parent)
+    found, watched = rows(connection, _RELATIONS), _triggered_tables(connection)
+    children = rows(connection, _PARENTS)
     # A query of a parent reads its children, and a write to it changes them.
-    untriggered = _with_relatives({oid for oid, *_ in found if oid not in triggered}, parents)
-    tangled = _with_relatives({child for child in parents if len(parents[child]) > 1}, parents)
+    untriggered = _with_relatives({oid for oid, *_ in found} - watched.keys(), children)
+    parents = Counter(child for child, _ in children)
+    tangled = _with_relatives({child for child in parents if parents[child] > 1}, children)
     tables, views, opaque, unwatched = {}, {}, {}, set()
     namespaces: dict[str, list[str]] = defaultdict(list)
+    seen = Counter(f"{namespace}.{name}" for _, namespace, name, *_ in found)
     for oid, namespace, name, kind, text in found:
-        namespaces[name].append(namespace)
         key = f"{namespace}.{name}"
-        if key in tables or key in views or key in opaque:  # "a.b"."c" and "a"."b.c"
+        namespaces[name].append(namespace)
+        if seen[key] > 1:  # "a.b"."c" and "a"."b.c"
             unwatched.add(key)
         elif kind == "v":
             views[key] = text
@@ -91,26 +90,25 @@ def reflect(connection: Connection, *, hears_ddl: bool) -> Schema:
             unwatched.add(key)
         elif text is not None or oid in tangled:
             opaque[key] = text or ""
-        else:  # The pins are those that the triggers report, whatever the indexes are by now.
-            its, reported = kinds[oid], triggered[oid]
-            tables[key] = Table(reported.name, {each: its[each] for each in reported.columns if each in its})
-    tables = {key: table for key, table in tables.items() if key not in unwatched}
+        else:
+            tables[key] = watched[oid]
     return Schema("postgres", tables, views, unwatched, opaque, dict(namespaces), *_functions(connection))
 
 
-def _with_relatives(members: Set[int], parents: dict[int, list[int]]) -> set[int]:
+def _with_relatives(members: Set[int], pairs: Sequence[Sequence[int]]) -> set[int]:
     found = set(members)
-    pairs = [{child, parent} for child in parents for parent in parents[child]]
     while more := {each for pair in pairs if not found.isdisjoint(pair) for each in pair} - found:
         found |= more
     return found
 
 
-def _kinds(connection: Connection) -> dict[int, dict[str, Kind]]:
-    kinds: dict[int, dict[str, Kind]] = defaultdict(dict)
-    for table, column, type_name in rows(connection, _COLUMNS):
-        kinds[table][column] = KINDS[type_name]
-    return kinds
+def _triggered_tables(connection: Connection) -> dict[int, Table]:
+    """The pins are those that the triggers report, whatever the indexes are by now."""
+    kinds = {(table, column): KINDS[name] for table, column, name in rows(connection, _COLUMNS)}
+    return {
+        oid: Table(name, {column: kinds[oid, column] for column in columns if (oid, column) in kinds})
+        for oid, (name, columns) in installed.triggered(connection).items()
+    }
 
 
 def _functions(connection: Connection) -> tuple[dict[str, str | None], set[str], set[str]]:
