@@ -314,7 +314,11 @@ def test_a_read_between_a_returning_and_its_fetch(autocommit):
 def test_a_read_between_two_batches_of_an_insert_with_returning(autocommit):
     users, count = Table("users", MetaData(), autoload_with=autocommit.engine), "SELECT count(*) FROM users"
     with autocommit.engine.connect().execution_options(insertmanyvalues_page_size=2) as connection:
-        event.listen(connection, "after_cursor_execute", lambda *_: Context().run(autocommit.read, count))
+
+        @event.listens_for(autocommit.engine, "after_cursor_execute")
+        def read_meanwhile(used, *_):
+            if used is connection:
+                Context().run(autocommit.read, count)
 
         def insert():
             result = connection.execute(users.insert().returning(users.c.id), [{"team": 1}] * 4)

@@ -180,7 +180,7 @@ class Work:
             doubt_loads(always)
         if self._settings is not None:
             self._settings.on_error()
-        if self._is_dirty and is_of_statement and not _is_pending(connection):
+        if self._is_dirty and is_of_statement and self.is_open and not _is_pending(connection):
             self._on_autocommit(connection)  # An `executemany` may have failed halfway.
 
     def _on_autocommit(self, connection: Connection) -> None:
@@ -327,7 +327,7 @@ def _finish_statement(context: Any) -> None:
     if context.dialect.name != "sqlite" or context.dialect.is_async or cursor.description is None:
         return
     if context.execute_style.name == "INSERTMANYVALUES":
-        if hasattr(context, "fetchall_for_returning"):
+        if require(context, "fetchall_for_returning"):
             rows = iter(cursor.fetchall())
             context.fetchall_for_returning = lambda cursor: [*rows, *cursor.fetchall()]
     elif require(context, "cursor_fetch_strategy") and require(cursors, "FullyBufferedCursorFetchStrategy"):
@@ -338,7 +338,8 @@ def _follow_statements(name: str) -> None:
     """No event comes after a statement. So where that matters, this listener runs the statement itself."""
 
     def execute(cursor: object, sql: str, *rest: Any) -> bool:
-        context = rest[-1]
+        if (context := rest[-1]) is None:  # a dialect's own statement
+            return False
         connection = context.root_connection
         # A listener for "begin" may run statements, while the connection has no transaction to show yet.
         work = getattr(connection, _WORK, None) or work_of(connection)
