@@ -18,22 +18,19 @@ _MOST_UPDATES = 10_000  # that it looks at, to tell a filter whether there are n
 # A report is [2, "<JSON in hex>"]. Hex suits every client's encoding, and a release takes any other
 # version for "anything may have changed".
 _ENVELOPE = """'[2,"' || encode(convert_to({}::text, 'UTF8'), 'hex') || '"]'"""
-# No insert is in an EXCEPTION block, where each would use up a subtransaction's id. Whatever keeps the
-# outbox from a writer also changes the database's identity. A writer that hears of its write gets time to
-# invalidate by itself.
-_SEND = f"""
-        id := gen_random_uuid();
-        due := clock_timestamp();
-        IF current_setting('application_name') LIKE '%{LISTENER}' THEN
-            RAISE INFO USING ERRCODE = '{NOTICE}', MESSAGE = id || report;
-            due := due + interval '0.5 s';
-        END IF;
-        BEGIN
+# In an EXCEPTION block. Whatever keeps the outbox from a writer also changes the database's identity.
+_IS_FOLLOWED = f"""
             LOCK asyncguard.outbox IN ROW EXCLUSIVE MODE;
             is_followed := pg_sequence_last_value('asyncguard.heartbeat')
-                > date_part('epoch', clock_timestamp()) - {SILENT_AFTER};
-        EXCEPTION WHEN OTHERS THEN is_followed := false;
-        END;
+                > date_part('epoch', clock_timestamp()) - {SILENT_AFTER};"""
+# Outside that block, where each insert would use up a subtransaction's id. A writer that hears of its write
+# gets time to invalidate by itself.
+_SEND = f"""
+        IF current_setting('application_name') LIKE '%{LISTENER}' THEN
+            id := gen_random_uuid();
+            RAISE INFO USING ERRCODE = '{NOTICE}', MESSAGE = id || report;
+            due := clock_timestamp() + interval '0.5 s';
+        END IF;
         IF is_followed THEN
             INSERT INTO asyncguard.outbox VALUES (id, due, report);
         END IF;"""
@@ -43,50 +40,55 @@ _VARIABLES = "report text; id uuid; due timestamptz; is_followed boolean;"
 # be reported whole. A condition is parsed anew for each statement, so a call is quicker than the same in
 # line. It runs with the writer's rights and path.
 COUNT_ROW = f"""
-    DECLARE written int;
+    DECLARE written text := pg_catalog.current_setting($1, true);
     BEGIN
-        IF pg_catalog.current_setting($1, true) = '{_MOST_UPDATES + 1}' THEN RETURN false; END IF;
-        written := pg_catalog.concat('0', pg_catalog.current_setting($1, true))::int + 1;
-        IF written > {_MOST_ROWS} AND $1 NOT LIKE '%.update%' THEN written := {_MOST_UPDATES + 1}; END IF;
-        RETURN pg_catalog.set_config($1, written::text, true) IS NOT NULL;
+        IF written = '{_MOST_UPDATES + 1}' THEN RETURN false; END IF;
+        IF coalesce(written, '') = '' THEN RETURN pg_catalog.set_config($1, '1', true) IS NOT NULL; END IF;
+        IF written = '{_MOST_ROWS}' AND $1 NOT LIKE '%update%' THEN written := '{_MOST_UPDATES}'; END IF;
+        RETURN pg_catalog.set_config($1, (written::int + 1)::text, true) IS NOT NULL;
     END """
 # A trigger's arguments are the table's name in tags and the reported columns. If one of those has been
 # renamed or dropped since, the whole table is reported.
+# Each expression that runs is set up anew in each transaction, so the path of one row has few.
 _FOR_WRITES = """
     DECLARE
-        {variables} olds text[]; news text[]; changed text[]; gained text[];
-        counter text := 'asyncguard.' || substr(TG_NAME, 12);
-        written bigint; told text;
+        {variables} changed text[]; gained text[]; counter text; told text;
     BEGIN
-        BEGIN
-            IF TG_LEVEL = 'ROW' THEN
-                written := current_setting(counter);
-                IF TG_OP <> 'INSERT' THEN olds := {olds}; END IF;
-                IF TG_OP <> 'DELETE' THEN news := {news}; END IF;
-            END IF;
-            IF TG_LEVEL <> 'ROW' OR written > {most_rows} THEN
+        BEGIN {is_followed}
+            IF TG_LEVEL <> 'ROW' OR current_setting('asyncguard.' || TG_NAME)::int > {most_rows} THEN
+                counter := 'asyncguard.' || TG_NAME;
                 gained := CASE WHEN TG_OP = 'INSERT' OR TG_OP = 'UPDATE'
-                    AND (written > {most_updates} OR olds IS DISTINCT FROM news)
+                    AND (current_setting(counter)::int > {most_updates} OR {olds} IS DISTINCT FROM {news})
                     THEN TG_ARGV[1:] ELSE '{{}}' END;
                 told := counter || '_told_' || cardinality(gained);
                 IF current_setting(told, true) = 'on' THEN RETURN NULL; END IF;
                 told := set_config(told, 'on', true);
                 report := {many_rows};
+            ELSIF TG_OP = 'UPDATE' THEN
+                DECLARE
+                    olds text[] := {olds};
+                BEGIN
+                    {compare}
+                    -- What still differs is in a column that has been added since.
+                    IF record_image_ne(OLD, NEW) THEN changed := NULL;
+                    ELSIF changed IS NULL THEN RETURN NULL;
+                    END IF;
+                    report := {updated};
+                END;
+            ELSIF TG_OP = 'INSERT' THEN
+                report := {inserted};
             ELSE
-                IF TG_OP = 'UPDATE' THEN
-                    IF record_image_eq(OLD, NEW) THEN RETURN NULL; END IF;
-                    changed := array_remove(ARRAY[{changed}]::text[], NULL);
-                    -- What still differs after this is in a column that has been added since.
-                    IF changed <> '{{}}' THEN {catch_up} END IF;
-                    IF record_image_ne(OLD, NEW) THEN changed := NULL; END IF;
-                END IF;
-                report := {one_row};
+                report := {deleted};
             END IF;
         EXCEPTION WHEN OTHERS THEN report := {whole_table};
         END;
         {send}
         RETURN NULL;
     END """
+_COMPARE = """
+    IF record_image_ne(ROW(OLD.{0}), ROW(NEW.{0})) THEN
+        changed := array_append(changed, {1}); OLD.{0} := NEW.{0};
+    END IF;"""
 # A partition's triggers have the names and arguments of its root's, and so tell whose it is or was.
 _FOR_DDL = """
     DECLARE
@@ -120,7 +122,7 @@ _FOR_DDL = """
             );
         END IF;
         FOREACH name IN ARRAY names LOOP
-            BEGIN
+            BEGIN {is_followed}
                 report := {altered};
             EXCEPTION WHEN OTHERS THEN report := '[]';
             END;
@@ -133,26 +135,32 @@ _REPORTED_NAME = r"""convert_from(
 
 def for_writes(reported: Sequence[str], columns: Sequence[str]) -> str:
     """Tables that are alike share one. It is not generic, as dynamic SQL would be planned each time."""
-    differs = "CASE WHEN record_image_ne(ROW(OLD.{0}), ROW(NEW.{0})) THEN {1} END"
-    rows = "CASE WHEN {0} IS NOT NULL THEN json_build_array({0}) END"
+    olds, news = _values("OLD", reported), _values("NEW", reported)
+    name, pins, rows = "TG_ARGV[0]", "TG_ARGV[1:]", "json_build_array({})".format
     return _FOR_WRITES.format(
         variables=_VARIABLES,
-        olds=_values("OLD", reported),
-        news=_values("NEW", reported),
+        is_followed=_IS_FOLLOWED,
+        olds=olds,
+        news=news,
         most_rows=_MOST_ROWS,
         most_updates=_MOST_UPDATES,
-        changed=", ".join(differs.format(_quoted(name), literal(name)) for name in columns),
-        catch_up=" ".join(f"OLD.{name} := NEW.{name};" for name in map(_quoted, columns)),
-        one_row=_report("TG_ARGV[0]", "TG_ARGV[1:]", rows.format("olds"), rows.format("news"), "changed"),
-        many_rows=_report("TG_ARGV[0]", "gained"),
-        whole_table=_report("TG_ARGV[0]", "TG_ARGV[1:]"),
+        compare="".join(_COMPARE.format(_quoted(column), literal(column)) for column in columns),
+        updated=_report(name, pins, rows("olds"), rows(news), "changed"),
+        inserted=_report(name, pins, "NULL", rows(news)),
+        deleted=_report(name, pins, rows(olds)),
+        many_rows=_report(name, "gained"),
+        whole_table=_report(name, pins),
         send=_SEND,
     )
 
 
 def for_ddl() -> str:
     return _FOR_DDL.format(
-        variables=_VARIABLES, reported_name=_REPORTED_NAME, altered=altered("name"), send=_SEND
+        variables=_VARIABLES,
+        reported_name=_REPORTED_NAME,
+        altered=altered("name"),
+        is_followed=_IS_FOLLOWED,
+        send=_SEND,
     )
 
 

@@ -46,23 +46,24 @@ _SIGN_IN = """
         ) UNION ALL SELECT NULL
     ) transactions"""
 _TAKE = f"""
-    UPDATE asyncguard.outbox SET taken = taken || jsonb_build_object(CAST(:name AS text), {_NOW} + {_LEASE})
-    WHERE id = ANY(ARRAY(
-        SELECT id FROM asyncguard.outbox
-        WHERE :name <> ALL(done) AND (due <= clock_timestamp() OR id = ANY(CAST(:ids AS uuid[])))
+    UPDATE asyncguard.outbox SET id = coalesce(id, gen_random_uuid()),
+        taken = taken || jsonb_build_object(CAST(:name AS text), {_NOW} + {_LEASE})
+    WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM asyncguard.outbox
+        WHERE :name <> ALL(done) AND (due IS NULL OR due <= now() OR id = ANY(CAST(:ids AS uuid[])))
             AND coalesce(CAST(taken ->> CAST(:name AS text) AS float8) < {_NOW}, true)
             AND coalesce(pg_visible_in_snapshot(awaits, pg_current_snapshot()), true)
-        ORDER BY due LIMIT {_ROWS_AT_ONCE} FOR UPDATE SKIP LOCKED
+        ORDER BY report <> '[]' LIMIT {_ROWS_AT_ONCE} FOR UPDATE SKIP LOCKED
     )) RETURNING id::text, report"""
 _FINISH = """
     UPDATE asyncguard.outbox SET done = array_append(done, :name) WHERE id IN (
         SELECT id FROM asyncguard.outbox WHERE id = ANY(CAST(:ids AS uuid[])) ORDER BY id FOR UPDATE
     )"""
 _CLEAR = """
-    DELETE FROM asyncguard.outbox WHERE id IN (
-        SELECT id FROM asyncguard.outbox WHERE ARRAY(SELECT name FROM asyncguard.followers) <@ done
+    DELETE FROM asyncguard.outbox WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM asyncguard.outbox WHERE ARRAY(SELECT name FROM asyncguard.followers) <@ done
         FOR UPDATE SKIP LOCKED
-    )"""
+    ))"""
 
 
 class Outbox:

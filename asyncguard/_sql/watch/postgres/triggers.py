@@ -52,13 +52,13 @@ _CHANGE = """
         END LOOP;
         PERFORM set_config('lock_timeout', former, true), set_config('asyncguard.installing', '', true);
     END"""
+# A row gets its id from a writer that hears of it, or else when it is first taken.
 # The outbox has no sequence, which would change what `lastval()` gives the writer. A crash empties both
 # tables, so that each follower finds itself struck off, and drops everything.
 _RELATIONS = {
     "outbox": """UNLOGGED TABLE asyncguard.outbox (
-        id uuid NOT NULL DEFAULT gen_random_uuid(), due timestamptz NOT NULL DEFAULT '-infinity',
-        report text NOT NULL DEFAULT '[]', done text[] NOT NULL DEFAULT '{}',
-        taken jsonb NOT NULL DEFAULT '{}', awaits xid8)""",
+        id uuid, due timestamptz, report text DEFAULT '[]', done text[] DEFAULT '{}',
+        taken jsonb DEFAULT '{}', awaits xid8)""",
     "followers": """UNLOGGED TABLE asyncguard.followers (
         name text PRIMARY KEY, identity text NOT NULL, seen bigint NOT NULL)""",
     "heartbeat": "SEQUENCE asyncguard.heartbeat",
@@ -132,6 +132,7 @@ _COLUMNS = f"""
         attnum IN (SELECT unnest(conkey) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p')
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_collation l ON l.oid = attcollation
     WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped ORDER BY rank, attnum"""
+_TRANSACTION = "SELECT pg_current_xact_id()::text"
 _FORMER_TABLES = """
     SELECT relname::text, format('%I.%I', nspname, relname)
     FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
@@ -150,7 +151,7 @@ def install(connection: Connection, exclude: Sequence[str]) -> None:
     rows(connection, "SELECT pg_advisory_xact_lock(hashtext('asyncguard install'))")
     _put_outbox(connection)
     tables = installed.tables(connection)
-    wanted = _wanted(connection, tables, exclude)
+    wanted = _wanted(connection, tables, _left_out(tables, exclude))
     _put_functions(connection, "trigger", {each.function: each.source for each in wanted.values()})
     _put_event_triggers(connection, is_wanted=True)
     if roles := rows(connection, _ROLES)[0][0]:
@@ -191,13 +192,18 @@ def _put_outbox(connection: Connection) -> None:
     _change(connection, statements)
 
 
-def _wanted(connection: Connection, tables: list[Table], exclude: Sequence[str]) -> dict[int, _Wanted]:
-    """By oid. A family is reported as its root is, and is left out as a whole."""
-    left_out = {table.root for table in tables if not table.is_ours}
+def _left_out(tables: list[Table], exclude: Sequence[str]) -> set[int]:
+    """Roots, as a family is left out as a whole."""
+    roots = {table.root for table in tables if not table.is_ours}
     for pattern in exclude:
         if not (matches := {table.root for table in tables if _matches(table.name, pattern)}):
             logger.warning("install was told to exclude %r, but no table has such a name", pattern)
-        left_out |= matches
+        roots |= matches
+    return roots
+
+
+def _wanted(connection: Connection, tables: list[Table], left_out: set[int]) -> dict[int, _Wanted]:
+    """By oid. A family is reported as its root is."""
     columns, pins, keys = defaultdict(list), defaultdict(list), defaultdict(list)
     for oid, name, type_oid, has_one_spelling, rank, is_key in rows(connection, _COLUMNS):
         columns[oid].append((name, type_oid))
@@ -255,38 +261,43 @@ def _put_event_triggers(connection: Connection, *, is_wanted: bool) -> None:
 
 def _put_triggers(connection: Connection, tables: list[Table], wanted: dict[int, _Wanted]) -> None:
     """All at once in a transaction, which keeps its locks. Under autocommit, one family at a time."""
-    wrong = {table.root for table in tables if table.is_ours and not _is_right(table, wanted.get(table.oid))}
-    ids = {rows(connection, "SELECT pg_current_xact_id()::text")[0][0] for _ in range(2)}
-    is_autocommit = len(ids) == 2
+    tables = [table for table in tables if table.is_ours]
+    wrong = {table.root for table in tables if not _is_right(table, wanted.get(table.oid))}
+    is_autocommit = rows(connection, _TRANSACTION) != rows(connection, _TRANSACTION)
     groups: dict[int, dict[int, Table]] = defaultdict(dict)
     for table in tables:
-        if table.root in wrong and table.is_ours:
+        if table.root in wrong:
             groups[table.root if is_autocommit else 0][table.oid] = table
     ((has_outbox,),) = rows(connection, "SELECT to_regclass('asyncguard.outbox') IS NOT NULL")
     former = _former_tables(connection).get("asyncguard_outbox")
     for group in groups.values():
-        members = group.values()
+        members = list(group.values())
         # Dropping a trigger also bars readers. To take that lock later would be to wait a second time.
         locks = [
             f"{each.quoted} IN {'ACCESS' if each.own_triggers else 'SHARE ROW'} EXCLUSIVE MODE"
             for each in members
         ]
-        statements = [
-            f"DROP TRIGGER IF EXISTS {name} ON {each.quoted}"
-            for each in members
-            for name in each.own_triggers
-        ]
-        statements += [
-            sql for each in members if each.oid in wanted for sql in _creating(each, wanted[each.oid])
-        ]
-        # What is stored has the tags of the former columns, or must no longer be cached.
-        names = {each.name for each in members} | {it.name for each in members if (it := each.triggered())}
+        statements = list(_replacing(members, wanted))
         if has_outbox:
-            reports = ", ".join(f"({functions.altered(literal(name))})" for name in names)
-            statements.append(f"INSERT INTO asyncguard.outbox (report) VALUES {reports}")
+            statements.append(_reporting(members))
         if former:  # on which its followers read the catalog again, and stop caching these tables
             statements.append(f"INSERT INTO {former} DEFAULT VALUES")
         _change(connection, statements, locks)
+
+
+def _replacing(tables: list[Table], wanted: dict[int, _Wanted]) -> Iterable[str]:
+    for table in tables:
+        yield from (f"DROP TRIGGER IF EXISTS {name} ON {table.quoted}" for name in table.own_triggers)
+    for table in tables:
+        if table.oid in wanted:
+            yield from _creating(table, wanted[table.oid])
+
+
+def _reporting(tables: list[Table]) -> str:
+    """What is stored has the tags of the former columns, or must no longer be cached."""
+    names = {table.name for table in tables} | {it.name for table in tables if (it := table.triggered())}
+    reports = ", ".join(f"({functions.altered(literal(name))})" for name in names)
+    return f"INSERT INTO asyncguard.outbox (report) VALUES {reports}"
 
 
 def _is_right(table: Table, wanted: _Wanted | None) -> bool:
@@ -304,7 +315,7 @@ def _creating(table: Table, wanted: _Wanted) -> Iterable[str]:
     arguments = ", ".join(map(literal, [wanted.reports.name, *wanted.reports.columns]))
     for verb in ("truncate",) if table.is_partition else VERBS:
         name = f"asyncguard_{verb}_{_digest(wanted.reports.name)}"
-        counter = literal(name.replace("_", ".", 1))
+        counter = literal(f"asyncguard.{name}")
         level = "STATEMENT" if verb == "truncate" else f"ROW WHEN (asyncguard.count_row({counter}))"
         yield (
             f"CREATE TRIGGER {name} AFTER {verb} ON {table.quoted} FOR EACH {level}"
