@@ -307,7 +307,7 @@ async def test_a_function_that_is_always_voided_is_logged_once(start, database, 
         await total()
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
-    assert all(word in record.getMessage() for word in ("total", "'users'", "track=False"))
+    assert all(word in record.getMessage() for word in ("total", "'public.users'", "track=False"))
 
 
 def contextless(work):

@@ -261,7 +261,7 @@ async def test_a_table_that_is_added_later_is_not_cached_until_install(start, da
     for number in range(2):
         assert await app.read(count) == number
         database.execute("INSERT INTO later VALUES (1)")
-    assert caplog.text.count("'later'") == 1
+    assert caplog.text.count("'public.later'") == 1
     database.install()
     await database.is_followed()
     await is_seen(app, database, "DELETE FROM later", count, 0)

@@ -196,6 +196,18 @@ async def test_install_gives_way_to_a_writer(database, new_engine, level):
     assert len(reports(database, "DELETE FROM a", "DELETE FROM b")) == 2
 
 
+async def test_several_installs_at_once_under_autocommit(postgres, new_engine):
+    database = Database(postgres)
+    database.execute(USERS + EVENTS)
+
+    def run():
+        with new_engine(database.url("psycopg"), isolation_level="AUTOCOMMIT").connect() as connection:
+            install(connection)
+
+    await asyncio.gather(*(asyncio.to_thread(run) for _ in range(3)))
+    assert len(reports(database, RENAME, "INSERT INTO early VALUES (1)")) == 2
+
+
 def test_install_that_cannot_get_a_lock_names_the_other_way(database, monkeypatch):
     monkeypatch.setattr(triggers, "_PATIENCE", 0)
     database.execute("CREATE TABLE busy (id int)")

@@ -4,6 +4,7 @@ They run with the rights of whoever installed them. So they cast no value of a u
 could define the cast.
 """
 
+import json
 from collections.abc import Sequence
 
 from asyncguard._sql.schema import LONGEST_VALUE
@@ -136,7 +137,7 @@ _REPORTED_NAME = r"""convert_from(
 def for_writes(reported: Sequence[str], columns: Sequence[str]) -> str:
     """Tables that are alike share one. It is not generic, as dynamic SQL would be planned each time."""
     olds, news = _values("OLD", reported), _values("NEW", reported)
-    name, pins, rows = "TG_ARGV[0]", "TG_ARGV[1:]", "json_build_array({})".format
+    name, pins, rows = "TG_ARGV[0]", f"{literal(json.dumps(reported))}::json", "ARRAY[{}]".format
     return _FOR_WRITES.format(
         variables=_VARIABLES,
         is_followed=_IS_FOLLOWED,

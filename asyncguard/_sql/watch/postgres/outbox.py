@@ -52,7 +52,7 @@ _TAKE = f"""
         SELECT ctid FROM asyncguard.outbox
         WHERE :name <> ALL(done) AND (due IS NULL OR due <= now() OR id = ANY(CAST(:ids AS uuid[])))
             AND coalesce(CAST(taken ->> CAST(:name AS text) AS float8) < {_NOW}, true)
-            AND coalesce(pg_visible_in_snapshot(awaits, pg_current_snapshot()), true)
+            AND (awaits IS NULL OR awaits NOT IN (SELECT pg_snapshot_xip(pg_current_snapshot())))
         ORDER BY report <> '[]' LIMIT {_ROWS_AT_ONCE} FOR UPDATE SKIP LOCKED
     )) RETURNING id::text, report"""
 _FINISH = """

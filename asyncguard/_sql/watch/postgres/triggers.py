@@ -251,6 +251,7 @@ def _put_event_triggers(connection: Connection, *, is_wanted: bool) -> None:
         statements = [f"DROP EVENT TRIGGER IF EXISTS {name}" for name, _, _ in found]
         for event, tags in events.items():
             statements += [
+                f"DROP EVENT TRIGGER IF EXISTS asyncguard_on_{event}",
                 f"CREATE EVENT TRIGGER asyncguard_on_{event} ON {event} {tags}"
                 f" EXECUTE FUNCTION asyncguard.{function}()",
                 f"ALTER EVENT TRIGGER asyncguard_on_{event} ENABLE ALWAYS",
@@ -317,6 +318,7 @@ def _creating(table: Table, wanted: _Wanted) -> Iterable[str]:
         name = f"asyncguard_{verb}_{_digest(wanted.reports.name)}"
         counter = literal(f"asyncguard.{name}")
         level = "STATEMENT" if verb == "truncate" else f"ROW WHEN (asyncguard.count_row({counter}))"
+        yield f"DROP TRIGGER IF EXISTS {name} ON {table.quoted}"  # Another install may have just made it.
         yield (
             f"CREATE TRIGGER {name} AFTER {verb} ON {table.quoted} FOR EACH {level}"
             f" EXECUTE FUNCTION asyncguard.{wanted.function}({arguments})"
