@@ -293,11 +293,13 @@ def autocommit(path):
 
 
 def test_an_executemany_that_fails_halfway(autocommit):
-    def insert_twice():
-        with autocommit.engine.connect() as connection, pytest.raises(IntegrityError):
-            connection.exec_driver_sql("INSERT INTO users (id) VALUES (?)", [(3,), (3,)])
+    with autocommit.engine.connect() as connection:
 
-    assert autocommit.shows(insert_twice, "SELECT id FROM users WHERE id = 3")
+        def insert_twice():
+            with pytest.raises(IntegrityError):
+                connection.exec_driver_sql("INSERT INTO users (id) VALUES (?)", [(3,), (3,)])
+
+        assert autocommit.shows(lambda: Context().run(insert_twice), "SELECT id FROM users WHERE id = 3")
 
 
 def test_a_read_between_a_returning_and_its_fetch(autocommit):
