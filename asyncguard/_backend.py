@@ -79,7 +79,9 @@ class Backend:
         redis = (
             None
             if where is None
-            else RedisStore(RedisTier(where, options, memory, clock, Respondent(self.engine)))
+            else RedisStore(
+                RedisTier(where, options, memory, clock, Respondent(self.engine), self.engine.origin)
+            )
         )
         self.store = redis or self._without_redis()
         self.turns = LocalTurns() if redis is None else RedisTurns(redis.links)

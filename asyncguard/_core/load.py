@@ -175,7 +175,7 @@ class Load(Struct, eq=False):
 
     def __enter__(self) -> None:
         if self.dependencies is None:
-            self.dependencies = Dependencies(self.tiers, self.loop, self.lock.verdict is CURRENT)
+            self.dependencies = self._new_dependencies(1)
         tiers, request = self.tiers, self.request
         self._frame = Frame(
             Running(
@@ -203,8 +203,17 @@ class Load(Struct, eq=False):
         self.slot, self.batch_keys = slot, batch_keys
         if self.flight.waiting_loads:
             slot.on_joined([*self.flight.waiting_loads])
-        self.dependencies = first.dependencies or Dependencies(
-            self.tiers, self.loop, self.lock.verdict is CURRENT, len(batch_keys) > 1
+        self.dependencies = first.dependencies or self._new_dependencies(len(batch_keys))
+
+    def _new_dependencies(self, batch_size: int) -> Dependencies:
+        tiers, has_tokens = self.tiers, self.lock.verdict is CURRENT
+        return Dependencies(
+            tiers,
+            self.loop,
+            has_tokens,
+            tiers.store.data_position,
+            self.started + tiers.clock.offset,
+            batch_size,
         )
 
     @property

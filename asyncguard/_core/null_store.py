@@ -73,6 +73,8 @@ class NullLock:
 
 
 class NullStore:
+    data_position = b""
+
     def __init__(self) -> None:
         self._filters: dict[str, Members] = {}
         self._lock = NullLock()
@@ -99,6 +101,9 @@ class NullStore:
         return None
 
     async def hold(self, tags: Tags) -> list[bytes] | None:
+        return None
+
+    async def hold_data(self, tags: Tags, position: bytes) -> None:
         return None
 
     @cached_property

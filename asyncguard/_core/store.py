@@ -229,6 +229,15 @@ class Store(Protocol):
         """The present token of each tag. None if the store is away."""
 
     @property
+    def data_position(self) -> bytes:
+        """A past moment in the log of data tags. In a cache that watches, asking for a lock advances it."""
+
+    async def hold_data(
+        self, tags: Tags, position: bytes
+    ) -> tuple[list[bytes], Callable[[str], bool]] | None:
+        """As `hold`. Also tells of any data tag whether it may have been invalidated since `position`."""
+
+    @property
     def identity(self) -> str:
         """The same in all the processes that share it."""
 

@@ -42,6 +42,8 @@ class RedisClaim:
         if pipeline.succeeded is None:
             self._maybe_held = set(keys)  # a command may still run after its caller is cancelled
         held = self._hold(pipeline, keys, 0)
+        if self._link.tier.origin.mark:
+            self._link.tier.read_data_position(pipeline)
         args = (milliseconds(ttl), FENCE_MS)
         parts = [self._run(pipeline, script.CLAIM_MANY, keys[part], args) for part in self._parts(len(keys))]
         self._claiming = pipeline

@@ -88,6 +88,8 @@ class RedisLock(Struct, eq=False):
         )
         held = tier.tag_holder.hold(pipeline, tags, self.shard or 0)
         wanted = None if seen else ask_for(tier, pipeline, self.key, tags)
+        if tier.origin.mark:
+            tier.read_data_position(pipeline)
         if expects_more_tags:
             self._log = pipeline.run_once(script.LOG_TAG, tier.names.tag_log, "")
         # Whether it runs or not, as a command may still run after its caller is cancelled.

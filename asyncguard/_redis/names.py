@@ -9,7 +9,7 @@ from itertools import count
 from zlib import crc32
 
 from asyncguard._core.store import Change
-from asyncguard._core.tags import ANYTHING, is_broad, is_family, is_users, unsplit
+from asyncguard._core.tags import ANYTHING, is_broad, is_data, is_family, is_users, unsplit
 from asyncguard._core.variants import home_of
 from asyncguard._redis.client.pipeline import slot_of
 
@@ -22,6 +22,7 @@ class Names:
         self.prefix = namespace + ":"
         self.channel = f"{namespace}:messages:{db}"  # channels ignore the database number
         self.tag_log = f"{namespace}:{{tag-log}}"
+        self.data_log = f"{namespace}:{{data-log}}"
         self.families = f"{namespace}:tag:{{~}}"
         self.sum = self.families + ANYTHING  # see heartbeat.py, also for the next
         self.flush_tokens: list[str] = []
@@ -110,7 +111,7 @@ class Names:
         """The keys that a change writes, in their order. A command counts by its first key."""
         kind, name = change.kind, change.name
         if kind == "tag":
-            log = [self.tag_log] if is_users(name) else []
+            log = [self.tag_log] if is_users(name) else [self.data_log] if is_data(name) else []
             return [log, [] if is_family(name) else self.all_shards(name), [self.families]]
         if kind == "key":
             return [[self.prefix + name], [self.families]]

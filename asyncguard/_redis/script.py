@@ -103,6 +103,7 @@ def _read(name: str) -> str:
 
 
 LOG_TAG = Script("log_tag", replies.text, goes_first=True)
+LOG_DATA = Script("log_data", replies.text, goes_first=True)
 ADD_MEMBERS = Script("add_members", replies.number, most_items=CHANGES_PER_STEP)
 DELETE = Script("delete", replies.number)
 REPLACE = Script("replace", replies.number)
@@ -120,6 +121,8 @@ HOLD_TAG = Script("hold_tag", replies.token_and_number)
 PIN = Script("pin", replies.token_or_zero)
 HOLD_PIN = Script("hold_pin", replies.token_and_number)
 READ_TAG_LOG = Script("read_tag_log", replies.number)
+DATA_POSITION = Script("log_data", replies.text)
+READ_DATA_LOG = WholeScript("read_data_log", replies.array)
 TAKE_TURN = Script("take_turn", replies.number)
 TEND_STREAM = Script("tend_stream", replies.array)
 PROBE = Script("probe", replies.verdicts, most_items=1)

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
 from asyncguard._core.entry import Entry, unpacked
 from asyncguard._core.store import Change, Contents, Health, Member, Piece, Reply, Unknown
-from asyncguard._core.tags import Tags
+from asyncguard._core.tags import Tags, whole_table
 from asyncguard._redis import script
 from asyncguard._redis.claim import RedisClaim
 from asyncguard._redis.client.pipeline import UNREAD, Pipeline
@@ -103,6 +103,27 @@ class RedisStore:
         if held.tokens is None:
             return None
         return await self.hold(tags) if held.is_in_doubt else split_tokens(held.tokens)
+
+    @property
+    def data_position(self) -> bytes:
+        return self.tier.data_position
+
+    async def hold_data(
+        self, tags: Tags, position: bytes
+    ) -> tuple[list[bytes], Callable[[str], bool]] | None:
+        """A commit writes the log and then the tokens. We read the tokens and then the log. So if we hold a
+        new token, we also see its tag in the log.
+        """
+        pipeline, log = self.links.current().pipeline(), self.tier.names.data_log
+        held = self.tier.tag_holder.hold(pipeline, tags, 0)
+        read = pipeline.send(log, b"EVAL", script.READ_DATA_LOG.source, 1, log, position, last=True)
+        await pipeline.wait()
+        if held.tokens is None or read.reply is None:
+            return None
+        if type(read.reply) is not list or not all(type(name) is bytes for name in read.reply):
+            return split_tokens(held.tokens), lambda tag: True
+        changed = {name.decode(errors="replace") for name in read.reply}
+        return split_tokens(held.tokens), lambda tag: tag in changed or " " + whole_table(tag) in changed
 
     @property
     def identity(self) -> str:

@@ -8,10 +8,15 @@ own tokens, our entry is invalid from birth.
 A key has no token until something is built on it. So each key is *pinned*: the store gives it a token,
 provided that it still holds the very entry that was read. An invalidation or a refresh removes the pin.
 Ordinary expiry does not.
+
+The tables and rows that the loader has read are known only from its results. So their tokens are taken at
+its end, and the store's log tells whether one of them was written since the load began.
 """
 
 import asyncio
 import math
+import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -41,8 +46,11 @@ from asyncguard._tokens import TOKEN_LENGTH, split_tokens
 
 _MOST_TAGS = 128
 _MOST_TAGS_IN_A_BATCH = 16  # each of its entries carries them all
+_MOST_DATA_TAGS = 1000
+_MOST_DATA_TAGS_IN_A_BATCH = 10_000  # counted once for each of its entries
 
 CURRENT, OUTDATED, AWAY, _ = Verdict
+_MUTEX = threading.Lock()
 
 
 class Inherited(NamedTuple):
@@ -68,7 +76,9 @@ class Dependencies(Struct, eq=False):
     _tiers: Tiers
     _loop: asyncio.AbstractEventLoop
     has_tokens: bool
-    _is_batch: bool = False
+    _position: bytes = b""  # of the store's log of data tags, from before the load
+    _began_at: float = 0.0  # on the clock of entries
+    _batch_size: int = 1
     added_tags: list[str] = field(default_factory=list)  # by `add_tags`
     ends_at: float = math.inf  # when something that it has read may no longer be served
     confirmed_until: float = math.inf  # the earliest of the copies that it has read (see memory.py)
@@ -78,15 +88,16 @@ class Dependencies(Struct, eq=False):
     _unpinned: list[_Read] = field(default_factory=list)
     _pins: list[tuple[list[_Read], Awaitable[list[bytes] | None]]] = field(default_factory=list)
     _rejections: dict[str, Request] = field(default_factory=dict)
+    _data: set[str] | None = None  # the data tags that have no token yet
     _doubts: dict[Callable[[], bool], None] | None = None
 
     @property
     def needs_sealing(self) -> bool:
-        return self.inherited is None and bool(self._reads or self._rejections)
+        return self.inherited is None and bool(self._reads or self._rejections or self._data)
 
     @property
     def is_empty(self) -> bool:
-        has_read = self._reads or self._rejections or self.inherited or self.ends_at < math.inf
+        has_read = self._reads or self._rejections or self._data or self.inherited or self.ends_at < math.inf
         return (
             self.is_storable
             and not has_read
@@ -106,12 +117,25 @@ class Dependencies(Struct, eq=False):
 
     @property
     def _most_tags(self) -> int:
-        return _MOST_TAGS_IN_A_BATCH if self._is_batch else _MOST_TAGS
+        return _MOST_TAGS_IN_A_BATCH if self._batch_size > 1 else _MOST_TAGS
+
+    @property
+    def _most_data_tags(self) -> int:
+        return min(
+            _MOST_DATA_TAGS, max(_MOST_TAGS_IN_A_BATCH, _MOST_DATA_TAGS_IN_A_BATCH // self._batch_size)
+        )
 
     def add_doubt(self, is_private: Callable[[], bool]) -> None:
         if self._doubts is None:
             self._doubts = {}
         self._doubts[is_private] = None
+
+    def depend_on(self, tags: Iterable[str]) -> None:
+        """The loader has read, or will read, the tables or rows of these data tags."""
+        with _MUTEX:
+            if self._data is None:
+                self._data = set()
+            self._data.update(tags)
 
     def lacks(self, tags: Iterable[str]) -> Tags:
         """The data tags to take before these are read. A table stands for its rows if those are too many.
@@ -136,6 +160,7 @@ class Dependencies(Struct, eq=False):
     def changed_tables(self, since: int) -> list[str]:
         """Those that it has read, itself or through other values, and that this process saw change."""
         tags = {tag for read in list(self._reads.values()) for tag in read.tags if is_data(tag)}
+        tags.update(self._data or ())
         changed = self._tiers.memory.history.changed
         return sorted({table_of(tag) for tag in tags if changed(None, (tag,), since)})
 
@@ -174,13 +199,17 @@ class Dependencies(Struct, eq=False):
 
     def absorb(self, inner: "Dependencies") -> None:
         """Take on all that an inner load has read, as it stores no entry to depend on."""
-        if inner._tiers is not self._tiers and (inner._reads or inner._rejections or inner.added_tags):
+        if inner._tiers is not self._tiers and (
+            inner._reads or inner._rejections or inner._data or inner.added_tags
+        ):
             return self.add_failure()
         self.is_storable &= inner.is_storable
         self.end_by(inner.ends_at)
         self.confirmed_until = min(self.confirmed_until, inner.confirmed_until)
         self.added_tags += inner.added_tags
         self._rejections |= inner._rejections
+        if inner._data:
+            self.depend_on(inner._data.copy())
         for entry_id, read in list(inner._reads.items()):
             self._note(entry_id, read)
 
@@ -207,6 +236,8 @@ class Dependencies(Struct, eq=False):
             verdict = await self._take_fresh(tokens, families or fresh, keep_carried=not families)
         if verdict is not CURRENT:
             tokens = dict.fromkeys(families or [*tokens, *fresh], b"")
+        if self._data:
+            verdict = await self._take_data(self._data.copy(), tokens, verdict)
         self.inherited = Inherited(tokens, verdict)
 
     def drop_copies(self) -> None:
@@ -273,10 +304,24 @@ class Dependencies(Struct, eq=False):
     def _families(self, tags: set[str]) -> list[str]:
         """What stands in for the tags, if they are too many."""
         most = self._most_tags
-        if len(tags) <= most:
+        data = sum(map(is_data, tags))
+        if len(tags) - data <= most and data <= self._most_data_tags:
             return []
         families = sorted(set(map(family_of, tags)))
         return families if len(families) <= most else [ANYTHING]
+
+    async def _take_data(self, read: set[str], tokens: dict[str, bytes], verdict: Verdict) -> Verdict:
+        """Put the tokens of the data tags that it has read into `tokens`."""
+        tiers, tags = self._tiers, _at_most(self._most_data_tags, read)
+        self.end_by(tiers.memory.history.settles_at(tags, self._began_at))
+        if verdict is not CURRENT or (held := await tiers.store.hold_data(tags, self._position)) is None:
+            tokens.update(dict.fromkeys(tags, b""))
+            return AWAY if verdict is CURRENT else verdict
+        fresh, was_written = held
+        if settles_at := min(filter(self._began_at.__lt__, map(tiers.store.settles_at, fresh)), default=0):
+            self.end_by(settles_at)
+        agree = [tokens.setdefault(tag, token) == token for tag, token in zip(tags, fresh, strict=True)]
+        return CURRENT if all(agree) and not any(map(was_written, read)) else OUTDATED
 
     async def _take_fresh(self, tokens: dict[str, bytes], tags: list[str], *, keep_carried: bool) -> Verdict:
         """Put the present tokens of `tags` into `tokens`, and then check that all we have read still stands.
@@ -299,6 +344,19 @@ class Dependencies(Struct, eq=False):
         )
         agree = [tokens.setdefault(tag, token) == token for tag, token in zip(tags, fresh, strict=True)]
         return CURRENT if all(agree) and sources <= {FILTER} else OUTDATED
+
+
+def _at_most(most: int, tags: set[str]) -> Tags:
+    """A table's own tag stands for all its others: if it is there anyway, or to get below `most`."""
+    by_table: defaultdict[str, list[str]] = defaultdict(list)
+    for tag in tags:
+        by_table[whole_table(tag)].append(tag)
+    groups = {table: [table] if table in tags else group for table, group in by_table.items()}
+    excess = sum(map(len, groups.values())) - most
+    for table in sorted(groups, key=lambda table: -len(groups[table])):
+        if excess > 0:
+            excess, groups[table] = excess - len(groups[table]) + 1, [table]
+    return tuple(sorted(tag for group in groups.values() for tag in group))
 
 
 def recall(

@@ -8,12 +8,14 @@ from collections.abc import Container, Mapping, Sequence
 
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.store import Change
-from asyncguard._core.tags import filter_tag, is_family, is_users
+from asyncguard._core.tags import filter_tag, is_data, is_family, is_users
 from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Cluster
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.links.ledger import Owed
 from asyncguard._redis.links.tier import RedisTier
+
+_MOST_LOGGED = 500  # in one item of the script
 
 
 def write_changes(
@@ -38,6 +40,14 @@ def write_changes(
             if change.kind != "filter":
                 tags[change.name if change.kind == "tag" else filter_tag(change.name)] = None
             calls += _write_wide(tier, pipeline, change, only)
+    if only is None or names.data_log in only:
+        data = sorted(filter(is_data, tags))
+        for start in range(0, len(data), _MOST_LOGGED):
+            calls.append(
+                pipeline.run(
+                    script.LOG_DATA, (names.data_log,), (" ".join(data[start : start + _MOST_LOGGED]),)
+                )
+            )
     if only is None or names.families in only:
         calls += tier.change_families(pipeline, changes)
     if announce:

@@ -29,6 +29,7 @@ TAKEN_OVER = "another server has taken over"
 _SAFE_COMMANDS = (b"PUBLISH", b"TIME")
 _SAFE_SCRIPTS = (
     script.LOG_TAG,
+    script.LOG_DATA,
     script.ADD_MEMBERS,
     script.DELETE,
     script.INVALIDATE_KEY,

@@ -15,8 +15,10 @@ from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
 from asyncguard._core.tags import filter_tag
+from asyncguard._core.variants import Origin
 from asyncguard._fleet.roll_call import Respondent
 from asyncguard._options import CacheOptions
+from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.cluster import Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
@@ -50,7 +52,9 @@ class RedisTier:
         memory: Memory,
         clock: Clock,
         respondent: Respondent,
+        origin: Origin,
     ) -> None:
+        self.origin = origin
         self.respondent = respondent
         self.is_located = False
         self.timeout = options.redis_timeout
@@ -63,6 +67,7 @@ class RedisTier:
         self.ledger = Ledger()
         self.filters: dict[str, Bitmap] = {}
         self.log_position = b""  # of the tag log, when a link last came up
+        self.data_position = b""  # of the data log, when a lock was last asked for
         self.known_tags = KnownTags()
         self.has_answered = False
         self.is_away = False
@@ -190,6 +195,18 @@ class RedisTier:
                 self.ledger.queue([CLEAR])
             self._last_reading, self._last_answered = reading, monotonic()
         self.clock.observe(reading, asked, monotonic())
+
+    def read_data_position(self, pipeline: Pipeline) -> None:
+        """With each pipeline that asks for a lock, if the cache watches a database."""
+        if script.DATA_POSITION not in pipeline.gathered:
+            item = pipeline.gathered[script.DATA_POSITION] = pipeline.run(
+                script.DATA_POSITION, (self.names.data_log,), ("",)
+            )
+
+            def on_reply(_: Pipeline) -> None:
+                self.data_position = item.reply or self.data_position
+
+            pipeline.then(on_reply)
 
     def on_log_read(self, position: bytes | None) -> None:
         self.log_position = position or b""

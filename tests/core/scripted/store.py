@@ -9,6 +9,8 @@ from asyncguard._tokens import tick
 
 
 class ScriptedStore:
+    data_position = b""
+
     def __init__(self):
         self._questions = []
         self.locks = []
