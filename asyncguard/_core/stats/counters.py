@@ -23,6 +23,7 @@ from asyncguard._core.stats.records import (
 )
 
 _PLAIN_NAME = re.compile(r"[\w.-]{1,48}", re.ASCII)
+_MOST_COARSE, _LONGEST_QUERY = 30, 300
 _FREE_NAMES, _MOST_NAMES = 10, 30
 _SIGHTINGS_TO_EARN_A_NAME, _MOST_CANDIDATES = 10, 1000
 
@@ -90,7 +91,9 @@ class Counters:
         self.bypassed: Counter[str] = Counter()
         self.load_causes: Counter[str] = Counter()
         self.unstored: Counter[str] = Counter()
-        self.load_seconds = 0.0
+        self.coarse: Counter[str] = Counter()
+        self.reloads = self.same_values = 0
+        self.load_seconds = self.cache_seconds = 0.0
         self.load_times = [0] * (len(LOAD_BUCKETS) + 1)
         self.client_names = ClientNames()
 
@@ -135,6 +138,12 @@ class Counters:
     def count_unstored(self, reason: str) -> None:
         self.unstored[reason] += 1
 
+    def count_coarse(self, table: str, why: str, query: str) -> None:
+        """A load depends on more of the table than the rows that it has read. The query has no values."""
+        remark = f"{table}: {why}, in {query[:_LONGEST_QUERY]}"
+        if remark in self.coarse or len(self.coarse) < _MOST_COARSE:
+            self.coarse[remark] += 1
+
     def times_unstored(self, reason: Unstored) -> int:
         return self.unstored[reason.value]
 
@@ -161,9 +170,14 @@ def total(group: Sequence[Counters], limits: set[FunctionLimit[Any]]) -> LoaderS
         loads=sum(causes.values()),
         load_causes=causes,
         loads_ended=sum(times),
-        **{name: summed(name) for name in ("absent", "errors", "hidden_errors", "mismatches")},
+        **{
+            name: summed(name)
+            for name in ("absent", "errors", "hidden_errors", "mismatches", "reloads", "same_values")
+        },
         unstored=split("unstored"),
         load_seconds=sum(counters.load_seconds for counters in group),
+        cache_seconds=sum(counters.cache_seconds for counters in group),
+        coarse=split("coarse"),
         load_times=FrozenDict(zip(LOAD_BUCKETS, itertools.accumulate(times), strict=False)),
         running=sum(limit.running for limit in limits),
         queued=sum(len(limit.queue) for limit in limits),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
 
 LOAD_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
+_ENOUGH_RELOADS, _ENOUGH_CALLS = 20, 100
 
 Cause: TypeAlias = Literal["cold", "expired", "invalidated", "evicted", "Redis away", "refresh"]
 
@@ -54,6 +55,11 @@ class LoaderStats:
         queued: Loads that wait for a place now.
         waiters: Callers that wait for another caller's load now.
         limit: The most loads that may run at once now. Under overload it is below `max_loads`.
+        reloads: Loads after an invalidation, of a value that this process had in memory.
+        same_values: Those of them that brought back the same value.
+        cache_seconds: The total time that reading from Redis, locking and storing have taken.
+        coarse: Under `watch`, how many loads have depended on more of a table than the rows that they read.
+            Each key names the table, the reason and the query.
     """
 
     calls: int
@@ -79,6 +85,28 @@ class LoaderStats:
     queued: int
     waiters: int
     limit: int | None
+    reloads: int = 0
+    same_values: int = 0
+    cache_seconds: float = 0.0
+    coarse: Mapping[str, int] = field(default_factory=FrozenDict)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """Sentences on what seems wrong, once there have been enough calls to tell."""
+        found = []
+        if self.reloads >= _ENOUGH_RELOADS and 2 * self.same_values > self.reloads:
+            found.append(
+                f"{self.same_values / self.reloads:.0%} of its reloads bring back the same value: narrow what"
+                " invalidates it, or give watch the busy columns in ignore="
+            )
+        answered = (self.hit_rate or 0) * self.calls
+        if self.loads_ended >= _ENOUGH_RELOADS and self.calls >= _ENOUGH_CALLS:
+            saved = answered * self.load_seconds / self.loads_ended
+            if self.cache_seconds > saved:
+                found.append(
+                    f"caching it has cost {self.cache_seconds:.2g} s and saved {saved:.2g} s: leave it uncached"
+                )
+        return tuple(found)
 
     @property
     def hit_rate(self) -> float | None:
