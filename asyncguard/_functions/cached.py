@@ -50,7 +50,7 @@ class CachedFunction(Entries):
             terms = self.loader.terms_under(choices := self.loader.choices(given), terms)
             if choices and not given:  # A shortcut holds only what the arguments have chosen.
                 shortcut = None
-        if frame is not None and not only_reads(frame):
+        if frame is not None and not only_reads(frame, given):
             make, shortcut = self.engine.recall(frame, key, policy, terms), None
         elif key in memory.copies or policy.variants.are_many:
             make = memory.hit_variant(key, policy, terms)

@@ -25,7 +25,7 @@ if $engine.partitions_or_verifies:
         $shortcut = $prefix, $shortcut
 if (
     ($copy := $find($shortcut)) is not None
-    and (($frame := $current_frame()) is None or $only_reads($frame))
+    and (($frame := $current_frame()) is None or $only_reads($frame, $shown))
     and {memory.IS_A_HIT}
 ):
     $next($hits)
@@ -80,6 +80,7 @@ def compile_call(
         "answer": "" if loader.not_found is None else builder.constant(loader.answer),
         "arguments": builder.arguments(),
         "given": builder.shown or ("()" if takes_only_values else f"{given}({builder.arguments()})"),
+        "shown": builder.shown or "()",
         "shortcut": source.shortcut,
         "key": source.key,
         "terms_of_call": builder.constant(loader.terms)

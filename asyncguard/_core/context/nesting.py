@@ -6,11 +6,12 @@ A context variable holds it, so child tasks and worker threads see it too.
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, Token
+from operator import attrgetter
 
 from msgspec import Struct
 
 from asyncguard._core.context.dependencies import Dependencies
-from asyncguard._core.context.transactions import TRANSACTIONS, Borrowed, Transaction
+from asyncguard._core.context.transactions import TRANSACTIONS, Borrowed, Choice, Transaction
 from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Request
@@ -20,6 +21,7 @@ from asyncguard._secrets import masked
 from asyncguard._tokens import tick
 
 _HANGS_IN_A_BATCH = 4
+_IS_OPEN = attrgetter("is_open")
 # The slot of work that is under a limit and stores nothing. A frame would slow the hits inside it.
 HOLDER: ContextVar[Slot | None] = ContextVar("asyncguard holder", default=None)
 
@@ -82,8 +84,8 @@ def leave(entered: Token[Frame | None]) -> None:
 
 def join(transaction: Transaction) -> None:
     """Until it ends, the calls that are made in this context belong to it."""
-    if transaction not in TRANSACTIONS.get():
-        TRANSACTIONS.set((*forget_ended(), transaction))
+    if transaction not in (joined := TRANSACTIONS.get()):
+        TRANSACTIONS.set((*forget_ended(), transaction) if joined else (transaction,))
         if FRAME.get() is None:
             FRAME.set(_OUTERMOST)
 
@@ -91,7 +93,7 @@ def join(transaction: Transaction) -> None:
 def forget_ended() -> tuple[Transaction, ...]:
     """Gives the transactions that are left."""
     joined = TRANSACTIONS.get()
-    if len(left := tuple([each for each in joined if each.is_open])) < len(joined):
+    if len(left := tuple(filter(_IS_OPEN, joined))) < len(joined):
         TRANSACTIONS.set(left)
     if not left and FRAME.get() is _OUTERMOST:
         FRAME.set(None)
@@ -107,15 +109,19 @@ def has_written() -> bool:
     return False
 
 
-def only_reads(frame: Frame) -> bool:
-    """Whether nothing surrounds the call but plain transactions, so that a hit is as ever."""
+def only_reads(frame: Frame, given: tuple[Choice, ...] = ()) -> bool:
+    """Whether nothing surrounds the call but plain transactions, so that a hit is as ever.
+
+    Settings make no difference if they are those of the first session that the call is given.
+    """
     if frame is not _OUTERMOST:
         return False
     for each in TRANSACTIONS.get():
         if not each.is_plain:
-            if each.is_open:
+            if not each.is_open:
+                forget_ended()
+            elif not given or each.has_written or not each.settings <= given[0]:
                 return False
-            forget_ended()
     return True
 
 
