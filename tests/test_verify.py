@@ -1,5 +1,6 @@
 import asyncio
 import math
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -7,7 +8,7 @@ from starlette.responses import PlainTextResponse
 
 from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._verify import verdict
-from asyncguard._verify.compare import same
+from asyncguard._verify.compare import same, where
 from tests.support import eventually
 
 
@@ -71,7 +72,8 @@ async def test_an_outdated_hit_is_logged_counted_and_invalidated(cache, caplog):
     assert {await read() for read in reads} == {"secret-a"}
     await eventually(lambda: not verdict.IN_GRACE)
     assert mismatches(cache) == len(reads)
-    assert "'d:1'" in caplog.text
+    assert "'d:1', at value" in caplog.text
+    assert "at byte 7 of the body" in caplog.text
     assert "secret" not in caplog.text
     assert {await read() for read in reads} == {"secret-b"}
 
@@ -192,3 +194,17 @@ async def test_a_fallback_for_a_check_that_timed_out_is_not_stored(new_cache):
         await inner()
         assert await outer() == "fallback"
         assert (await outer.inspect()).value is None
+
+
+@pytest.mark.parametrize(
+    ("make", "way"),
+    [
+        (lambda x: x, ""),
+        (lambda x: {"same": math.nan, "lines": [0, SimpleNamespace(price=x)]}, "['lines'][1].price"),
+        (lambda x: {"ann@example.com": {"8f3a9c": (x,)}}, "[...][...][0]"),
+        (lambda x: {"lines": [0] * x}, "['lines'] (in its length)"),
+        (lambda x: [{x: 0}], "[0] (in its keys)"),
+    ],
+)
+def test_a_difference_is_located_without_showing_data(make, way):
+    assert where(make(1), make(2)) == way

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
-from asyncguard._cli.fleet import look_up
+from asyncguard._cli.fleet import Fleet, look_up
 from asyncguard._cli.options import Failure
 from asyncguard._cli.output import brief, duration, print_json, print_rows, size
 from asyncguard._codec import Undecodable
@@ -16,7 +16,7 @@ from asyncguard._codec.outline import Layout, outline
 from asyncguard._core.policy import Policy
 from asyncguard._core.stats import inspection
 from asyncguard._core.stats.inspection import EntryInfo
-from asyncguard._fleet.roll_call import CLASSES
+from asyncguard._fleet.roll_call import CLASSES, STATS
 from asyncguard._options import LoadOptions
 from asyncguard._secrets import HIDDEN, SECRETS, Shape, masked
 
@@ -49,7 +49,7 @@ async def read(cache: Cache, key: str) -> EntryInfo:
 
 
 async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
-    info = await _without_secret_names(cache, info, wait)
+    info = await _with_coarse_queries(cache, await _without_secret_names(cache, info, wait), wait)
     if info.value is None:
         return Shown(info)
     try:
@@ -61,6 +61,19 @@ async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
         with suppress(Undecodable):  # The bare values will do.
             value, unknown = outline(info.value, layouts)
     return Shown(replace(info, value=value), _NO_NAMES if unknown else None)
+
+
+async def _with_coarse_queries(cache: Cache, info: EntryInfo, wait: float) -> EntryInfo:
+    """An entry does not say which function has loaded it, so these are any function's."""
+    if not any(" table" in source for source in info.depends_on):
+        return info
+    with suppress(ConnectionError):
+        async with cache._backend.survey() as server:
+            fleet = Fleet.of(await server.ask(STATS, (), wait))
+        loaders = fleet.total.loaders.items() if fleet.processes else ()
+        remarks = [f"{remark} (of {name})" for name, each in loaders for remark in each.coarse]
+        return replace(info, coarse=inspection.explaining(info.depends_on, remarks))
+    return info
 
 
 async def _without_secret_names(cache: Cache, info: EntryInfo, wait: float) -> EntryInfo:
@@ -109,6 +122,7 @@ def rows(info: EntryInfo, contents: list[tuple[str, str]]) -> list[tuple[str, st
             ("paths", ", ".join(info.paths)),
             ("tags", ", ".join(info.tags)),
             *listed("built from", info.depends_on),
+            *listed("coarse", info.coarse),
             ("size", size(info.size)),
             *contents,
         ]

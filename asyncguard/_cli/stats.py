@@ -135,7 +135,12 @@ class _Table:
             "no such row": each.absent,
         }
         groups = {"bypassed": each.bypassed, "not stored": each.unstored, "also": others}
-        return [(name, text) for name, counts in groups.items() if (text := self._reasons(counts))]
+        coarse = (+Counter(each.coarse)).most_common(_MOST_REASONS)
+        return [
+            *((name, text) for name, counts in groups.items() if (text := self._reasons(counts))),
+            *(("coarse", f"{remark} ({self._count(count)})") for remark, count in coarse),
+            *(("advice", sentence) for sentence in each.advice),
+        ]
 
     def _reasons(self, counts: Mapping[str, int], most: int = _MOST_REASONS) -> str:
         ranked = (+Counter(counts)).most_common()
@@ -180,7 +185,8 @@ def _document(fleet: Fleet, by_process: bool) -> dict[str, Any]:
 
 def _plain(stats: Stats) -> dict[str, Any]:
     loaders = {
-        name: vars(each) | {"hit_rate": _hit_rate(each), "mean_load_seconds": _mean_load(each)}
+        name: vars(each)
+        | {"hit_rate": _hit_rate(each), "mean_load_seconds": _mean_load(each), "advice": each.advice}
         for name, each in stats.loaders.items()
     }
     return vars(stats) | {"loaders": loaders}

@@ -31,6 +31,7 @@ from contextvars import Token
 from functools import partial
 from time import monotonic
 from typing import Any
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -95,6 +96,7 @@ class Load(Struct, eq=False):
     started: float = 0  # the same moment, monotonic
     duration: float = 0
     cause: Cause = "cold"
+    former_checksum: int | None = None  # of the invalidated value that it replaces, for the statistics
     dependencies: Dependencies | None = None  # its own, once the loader runs
     batch_keys: Collection[str] = ()
     is_answered: bool = False  # its caller has what it gets, and no longer waits
@@ -149,6 +151,7 @@ class Load(Struct, eq=False):
     def begin(self) -> "Load":
         tiers, request, policy = self.tiers, self.request, self.request.policy
         tiers.odd_names.note_load(request.key, request.tags[len(policy.tags) :])
+        self.former_checksum = tiers.memory.outdated_checksum(request.key)
         self.cause = tiers.cause_of_load(request, self.former, self.lock.verdict is AWAY)
         policy.counters.load_causes[self.cause] += 1
         policy.misses.note_miss()
@@ -485,6 +488,10 @@ class Load(Struct, eq=False):
         self.state = ENDED
         if tiers.delays.are_timed:
             tiers.delays.end(self)
+        policy.counters.cache_seconds += monotonic() - self.started - self.duration
+        if self.former_checksum is not None and self.cause == "invalidated":
+            policy.counters.reloads += 1
+            policy.counters.same_values += crc32(entry.payload or b"") == self.former_checksum
         if verdict is not CURRENT:
             since = self._on_doubtful_verdict(verdict, entry, since)
         is_stored = self.unstored is None or self.unstored is Unstored.AWAY

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 from urllib.parse import unquote
 
 from asyncguard._core.entry import Entry
-from asyncguard._core.tags import EVERYTHING, Tags, family_of, filter_tag, is_broad, is_family, key_tag
+from asyncguard._core.tags import EVERYTHING, Tags, families_of, filter_tag, is_broad, is_family, key_tag
 from asyncguard._secrets import masked
 
 Member: TypeAlias = tuple[str, bytes]
@@ -176,10 +176,10 @@ class Change(NamedTuple):
         is_wide = self.kind == "tag" and (is_broad(self.name) or is_family(self.name))
         return self if is_wide else Change("tag", self.scope)
 
-    def family(self) -> str:
+    def families(self) -> Tags:
         if self.kind in ("members", "filter"):
-            return filter_tag(self.name)
-        return family_of(key_tag(self.name) if self.kind == "key" else self.name)
+            return (filter_tag(self.name),)
+        return families_of(key_tag(self.name) if self.kind == "key" else self.name)
 
     def __str__(self) -> str:
         if self.kind == "members":

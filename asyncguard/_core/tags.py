@@ -27,6 +27,8 @@ ANYTHING = "~"  # the family of all families
 
 # A default key up to its arguments; otherwise up to the last colon before any digit, and so before its id.
 _FAMILY = re.compile(r"[^(]*(?=\()|\D*:|")
+# The same, where a digit belongs to a name: in a first part such as "s3:", or in a version.
+_NARROW_FAMILY = re.compile(r"(?:[A-Za-z]+\d{1,3}[a-z]*:)?(?:v\d{1,3}:|[^\d:]*:)*")
 # A final "*", a "*" for a whole part, or a field. Braces that begin a name are a cluster's hash tag.
 _FIELD = r"\{[^\W\d][\w.]*(?::\w+)?\}|<(?:\w+:)?[^\W\d]\w*>"
 looks_like_pattern = re.compile(rf"\*\Z|(?:\A|[:/])\*[:/.]|[:/](?:{_FIELD})(?:[:/]|\Z)").search
@@ -108,17 +110,24 @@ def unsplit(tag: str) -> str:
 
 
 @lru_cache(maxsize=1024)  # one invalidation asks three times
-def family_of(tag: str) -> str:
-    """A tag that changes whenever this one does, and after it. Every process derives the same."""
+def families_of(tag: str) -> Tags:
+    """Tags that change whenever this one does, and after it, the narrowest first.
+
+    Every process derives the same. Earlier releases know only the last.
+    """
     kind = tag[:1]
     if kind == "~":
-        return tag
+        return (tag,)
     if kind == "*" or kind == "@":
-        return "~" + unsplit(tag)
+        return ("~" + unsplit(tag),)
     if kind == DATA:
-        return "~" + whole_table(tag)
-    found = _FAMILY.match(tag[1:] if kind == "#" else tag[1:].replace("%3A", ":"))
-    return f"~{kind}{found[0] if found else ''}"
+        return ("~" + whole_table(tag),)
+    name = tag[1:] if kind == "#" else tag[1:].replace("%3A", ":")
+    wide, narrow = _FAMILY.match(name), _NARROW_FAMILY.match(name)
+    assert wide and narrow
+    if "(" in name or narrow.end() <= wide.end():
+        return (f"~{kind}{wide[0]}",)
+    return f"~{kind}{narrow[0]}", f"~{kind}{wide[0]}"
 
 
 class OddNames:

@@ -172,10 +172,10 @@ class Tiers(Struct, frozen=True, eq=False):
             if (suited := _suited(self.origin.unmarked(entry), terms)) is None:
                 return None
             entry = suited
-        if (
-            entry.stored_at > (now := (arrived := monotonic()) + self.clock.offset) + MOST_SKEW
-        ):  # by a clock that has jumped
+        now = (arrived := monotonic()) + self.clock.offset
+        if entry.stored_at > now + MOST_SKEW:  # by a clock that has jumped
             return Found(entry_id=entry.id)
+        policy.counters.cache_seconds += arrived - asked_at
         memory = self.memory
         copy = memory.copy_of(key, entry, policy) if memory.is_on else None
         try:

@@ -17,7 +17,7 @@ from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import together
 from asyncguard._secrets import masked
 from asyncguard._tokens import random_share, tick
-from asyncguard._verify.compare import same
+from asyncguard._verify.compare import same, where
 from asyncguard._verify.referee import REFEREE, own_calls
 from asyncguard._verify.verdict import IN_GRACE, Hit, judge_after_grace
 
@@ -107,13 +107,16 @@ class Check:
         """Both values pass through the codec, so that only what it keeps can differ."""
         policy, key, stored = hit.request.policy, hit.request.key, hit.entry.payload
         loaded = None if value is None else policy.codec.encode(value, key)
-        if loaded != stored and (
-            loaded is None or not same(policy.decode(hit.entry, key), policy.codec.decode(loaded, key))
-        ):
-            self.note_difference(hit)
+        if loaded != stored:
+            old, new = (
+                policy.decode(hit.entry, key),
+                None if loaded is None else policy.codec.decode(loaded, key),
+            )
+            if not same(old, new):
+                self.note_difference(hit, f"value{where(old, new)}")
 
-    def note_difference(self, hit: Hit) -> None:
-        self.differences.append(hit)
+    def note_difference(self, hit: Hit, place: str) -> None:
+        self.differences.append(hit._replace(differs_at=place))
 
     async def judge(self) -> None:
         for hit in self.differences:

@@ -1,15 +1,51 @@
 """Whether two values hold the same data. `==` denies it for NaN, and may look at only a record's id."""
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 _PLAIN = (str, bytes, int, type(None), type, FunctionType, BuiltinFunctionType)
+_FIELD_NAME = re.compile(r"[a-z][a-z_]{0,30}\d?|[a-z]+(?:[A-Z][a-z]+){1,3}")
+_DEEPEST = 12
 
 
 def same(one: Any, other: Any) -> bool:
     return _Comparison().same(one, other)
+
+
+def where(one: Any, other: Any) -> str:
+    """The way to the first difference, such as `.items[2]['price']`. It shows nothing of the values."""
+    way = ""
+    for _ in range(_DEEPEST):
+        ones, others = _parts(one), _parts(other)
+        if type(one) is not type(other) or not (ones or others):
+            break
+        if ones.keys() != others.keys():
+            return f"{way} (in its {'length' if isinstance(one, list | tuple) else 'keys'})"
+        if (name := next((name for name in ones if not same(ones[name], others[name])), None)) is None:
+            break
+        way, one, other = way + _step(one, name), ones[name], others[name]
+    return way
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    names = getattr(value, "__dict__", None) or getattr(
+        value, "__struct_fields__", getattr(value, "__slots__", ())
+    )
+    return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+
+
+def _step(value: Any, name: Any) -> str:
+    if not isinstance(value, dict):
+        return f"[{name}]" if isinstance(name, int) else f".{name}"
+    # A dict's key may itself be private, unless it reads as the name of a field.
+    return f"[{name!r}]" if isinstance(name, str) and _FIELD_NAME.fullmatch(name) else "[...]"
 
 
 class _Comparison:

@@ -24,6 +24,7 @@ class Hit(NamedTuple):
     request: Request
     entry: Entry
     shown_as: str  # its key or, as a page's is a digest, its path and key
+    differs_at: str = ""
 
     def is_invalidated_here(self) -> bool:
         return self.tiers.memory.history.changed(self.request.key, self.entry.tags, self.request.began)
@@ -32,7 +33,7 @@ class Hit(NamedTuple):
         """Count and log it as a mismatch. The values may be private, and are left out."""
         policy = self.request.policy
         policy.counters.count_mismatch()
-        message = f"{policy.name} served an outdated value for {self.shown_as}"
+        message = f"{policy.name} served an outdated value for {self.shown_as}, at {self.differs_at}"
         logger.error("%s: a second load gave another, and nothing invalidated it", message)
         return message
 

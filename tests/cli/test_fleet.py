@@ -143,3 +143,34 @@ def test_a_process_that_may_not_answer_goes_on_and_one_that_may_not_count_says_s
         server.client.execute_command("ACL", "SETUSER", "app", "&*")
         server.client.execute_command("ACL", "SETUSER", "oncall", "-pubsub")
         assert "there may be more" in command("stats", *url, "--wait", "1")
+
+
+@pytest.mark.parametrize("by_tag", [False, True])
+def test_it_points_out_needless_reloads(command, on_redis, by_tag):
+    cache, counter = on_redis(settle=0), iter(range(100))
+
+    @cache.cached(key="constant", tags=["all"], ttl=60)
+    def constant():
+        return 1
+
+    @cache.cached(key="changing", tags=["all"], ttl=60)
+    def changing():
+        return next(counter)
+
+    for _ in range(21):
+        for _ in range(2):
+            constant(), changing()
+        if by_tag:
+            cache.sync.invalidate_tags("all")
+        else:
+            constant.invalidate(), changing.invalidate()
+    found = command("stats", "--json", "--wait", "30")["loaders"]
+    assert sorted((each["reloads"], each["same_values"]) for each in found.values()) == [(20, 0), (20, 20)]
+    assert command("stats", "--wait", "30").count("100% of its reloads bring back the same value") == 1
+
+
+def test_it_points_out_a_function_that_costs_more_than_it_saves(command, on_redis):
+    get = on_redis().cached(key="never-again:{id}", ttl=60)(lambda id: id)
+    for id in range(100):
+        get(id)
+    assert "saved 0 s: leave it uncached" in command("stats", "--wait", "30")

@@ -446,3 +446,28 @@ async def test_a_bypassed_refresh_takes_keywords_and_defaults(cache):
     with cache.bypass():
         assert await get.refresh(id=1) == "new"
     assert await get(1) == "new"
+
+
+@pytest.mark.parametrize("where", CACHES[:4])
+@pytest.mark.parametrize("prefix", ["v2:price:", "s3:obj:", "price:v2:"])
+async def test_a_digit_in_a_name_does_not_merge_families(request, where, prefix):
+    async with open_cache(where, request.getfixturevalue) as cache:
+        get = cache.cached(key=prefix + "{id}", ttl=60)(lambda id: 1)
+        outer = Outer(cache, lambda: asyncio.to_thread(lambda: sum(map(get, range(140)))))
+        assert await outer.is_stored(140)
+        for other in ("v2:stock:1", "s3:acl:1", "price:v3:1", "7"):
+            await cache.invalidate(other)
+        info = await outer.cached.inspect()
+        assert (info.state, info.depends_on) == ("fresh", (f"any key like {prefix}...",))
+        await cache.invalidate(prefix + "1")
+        assert (await outer.cached.inspect()).state != "fresh"
+
+
+@pytest.mark.parametrize("where", ["redis", "cluster"])
+async def test_an_invalidation_changes_the_family_that_earlier_releases_know(request, where):
+    redis = request.getfixturevalue(where)
+    async with Cache(redis.url, redis_timeout=10) as cache:
+        await cache.invalidate("first")
+        redis.client.set("asyncguard:tag:{~}~#price:", "token")
+        await cache.invalidate("price:v2:1")
+        assert not redis.client.exists("asyncguard:tag:{~}~#price:")

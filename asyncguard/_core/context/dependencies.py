@@ -32,7 +32,7 @@ from asyncguard._core.store import Verdict
 from asyncguard._core.tags import (
     ANYTHING,
     Tags,
-    family_of,
+    families_of,
     filter_tag,
     is_data,
     key_tag,
@@ -307,8 +307,10 @@ class Dependencies(Struct, eq=False):
         data = sum(map(is_data, tags))
         if len(tags) - data <= most and data <= self._most_data_tags:
             return []
-        families = sorted(set(map(family_of, tags)))
-        return families if len(families) <= most else [ANYTHING]
+        for width in (0, -1):
+            if len(families := {families_of(tag)[width] for tag in tags}) <= most:
+                return sorted(families)
+        return [ANYTHING]
 
     async def _take_data(self, read: set[str], tokens: dict[str, bytes], verdict: Verdict) -> Verdict:
         """Put the tokens of the data tags that it has read into `tokens`."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from asyncguard._core.tags import ANYTHING, family_of, key_tag, unsplit
+from asyncguard._core.tags import ANYTHING, families_of, key_tag, unsplit
 from asyncguard._tokens import tick
 
 _GENERATION = 20_000
@@ -46,7 +46,9 @@ class History:
             settles_at = last.settles_at
         self._new[tag] = _Record(voids_before, now if changes else last.changed, settles_at)
         if changes:
-            self._new[family_of(tag)] = self._new[ANYTHING] = _Record(now, now)
+            self._new[ANYTHING] = record = _Record(now, now)
+            for family in families_of(tag):
+                self._new[family] = record
         if settles_at > self.last_settles_at:
             self.last_settles_at = settles_at
         self.latest = now

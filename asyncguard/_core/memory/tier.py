@@ -9,6 +9,7 @@ from functools import partial
 from itertools import repeat
 from time import monotonic
 from typing import Any, Protocol
+from zlib import crc32
 
 from msgspec.structs import force_setattr
 
@@ -62,7 +63,8 @@ class Memory:
         self.trust = trust
         self._held = Copies(budget)
         self.copies: Mapping[str, Copy] = self._held.by_key
-        self._outdated: OrderedDict[int, None] = OrderedDict()  # by hash: keys that were invalidated lately
+        # By hash: keys that were invalidated lately, each with the checksum of its copy if it had one.
+        self._outdated: OrderedDict[int, int | None] = OrderedDict()
         # Replaced when any tag is invalidated, which makes each copy check its own on its next hit.
         self._epoch = object()
         self._lock = threading.RLock()
@@ -159,7 +161,11 @@ class Memory:
         """For the statistics, as a load of the key begins. The store keeps no trace of what has gone."""
         if (copy := self.get(key, even_unconfirmed=True)) is not None:
             return "expired" if copy.entry.renew_at + copy.offset <= monotonic() else "evicted"
-        return "invalidated" if self._outdated and self._outdated.pop(hash(key), True) is None else "cold"
+        return "invalidated" if self._outdated and self._outdated.pop(hash(key), -1) != -1 else "cold"
+
+    def outdated_checksum(self, key: str) -> int | None:
+        """Ask before `why_missing`, which forgets it."""
+        return self._outdated.get(hash(key))
 
     def confirmed_until(self, key: str) -> float:
         """The monotonic time at which the store must confirm the key's copy, if there is one."""
@@ -378,9 +384,10 @@ class Memory:
         return key, copy
 
     def _remove_outdated(self, key: str) -> None:
-        if key in self.copies:
-            self._held.remove(key)
-        self._outdated[hash(key)] = None
+        if key in self.copies and (copy := self._held.remove(key)) is not None:
+            self._outdated[hash(key)] = crc32(copy.entry.payload or b"")
+        else:
+            self._outdated.setdefault(hash(key))
         if len(self._outdated) > _MOST_OUTDATED:
             self._outdated.popitem(last=False)
 

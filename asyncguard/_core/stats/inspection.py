@@ -1,6 +1,8 @@
 """What the cache holds for one key, for `f.inspect` and the command line."""
 
 import contextlib
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from asyncguard._core.variants import home_of, is_default, without_mark
 from asyncguard._secrets import masked
 
 State = Literal["fresh", "stale", "invalidated", "unreadable", "missing", "Redis is away"]
+_TABLE = re.compile(r"the table (.+?)(?: by .+)?$")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class EntryInfo:
         paths: The paths for which `invalidate_path` drops it: a page's own, and those of pages inside it.
         changed: For an invalidated entry, what has changed since it was loaded, in words, such as
             `the key price:1` or `the tag team:7`. What Redis has evicted counts as changed.
+        coarse: Under `watch`, for each table that it depends on beyond the rows that it holds: the reason and
+            the query, as far as this process has seen them in the function's loads.
     """
 
     key: str
@@ -62,6 +67,7 @@ class EntryInfo:
     depends_on: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
+    coarse: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         fields = vars(self) | {"value": outline_of(self.value)}
@@ -99,6 +105,7 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         state = "invalidated"
     elif not any_version and not _suits(tiers, policy, key, entry):
         state = "unreadable"
+    depends_on = tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key)))
     return EntryInfo(
         key,
         state,
@@ -109,13 +116,22 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         warm=entry.warm,
         version=None if is_default(version) else version,
         tags=tag_words.user_tags(entry.tags),
-        depends_on=tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key))),
+        depends_on=depends_on,
+        coarse=explaining(depends_on, list(policy.counters.coarse)),
         paths=tag_words.paths(entry.tags),
         changed=tag_words.changes(stored.changed),
         size=len(entry.payload or b""),
         absent=entry.payload is None,
         value=value,
     )
+
+
+def explaining(depends_on: Collection[str], remarks: Iterable[str]) -> tuple[str, ...]:
+    """Those of the remarks in `LoaderStats.coarse` that are about the tables of this entry."""
+    if "any table" in depends_on:
+        return tuple(remarks)
+    tables = {found[1] for source in depends_on if (found := _TABLE.search(source))}
+    return tuple(remark for remark in remarks if remark.partition(": ")[0] in tables)
 
 
 def _suits(tiers: Tiers, policy: Policy, key: str, entry: Entry) -> bool:

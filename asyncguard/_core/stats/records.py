@@ -55,9 +55,9 @@ class LoaderStats:
         queued: Loads that wait for a place now.
         waiters: Callers that wait for another caller's load now.
         limit: The most loads that may run at once now. Under overload it is below `max_loads`.
-        reloads: Loads after an invalidation, of a value that this process had in memory.
+        reloads: Loads of one key after an invalidation, of a value that this process had in memory.
         same_values: Those of them that brought back the same value.
-        cache_seconds: The total time that reading from Redis, locking and storing have taken.
+        cache_seconds: The total time that single calls have spent on hits in Redis, and on storing.
         coarse: Under `watch`, how many loads have depended on more of a table than the rows that they read.
             Each key names the table, the reason and the query.
     """
@@ -104,7 +104,7 @@ class LoaderStats:
             saved = answered * self.load_seconds / self.loads_ended
             if self.cache_seconds > saved:
                 found.append(
-                    f"caching it has cost {self.cache_seconds:.2g} s and saved {saved:.2g} s: leave it uncached"
+                    f"caching has cost {self.cache_seconds:.2g} s and saved {saved:.2g} s: leave it uncached"
                 )
         return tuple(found)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from os.path import commonprefix
 
+from msgspec import json
 from starlette.types import ASGIApp, Message, Scope
 
 from asyncguard._core.request import Request
@@ -18,6 +20,7 @@ from asyncguard._http.sharing.decision import Admitted
 from asyncguard._http.sharing.headers import IMPERSONAL
 from asyncguard._tokens import tick
 from asyncguard._verify.check import Check
+from asyncguard._verify.compare import where
 
 
 async def verified(
@@ -44,8 +47,8 @@ async def verified(
                     await app(request.scope, response.receive, response.send)
             finally:
                 await end_unsent(request.scope, response.status)
-            if response.differs_from(page) and not response.is_personal(request):
-                check.note_difference(check.hits[0])
+            if (difference := response.difference_from(page)) and not response.is_personal(request):
+                check.note_difference(check.hits[0], difference)
     await check.judge()
 
 
@@ -75,12 +78,20 @@ class _Response:
             if not message.get("more_body", False):
                 self._has_ended.set()
 
-    def differs_from(self, page: Stored) -> bool:
-        """A response that is cut short, or that reports an outage, tells nothing."""
+    def difference_from(self, page: Stored) -> str | None:
+        """Says where. A response that is cut short, or that reports an outage, tells nothing."""
         if not self._has_ended.is_set() or is_passing(self._head["status"]):
-            return False
-        content = self._content(lower_cased(self._head.get("headers", ())), bytes(self._body))
-        return (self._head["status"], content) != (page.status, self._content(page.headers, page.body))
+            return None
+        if self._head["status"] != page.status:
+            return "status"
+        old = self._content(page.headers, page.body)
+        new = self._content(lower_cased(self._head.get("headers", ())), bytes(self._body))
+        if old == new:
+            return None
+        try:
+            return f"body{where(json.decode(old), json.decode(new))}"
+        except (ValueError, RecursionError):
+            return f"byte {len(commonprefix([old, new]))} of the body"  # noqa: RUF071 - these are no paths
 
     def is_personal(self, request: SharedRequest) -> bool:
         """A fill would not have stored it, so it says nothing about the page that is stored."""

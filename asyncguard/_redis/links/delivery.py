@@ -30,7 +30,11 @@ def _deliver_alone(link: Link, change: Change) -> "asyncio.Future[bool]":
     """At once, in one script, and with no pipeline, whose cost would be a third of the call's."""
     tier, number, delivered = link.tier, new_number(), link.loop.create_future()
     names, message = tier.names, tier.channel.message_of(change.name, tier.settle_ms / 1000, number)
-    keys = *names.entry_lock_fence(change.name), names.families + change.family(), names.sum
+    keys = (
+        *names.entry_lock_fence(change.name),
+        *[names.families + each for each in change.families()],
+        names.sum,
+    )
     invalidate = (
         b"EVAL",
         script.INVALIDATE_ALONE.source,

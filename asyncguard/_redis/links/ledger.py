@@ -60,9 +60,13 @@ class Ledger:
                 elif len(self.queued) < MOST_CHANGES:
                     self._put(change, owed)
                 elif owed.rest == frozenset():  # it lacks only its last stage, so no entry need go for it
-                    self._put(Change("tag", change.family()), Owed())
+                    self._put_families(change)
                 else:
                     self._put(change.widened(), Owed())
+
+    def _put_families(self, change: Change) -> None:
+        for family in change.families():
+            self._put(Change("tag", family), Owed())
 
     def snapshot(self) -> dict[Change, Owed]:
         with self._lock:

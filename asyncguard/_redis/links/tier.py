@@ -116,7 +116,9 @@ class RedisTier:
         return ours == theirs
 
     def change_families(self, pipeline: Pipeline, changes: Sequence[Change]) -> list[Item]:
-        return self.channel.change_families(pipeline, {change.family() for change in changes})
+        return self.channel.change_families(
+            pipeline, {each for change in changes for each in change.families()}
+        )
 
     def add_filter(self, name: str, bitmap: Bitmap) -> None:
         self.filters[name] = bitmap
