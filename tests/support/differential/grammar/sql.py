@@ -1,0 +1,304 @@
+"""Queries as they are written by hand.
+
+Each feature is rare, so that many queries are one step away from a shape that earns row tags. Every order is
+total, as the database could otherwise give two answers.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from sqlalchemy import text
+
+from .schema import LINKS, TABLES, VALUES, kind_of
+
+
+class Field(NamedTuple):
+    sql: str
+    kind: str
+    origin: tuple | None = None  # the table and column whose values it has
+    is_key: bool = False  # the keys of a query's sources put its rows in a total order
+
+
+class Select(NamedTuple):
+    sql: str
+    fields: list
+
+
+def _list(fields):
+    return ", ".join(field.sql for field in fields)
+
+
+def _keyed(fields):
+    return fields if any(each.is_key for each in fields) else [each._replace(is_key=True) for each in fields]
+
+
+class _Grammar:
+    def __init__(self, random, dialect, tables):
+        self._random, self._is_sqlite, self._tables = random, dialect == "sqlite", tables
+        self._numbers = itertools.count()
+        self._pick = random.choice
+        self.parameters, self._ctes = {}, []
+
+    def statement(self):
+        sql = self._select(0, is_top=True).sql
+        if self._chance(0.04):
+            first, second = (self._column_query(1, "number") for _ in range(2))
+            sql = f"{first} {self._pick(['UNION', 'UNION ALL', 'EXCEPT', 'INTERSECT'])} {second}"
+        return f"WITH {', '.join(self._ctes)} {sql}" if self._ctes else sql
+
+    def _chance(self, share):
+        return self._random.random() < share
+
+    def _name(self, prefix):
+        return f"{prefix}{next(self._numbers)}"
+
+    def _some(self, fields, most):
+        return self._random.sample(fields, self._random.randint(1, min(most, len(fields))))
+
+    def _of_kind(self, fields, kind):
+        return self._pick(
+            [each for each in fields if each.kind == kind] or [Field(self._literal(kind), kind)]
+        )
+
+    def _literal(self, kind):
+        value = self._pick(VALUES[kind])
+        if kind == "uuid" and not self._is_sqlite:
+            return f"CAST('{value}' AS uuid)"
+        return f"({value} + 0)" if kind == "number" else f"lower('{value}')"
+
+    def _value(self, kind):
+        value = self._pick(VALUES[kind]) if self._chance(0.97) else None
+        if kind == "uuid" or self._chance(0.3):
+            return "NULL" if value is None else repr(value)
+        self.parameters[name := self._name("p")] = value
+        return f":{name}"
+
+    # Sources and joins
+
+    def _source(self, table, depth):
+        alias = self._name("t")
+        if depth < 2 and self._chance(0.12):
+            inner = self._select(depth + 1, table=table)
+            fields = [each._replace(sql=f"{alias}.{each.sql}") for each in inner.fields]
+            if self._chance(0.8):
+                return Select(f"({inner.sql}) AS {alias}", _keyed(fields))
+            self._ctes.append(f"{(name := self._name('w'))} AS ({inner.sql})")
+            return Select(f"{name} AS {alias}", _keyed(fields))
+        fields = [
+            Field(f"{alias}.{column.name}", kind_of(column), (table, column.name), column.primary_key)
+            for column in TABLES[table].columns
+        ]
+        return Select(f"{'good_' * self._chance(0.03)}{table} AS {alias}", _keyed(fields))
+
+    def _links(self, fields):
+        """Each is one of these fields, and a column of another table that it may equal."""
+        return [
+            (field, far)
+            for field in fields
+            for link in LINKS
+            for near, far in (link, link[::-1])
+            if field.origin == near and far[0] in self._tables
+        ]
+
+    def _linked(self, fields, depth):
+        """Another source, and the two sides of its link to these fields."""
+        near, far = self._pick(self._links(fields) or [(self._pick(fields), (self._pick(self._tables), ""))])
+        source = self._source(far[0], depth)
+        other = next((each for each in source.fields if each.origin == far), None)
+        if other is None or self._chance(0.08):
+            other = self._of_kind(source.fields, near.kind)
+        if self._chance(0.08):
+            near = self._pick(fields) if self._is_sqlite else self._of_kind(fields, near.kind)
+        return source, self._random.sample([near.sql, other.sql], 2)
+
+    def _join(self, fields, depth, *, may_nest=True):
+        source, (left, right) = self._linked(fields, depth)
+        if may_nest and self._chance(0.2):
+            inner = self._join(source.fields, depth, may_nest=False)
+            source = Select(f"({source.sql} {inner.sql})", source.fields + inner.fields)
+        (side,) = self._random.choices(["", "LEFT ", "RIGHT ", "FULL "], [35, 55, 5, 5])
+        if side == "FULL " and "(" in left + right:  # PostgreSQL needs an equality of columns for that
+            side = "RIGHT "
+        is_plain = side == "FULL " or self._chance(0.93)
+        on = f"{left} {'=' if is_plain else self._pick(['<', '<>', '>='])} {right}"
+        if self._chance(0.2):
+            more = self._condition(self._pick([fields, source.fields, fields + source.fields]), depth)
+            on += f" {'AND' if side == 'FULL ' or self._chance(0.8) else 'OR'} {more}"
+        return Select(f"{side}JOIN {source.sql} ON {on}", source.fields)
+
+    def _from(self, depth, table):
+        """Also gives the conditions that belong in WHERE."""
+        sql, fields = self._source(table or self._pick(self._tables), depth)
+        first, conditions = fields, []
+        for _ in range(self._pick([0, 0, 1] if depth else [0, 1, 1, 1, 2, 2, 3])):
+            joined = self._join(fields, depth)
+            sql, fields = f"{sql} {joined.sql}", fields + joined.fields
+        if self._chance(0.05):
+            source, sides = self._linked(fields, depth)
+            sql, fields = f"{sql}{self._pick([',', ' CROSS JOIN'])} {source.sql}", fields + source.fields
+            conditions.append(" = ".join(sides))
+        if self._chance(0.55):
+            conditions.append(self._lookup(first if self._chance(0.8) else fields))
+        while self._chance(0.3):
+            conditions.append(self._condition(self._pick([first, fields]), depth))
+        return sql, fields, conditions
+
+    # Conditions
+
+    def _lookup(self, fields):
+        linked = [each for each in fields if any(each.origin in link for link in LINKS)]
+        field = self._pick(linked or fields)
+        if self._chance(0.6):
+            return f"{field.sql} = {self._value(field.kind)}"
+        return f"{field.sql} IN ({', '.join(self._value(field.kind) for _ in range(3))})"
+
+    def _condition(self, fields, depth):
+        field = self._pick(fields)
+        match self._random.randrange(14 if depth < 2 else 11):
+            case 0 | 1:
+                return f"{field.sql} IS {self._pick(['', 'NOT '])}NULL"
+            case 2:
+                return f"({self._condition(fields, depth)} OR {self._condition(fields, depth)})"
+            case 3:
+                return f"NOT ({self._lookup(fields)})"
+            case 4:
+                return f"{field.sql} {self._pick(['=', '<='])} {self._of_kind(fields, field.kind).sql}"
+            case 5:
+                return f"coalesce({self._of_kind(fields, 'number').sql}, 0) < 4"
+            case 11 | 12:
+                return f"{self._pick(['', 'NOT '])}EXISTS (SELECT 1 {self._correlated(fields, depth).sql})"
+            case 13:
+                return (
+                    f"{field.sql} {self._pick(['', 'NOT '])}IN ({self._column_query(depth + 1, field.kind)})"
+                )
+        return f"{field.sql} {self._pick(['=', '<>', '<', '>=', '>='])} {self._value(field.kind)}"
+
+    def _correlated(self, fields, depth):
+        source, sides = self._linked(fields, 2)
+        more = f" AND {self._condition(source.fields + fields, depth + 1)}" if self._chance(0.4) else ""
+        return Select(f"FROM {source.sql} WHERE {' = '.join(sides)}{more}", source.fields)
+
+    def _column_query(self, depth, kind):
+        sql, fields, conditions = self._from(depth, None)
+        return f"SELECT {self._of_kind(fields, kind).sql} FROM {sql}{_where(conditions)}"
+
+    # Results
+
+    def _aggregate(self, fields):
+        number = self._of_kind(fields, "number").sql
+        some = f"count(*) FILTER (WHERE {self._condition(fields, 2)})" if self._chance(0.1) else "count(*)"
+        return self._pick([some, f"sum({number})", f"max({number})", f"count({self._pick(fields).sql})"])
+
+    def _order(self, fields, keys):
+        leading = self._some(fields, 2) if self._chance(0.7) else []
+        terms = [each.sql + self._pick(["", " DESC"]) for each in leading]
+        return "ORDER BY " + ", ".join([*terms, *(each.sql for each in keys)])
+
+    def _computed(self, fields, keys, depth):
+        number = self._of_kind(fields, "number").sql
+        partition = f"PARTITION BY {self._pick(fields).sql} " * self._chance(0.5)
+        match self._random.randrange(7):
+            case 0:
+                return f"{self._aggregate(fields)} OVER ({partition})"
+            case 1:
+                call = self._pick(["row_number()", f"lag({number})", f"sum({number})"])
+                return f"{call} OVER ({partition}{self._order(fields, keys)})"
+            case 2:
+                inner = self._correlated(fields, depth)
+                return f"(SELECT {self._aggregate(inner.fields)} {inner.sql})"
+            case 3:
+                inner = self._correlated(fields, depth)
+                order = self._order(inner.fields, [each for each in inner.fields if each.is_key])
+                return f"(SELECT {self._of_kind(inner.fields, 'number').sql} {inner.sql} {order} LIMIT 1)"
+            case 4:
+                return f"CASE WHEN {self._condition(fields, depth)} THEN {number} ELSE 0 END"
+        return self._pick([f"{number} + 1", f"coalesce({number}, 1)"])
+
+    def _outputs(self, fields, keys, depth):
+        match self._random.randrange(10):
+            case 0 | 1 | 2 | 3:
+                outputs = list(fields)
+            case 4 | 5 | 6:
+                outputs = list(dict.fromkeys(keys + self._some(fields, 4)))
+            case 7:
+                left_out = self._pick(fields)
+                outputs = [each for each in fields if each != left_out] or list(fields)
+            case _:
+                outputs = self._some(fields, 4)
+        if self._chance(0.2):
+            computed = Field(self._computed(fields, keys, depth), "number")
+            outputs.insert(self._random.randint(0, len(outputs)), computed)
+        return outputs
+
+    def _select(self, depth, *, table=None, is_top=False):
+        source, fields, conditions = self._from(depth, table)
+        keys = [each for each in fields if each.is_key]
+        outputs, sortable, head, tail = self._outputs(fields, keys, depth), fields, "", ""
+        if self._chance(0.12):
+            keys = self._pick([[], self._some(fields, 2), keys[:1]])
+            outputs = [*(keys if self._chance(0.8) else []), Field(self._aggregate(fields), "number")]
+            sortable = keys and [*keys, Field(self._aggregate(fields), "number")]
+            tail = f" GROUP BY {_list(keys)}" if keys else ""
+            tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.3) else ""
+        elif self._chance(0.08):
+            head = "DISTINCT "
+            keys = sortable = outputs = [each for each in outputs if each in fields] or fields
+        elif not self._is_sqlite and self._chance(0.03):
+            first = self._pick(fields)
+            head, sortable = f"DISTINCT ON ({first.sql}) ", []
+            tail = " " + self._order(fields, keys).replace("BY ", f"BY {first.sql}, ", 1)
+        names = self._names(outputs)
+        if sortable and self._chance(0.5):
+            tail += f" {self._order(sortable + self._other_names(outputs, names), keys)}"
+            if self._chance(0.75):
+                tail += f" LIMIT {self._random.randint(1, 3)}" + self._pick(
+                    ["", "", " OFFSET 1", " OFFSET 2"]
+                )
+        listed = ", ".join(f"{each.sql} AS {name}" for each, name in zip(outputs, names, strict=True))
+        if is_top and outputs == fields and self._chance(0.2):
+            listed = listed if any(f" {name}" in tail for name in names) else "*"
+        is_keyed = set(keys) <= set(outputs)
+        results = [
+            each._replace(sql=name, is_key=is_keyed and each in keys)
+            for each, name in zip(outputs, names, strict=True)
+        ]
+        return Select(f"SELECT {head}{listed} FROM {source}{_where(conditions)}{tail}", results)
+
+    def _names(self, outputs):
+        """One may pass for a key or another column that it is not."""
+        names = [self._name("c") for _ in outputs]
+        if self._chance(0.2):
+            names[self._random.randrange(len(names))] = self._pick(["id", "score", "user_id"])
+        return names
+
+    def _other_names(self, outputs, names):
+        """ORDER BY may also name a result, or give its position."""
+        if self._chance(0.75):
+            return []
+        named = [Field(name, "") for name in names]
+        return self._pick([named, [Field(str(number + 1), "") for number in range(len(outputs))]]) * 2
+
+
+def _where(conditions):
+    return f" WHERE {' AND '.join(conditions)}" if conditions else ""
+
+
+def draw_sql(random, dialect, tables):
+    """A description, and a function from a session to the answer."""
+    grammar = _Grammar(random, dialect, tables)
+    sql = grammar.statement()
+    statement = text(sql)
+    # The last ORDER BY is the outermost query's if no bracket closes after it that opened before.
+    ending = sql.rpartition("ORDER BY")[2]
+    is_ordered = ending != sql and ending.count(")") == ending.count("(")
+    way = random.choice(["all"] * 6 + ["one by one", "streamed"] + ["first", "two"] * is_ordered)
+
+    def run(session):
+        options = {"yield_per": 2} if way == "streamed" else {}
+        with session.execute(statement, grammar.parameters, execution_options=options) as result:
+            if way in ("first", "two"):
+                return repr(result.first() if way == "first" else result.fetchmany(2))
+            rows = [repr(row) for row in (result.all() if way == "all" else iter(result.fetchone, None))]
+        return repr(rows if is_ordered else sorted(rows))
+
+    return f"{sql} with {grammar.parameters}, {way}", run
