@@ -1,0 +1,1 @@
+"""`watch` on the schema and the traffic of a ticket tracker."""
