@@ -21,6 +21,9 @@ class Table:
 
     name: str  # in tags. A partition has that of its root.
     pins: Mapping[str, Kind]
+    columns: Mapping[str, Kind | None] = field(default_factory=dict)  # all in their order, or else none
+    key: Sequence[str] = ()  # the pins that are in the primary key and never NULL, the most selective first
+    unique: Set[str] = frozenset()  # the columns in which no two rows have the same value
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,15 @@ $                    anything                            lost writes, or a chang
 $?                   nothing: it says when to reflect    every change of the schema
 $?posts              that name, in whichever schema      a change to a relation of that name
 $*                   something unknown                   every write
-$posts               the table, in any way but by pins   every write of the table
-$posts:              rows of it by their pins            a write of too many rows to list
+$posts               the table, in a way not proved      every write of the table
+$posts:              it by any tag below                 a write of too many rows to list
 $posts:id=<hash>     the rows with that value            a write of a row that had or has it
+$posts:+             which rows it has                   an insert, a delete, or an update of unknown columns
+$posts:/title        that column, of any row             an update that changes it
+
+The last two also follow the tag of a value, and then concern only the rows that had or have that, as in
+`$posts:user_id=<hash>+`. A write makes those for every pin but the first, which is mostly the primary key.
+Whatever invalidates a tag that begins with `$posts:` also invalidates `$posts`.
 
 On PostgreSQL the name of a table has that of its schema, as in `$public.posts`.
 """
@@ -30,6 +36,15 @@ def table_tag(table: str) -> str:
 
 def bulk_tag(table: str) -> str:
     return table_tag(table) + ":"
+
+
+def members_tag(rows: str) -> str:
+    """`rows` is a table's bulk tag, for all of them, or a row tag."""
+    return rows + "+"
+
+
+def column_tag(rows: str, column: str) -> str:
+    return f"{rows}/{_escaped(column)}"
 
 
 def name_tag(name: str) -> str:

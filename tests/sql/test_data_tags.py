@@ -5,7 +5,8 @@ from contextvars import Context
 from random import Random
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, text
+from sqlalchemy.util import await_only
 
 from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard.sqlalchemy import watch
@@ -70,14 +71,12 @@ async def processes(request, redis, tmp_path):
 on_each = pytest.mark.parametrize("processes", ["asyncpg", "psycopg", "aiosqlite"], indirect=True)
 
 
-def count_holds(process, monkeypatch, before=None):
+def count_holds(process, monkeypatch):
     store, held = process.cache._engine.tiers.store, []
     hold = store.hold
 
     async def counted(tags):
         held.append(tags)
-        if before:
-            await before(tags)
         return await hold(tags)
 
     monkeypatch.setattr(store, "hold", counted)
@@ -103,7 +102,7 @@ async def test_a_commit_between_two_statements_of_one_snapshot(processes):
 
 
 @on_each
-async def test_a_snapshot_that_a_question_of_ours_took(processes, monkeypatch):
+async def test_a_snapshot_that_a_question_of_ours_took(processes):
     """SQLite is asked for its catalog, and PostgreSQL for its path if a table has a namesake."""
     ours, theirs = processes
     writes, is_sqlite = [theirs.raise_score], ours.engine.dialect.name == "sqlite"
@@ -112,9 +111,10 @@ async def test_a_snapshot_that_a_question_of_ours_took(processes, monkeypatch):
             await connection.exec_driver_sql("CREATE SCHEMA other")
             await connection.exec_driver_sql("CREATE TABLE other.users ()")
 
-    async def write(tags):
-        if writes and any("users" in tag for tag in tags):
-            await writes.pop()(1)
+    @event.listens_for(ours.engine.sync_engine, "do_execute")
+    def write(cursor, sql, *_):
+        if writes and "users" in sql:
+            await_only(writes.pop()(1))
 
     @ours.cache.cached(ttl=60)
     async def read():
@@ -124,12 +124,10 @@ async def test_a_snapshot_that_a_question_of_ours_took(processes, monkeypatch):
                 ours.db._watcher._reflection.forget()
             return await score(connection, 1)
 
-    count_holds(ours, monkeypatch, write)
     old = await read()
     assert await read() == old + 1
-    if is_sqlite:
-        await theirs.raise_score(2)  # With one statement, the load has needed only its row's tags.
-        assert [await read(), ours.loads] == [old + 1, 1 + 2]
+    await theirs.raise_score(2)
+    assert [await read(), ours.loads] == [old + 1, 1 + 2]
 
 
 async def test_an_inner_load_does_not_replace_an_older_token(processes):
@@ -162,11 +160,10 @@ async def test_a_load_of_very_many_rows_depends_on_their_table(processes, monkey
     @ours.cache.cached(ttl=60)
     async def total():
         async with ours.engine.connect() as connection:
-            return sum([await score(connection, id) or 0 for id in range(1000, 0, -1)])
+            return sum([await score(connection, id) or 0 for id in range(1010, 0, -1)])
 
     old = await total()
-    assert len(held) < 135
-    assert max(map(len, held)) < 135
+    assert len(held) <= 1  # for the schema, if that was long ago
     await theirs.raise_score(1, "teams")
     assert [await total(), ours.loads] == [old, 1 + 1]
     await theirs.raise_score(1)

@@ -18,10 +18,12 @@ from sqlalchemy.util import greenlet_spawn
 from asyncguard._core.tags import is_schema
 from asyncguard._sql.reads import parsing
 from asyncguard._sql.reads.reader import Path, Reader
+from asyncguard._sql.reads.rows import Result
 from asyncguard._sql.schema import LONGEST_VALUE, Schema, Table, as_reported
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag, row_tag, table_tag
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.sqlite import Sqlite
+from asyncguard._sql.watch.written import Report, tags_of
 from tests.support.differential import forum
 from tests.support.differential.queries import Query, from_text, listed, queries_for, shown
 
@@ -87,7 +89,7 @@ class Database:
         def note(connection, cursor, sql, parameters, *_):
             reading = self.reader.read(sql, None if self.is_sqlite else Path(("public",), "postgres"))
             assert not reading.unwatched, sql
-            tags.update(reading.tags_for(parameters))
+            tags.update(reading.tags_for(parameters, self._fetched(sql, parameters)))
 
         with self._tables() as tables:
             event.listen(self.connection, "before_cursor_execute", note)
@@ -95,6 +97,11 @@ class Database:
                 return self.result(query, id), tags, tables
             finally:
                 event.remove(self.connection, "before_cursor_execute", note)
+
+    def _fetched(self, sql, parameters):
+        cursor = self.connection.connection.cursor()
+        cursor.execute(sql, parameters)
+        return Result([column[0] for column in cursor.description], cursor.fetchall())
 
     @contextmanager
     def _tables(self):
@@ -129,11 +136,20 @@ class Database:
             random.choice([update, update, table.delete().where(is_it), table.insert().values(new)])
         )
         name = table.name.lower() if self.is_sqlite else f"public.{table.name}"
-        tags = {ANY_WRITE, table_tag(name)}
-        for column, value in {cell for row in before ^ self.rows(table) for cell in row}:
-            reported = value.hex if self.is_sqlite and isinstance(value, UUID) else str(value)
-            tags.add(row_tag(name, column.lower() if self.is_sqlite else column, reported))
-        return name, tags
+        after, pins = self.rows(table), list(self.schema.tables[name].pins)
+        olds, news = ([self._reported(row) for row in rows] for rows in (before - after, after - before))
+        changed = [each for each in olds[0] if olds[0][each] != news[0][each]] if olds and news else None
+        olds, news = ([[row[pin] for pin in pins] for row in rows] for rows in (olds, news))
+        return name, set(tags_of([Report(name, pins, olds, news, changed)]))
+
+    def _reported(self, row):
+        def as_text(value):
+            return value.hex if self.is_sqlite and isinstance(value, UUID) else str(value)
+
+        return {
+            column.lower() if self.is_sqlite else column: None if value is None else as_text(value)
+            for column, value in row
+        }
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +200,9 @@ def corpus(database):
 
 
 def whole_tables(tags):
-    whole = {tag[1:].removeprefix("public.") for tag in tags if ":" not in tag and not is_schema(tag)}
+    """Those to which any insert counts."""
+    names = {tag.removesuffix(":+") for tag in tags if not is_schema(tag)}
+    whole = {name[1:].removeprefix("public.") for name in names if ":" not in name}
     return {"*"} if ANY_WRITE in tags else whole
 
 
@@ -205,7 +223,7 @@ async def test_each_table_that_is_read_is_tagged_and_by_its_rows_where_it_can_be
                 ]
             whole = {name.lower() for name in query.whole} if database.is_sqlite else query.whole
             # A parser that understands more than we expect of it does no harm.
-            if SCHEMA not in tags or (whole != {"*"} and whole_tables(tags) != whole):
+            if SCHEMA not in tags or (whole != {"*"} and not whole_tables(tags) <= whole):
                 coarse.append((query.name, whole_tables(tags)))
         return missed, coarse
 
@@ -318,6 +336,8 @@ def with_ids(count):
         ("SELECT * FROM users WHERE id = $1", [7.0], BY_TABLE),
         ("SELECT * FROM users WHERE id = $1", [2**63], BY_TABLE),
         ("SELECT * FROM users WHERE id = $1", None, BY_TABLE),
+        ("SELECT * FROM users WHERE id = $1", [None], by_rows("id")),
+        ("SELECT * FROM users WHERE id = NULL", [], by_rows("id")),
         ("SELECT * FROM users WHERE name = $1", [7], BY_TABLE),
         ("SELECT * FROM users WHERE name = $1", ["a\0b"], BY_TABLE),
         ("SELECT * FROM users WHERE name = $1", ["a" * 999], by_rows("name", "a" * LONGEST_VALUE)),
@@ -423,9 +443,9 @@ def test_lists_of_all_lengths_are_parsed_once(monkeypatch):
     monkeypatch.setattr(
         "asyncguard._sql.reads.reader.parse", lambda *it: parsed.append(it) or parsing.parse(*it)
     )
-    for count in (1, 2, 100):
+    for count in (1, 2, 1000):
         assert one.read(with_ids(count)).tags_for(range(count)) == by_rows("id", *range(count))
-    for count in (101, 10_000):
+    for count in (1001, 10_000):
         assert one.read(with_ids(count)).tags_for(range(count)) == BY_TABLE
     assert len(parsed) == 1
     assert one._by_text.cache_info().currsize == 4  # and not the longest

@@ -17,7 +17,7 @@ import asyncio
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -89,11 +89,19 @@ class Dependencies(Struct, eq=False):
     _pins: list[tuple[list[_Read], Awaitable[list[bytes] | None]]] = field(default_factory=list)
     _rejections: dict[str, Request] = field(default_factory=dict)
     _data: set[str] | None = None  # the data tags that have no token yet
+    # Data tags that count unless they are taken out again, as when a statement's result gives finer ones.
+    pending: dict[object, list[str]] = field(default_factory=dict)
+    _assumed: dict[tuple[tuple[str, bytes], ...], Callable[[], None]] = field(default_factory=dict)
+    _remarks: dict[object, None] = field(default_factory=dict)
     _doubts: dict[Callable[[], bool], None] | None = None
 
     @property
     def needs_sealing(self) -> bool:
         return self.inherited is None and bool(self._reads or self._rejections or self._data)
+
+    @property
+    def has_read_data(self) -> bool:
+        return self._data is not None
 
     @property
     def is_empty(self) -> bool:
@@ -137,30 +145,21 @@ class Dependencies(Struct, eq=False):
                 self._data = set()
             self._data.update(tags)
 
-    def lacks(self, tags: Iterable[str]) -> Tags:
-        """The data tags to take before these are read. A table stands for its rows if those are too many.
+    def assume(self, tokens: Mapping[str, bytes], on_change: Callable[[], None]) -> None:
+        """The value is outdated unless these data tags still have these tokens at its end."""
+        if self.has_tokens:
+            self._assumed[tuple(tokens.items())] = on_change
 
-        So a load of thousands of statements asks the store for a bounded number of tokens.
-        """
-        reads = self._reads
-        new = [tag for tag in tags if tag not in reads and whole_table(tag) not in reads]
-        if len(reads) + len(new) > self._most_tags:
-            return tuple(dict.fromkeys(map(whole_table, new)))
-        return tuple(new)
-
-    def add_data(self, tags: Tags, tokens: list[bytes] | None) -> None:
-        """The loader is about to read the tables or rows of these tags, which have these tokens now."""
-        tiers = self._tiers
-        self.end_by(tiers.memory.history.settles_at(tags, tiers.clock.now()))
-        for tag, token in zip(tags, tokens or [b""] * len(tags), strict=True):
-            self._note(tag, _Read("", "", (tag,), token, None))
-            if token and (settles_at := tiers.store.settles_at(token)) > tiers.clock.now():
-                self.end_by(settles_at)
+    def is_new_remark(self, remark: object) -> bool:
+        """For what is counted once for each load."""
+        is_new = remark not in self._remarks
+        self._remarks[remark] = None
+        return is_new
 
     def changed_tables(self, since: int) -> list[str]:
         """Those that it has read, itself or through other values, and that this process saw change."""
         tags = {tag for read in list(self._reads.values()) for tag in read.tags if is_data(tag)}
-        tags.update(self._data or ())
+        tags.update(self._all_data())
         changed = self._tiers.memory.history.changed
         return sorted({table_of(tag) for tag in tags if changed(None, (tag,), since)})
 
@@ -209,7 +208,8 @@ class Dependencies(Struct, eq=False):
         self.added_tags += inner.added_tags
         self._rejections |= inner._rejections
         if inner._data:
-            self.depend_on(inner._data.copy())
+            self.depend_on(inner._all_data())
+            self._assumed |= inner._assumed
         for entry_id, read in list(inner._reads.items()):
             self._note(entry_id, read)
 
@@ -237,7 +237,7 @@ class Dependencies(Struct, eq=False):
         if verdict is not CURRENT:
             tokens = dict.fromkeys(families or [*tokens, *fresh], b"")
         if self._data:
-            verdict = await self._take_data(self._data.copy(), tokens, verdict)
+            verdict = await self._take_data(self._all_data(), tokens, verdict)
         self.inherited = Inherited(tokens, verdict)
 
     def drop_copies(self) -> None:
@@ -246,6 +246,13 @@ class Dependencies(Struct, eq=False):
             reads, self._reads = list(self._reads.values()), {}
             for read in reads:
                 self._tiers.memory.drop(read.found_at)
+
+    def _all_data(self) -> set[str]:
+        pending = list(
+            self.pending.values()
+        )  # first, as a thread adds the finer tags and then takes these out
+        with _MUTEX:
+            return set(self._data or ()).union(*pending)
 
     def _note_limits(self, key: str, entry: Entry) -> None:
         self.end_by(entry.ends_at or math.inf)
@@ -257,9 +264,6 @@ class Dependencies(Struct, eq=False):
             self.ends_at = time
 
     def _note(self, entry_id: str, read: _Read) -> None:
-        if not read.key and self._reads.setdefault(entry_id, read).tokens != read.tokens:
-            # We read a table; B writes to it; an inner load reads it. Both tokens count, and so neither.
-            entry_id += " again"
         self._reads[entry_id] = read
         if self.has_tokens and read.entry_id:
             # Soon and not at the end, when an inner entry with a short ttl would be gone.
@@ -316,13 +320,20 @@ class Dependencies(Struct, eq=False):
         """Put the tokens of the data tags that it has read into `tokens`."""
         tiers, tags = self._tiers, _at_most(self._most_data_tags, read)
         self.end_by(tiers.memory.history.settles_at(tags, self._began_at))
-        if verdict is not CURRENT or (held := await tiers.store.hold_data(tags, self._position)) is None:
+        assumed = self._assumed.copy()
+        asked = tuple(dict.fromkeys([*tags, *(tag for pairs in assumed for tag, _ in pairs)]))
+        if verdict is not CURRENT or (held := await tiers.store.hold_data(asked, self._position)) is None:
             tokens.update(dict.fromkeys(tags, b""))
             return AWAY if verdict is CURRENT else verdict
-        fresh, was_written = held
+        present, was_written = dict(zip(asked, held[0], strict=True)), held[1]
+        fresh = held[0][: len(tags)]
         if settles_at := min(filter(self._began_at.__lt__, map(tiers.store.settles_at, fresh)), default=0):
             self.end_by(settles_at)
         agree = [tokens.setdefault(tag, token) == token for tag, token in zip(tags, fresh, strict=True)]
+        for pairs, on_change in assumed.items():
+            if any(present[tag] != token for tag, token in pairs):
+                on_change()
+                agree.append(False)
         return CURRENT if all(agree) and not any(map(was_written, read)) else OUTDATED
 
     async def _take_fresh(self, tokens: dict[str, bytes], tags: list[str], *, keep_carried: bool) -> Verdict:

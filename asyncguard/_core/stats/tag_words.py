@@ -42,9 +42,12 @@ def _source(tag: str) -> str | None:
         return _FAMILIES[tag[:2]].format(masked(tag[2:])) if tag[:2] in _FAMILIES else None
     if is_schema(data) or data.endswith(":"):  # these come with every table, and with every row
         return None
-    if rows := data.partition(":")[2]:
-        return f"rows of {_table(data)} by {unquote(rows.partition('=')[0])}"
-    return _table(data)
+    rows, _, column = data.partition(":")[2].partition("/")
+    pin = rows.removesuffix("+").partition("=")[0]
+    what = f"rows of {_table(data)} by {unquote(pin)}" if pin else _table(data)
+    if column:
+        return f"the column {unquote(column)} of {what}"
+    return f"inserts and deletes in {what}" if rows.endswith("+") else what
 
 
 def _change(tag: str) -> str:

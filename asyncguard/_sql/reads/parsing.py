@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections import Counter
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +29,15 @@ _PLACEHOLDERS = {
 # A NUL, which no driver takes, stands for each placeholder.
 _LISTS = re.compile(r"(\bIN\s*+\()(\0((?:::[\w ]++(?:\(\d++\))?)?)(?:,\s*+\0\3)*+)(?=\))|\0", re.IGNORECASE)
 
+_LONGEST_OUTLINED = 30_000
+# A quote that is not closed, or that may be escaped, hides all the rest.
+_VALUES = re.compile(
+    r"""(?P<name>(?<=\.)"\w++"|"\w++"(?=\.))|--[^\n]*+|/\*.*?(?:\*/|\Z)|'[^'\\]*+'|"[^"]*+"|['"].*+"""
+    r"|\$(?:[^\W\d]\w*+)?\$.*+|%(?:\(\w++\))?s|\$?\b\d[\w.]*+",
+    re.DOTALL,
+)
+_OUTPUTS = re.compile(r"\bSELECT [^()]{40,}? FROM ", re.IGNORECASE)
+
 _IS_PARSING = ContextVar("asyncguard.is_parsing", default=False)
 logging.getLogger("sqlglot").addFilter(lambda _: not _IS_PARSING.get())
 
@@ -46,6 +56,7 @@ class Parsed(NamedTuple):
     tree: Any
     called: frozenset[str]  # by the text, as the parser renames the functions that it knows
     fields: frozenset[str]  # the words after a dot
+    lost: frozenset[str]  # the words that are not, each time, in the tree as a name
 
 
 def shape_of(sql: str, paramstyle: str) -> Shape:
@@ -74,6 +85,17 @@ def shape_of(sql: str, paramstyle: str) -> Shape:
     return Shape(_LISTS.sub(name, re.sub(_PLACEHOLDERS[paramstyle], mark, sql, flags=re.S)), tuple(groups))
 
 
+def outline(sql: str) -> str:
+    """For a person, with no value, which may be a secret, and no list of columns."""
+    return _outline(sql[:_LONGEST_OUTLINED])
+
+
+@lru_cache(maxsize=256)
+def _outline(sql: str) -> str:
+    text = " ".join(_VALUES.sub(lambda found: found["name"] or "?", sql).split())
+    return re.sub(r"\?(?:, \?)++", "?", _OUTPUTS.sub("SELECT ... FROM ", text))
+
+
 def parse(text: str, dialect_name: str) -> Parsed | None:
     """None unless it is one query, and the tree has all of it."""
     dialect, entered = Dialect.get_or_raise(dialect_name), _IS_PARSING.set(True)
@@ -95,7 +117,18 @@ def parse(text: str, dialect_name: str) -> Parsed | None:
         tree,
         frozenset(word.text.lower() for word, after in pairs if after.token_type is TokenType.L_PAREN),
         frozenset(word.text.lower() for before, word in pairs if before.token_type is TokenType.DOT),
+        _lost_words(tokens, tree),
     )
+
+
+def _lost_words(tokens: list[Any], tree: Any) -> frozenset[str]:
+    words = Counter(token.text.lower() for token in tokens if token.token_type is not TokenType.STRING)
+    names = Counter(
+        name.name.lower()
+        for name in tree.find_all(exp.Identifier)
+        if isinstance(name.parent, exp.Column | exp.Table | exp.TableAlias) or name.arg_key == "alias"
+    )
+    return frozenset(words - names)
 
 
 def _parser(dialect: Any, steps: int) -> Any:

@@ -20,7 +20,6 @@ _AFTER_FROM = ("expressions", "where", "having", "order")  # the clauses that se
 
 
 class Pin(NamedTuple):
-    table: str
     column: str
     kind: Kind
     terms: tuple[Term, ...]
@@ -42,15 +41,15 @@ def name_of(identifier: Any, schema: Schema) -> str:
     return name if identifier.args.get("quoted") else name.translate(_ASCII_LOWER)
 
 
-def pins_in(tree: Any, schema: Schema, table_of: Callable[[Any], Table | None]) -> dict[int, Pin]:
-    """By the `id` of the table's node."""
-    levels: dict[int, _Level] = {}
+def levels_in(tree: Any, schema: Schema, table_of: Callable[[Any], Table | None]) -> "dict[int, Level]":
+    """By the `id` of their SELECT."""
+    levels: dict[int, Level] = {}
     for select in tree.find_all(exp.Select):
-        levels[id(select)] = _Level(select, schema, table_of, levels)
-    return {node: pin for level in levels.values() for node, pin in level.pins()}
+        levels[id(select)] = Level(select, schema, table_of, levels)
+    return levels
 
 
-class _Level:
+class Level:
     """One SELECT. Only its own WHERE and ON can pin the tables of its own FROM."""
 
     def __init__(
@@ -58,41 +57,41 @@ class _Level:
         select: Any,
         schema: Schema,
         table_of: Callable[[Any], Table | None],
-        levels: dict[int, "_Level"],
+        levels: dict[int, "Level"],
     ) -> None:
-        self._select, self._schema, self._levels = select, schema, levels
-        self._joins = select.args.get("joins") or []
-        clauses = [each for each in select.iter_expressions() if isinstance(each, exp.From)] + self._joins
-        items = [item for clause in clauses for item in _items(clause.this)]
+        self.select, self._schema, self._levels = select, schema, levels
+        self.joins = select.args.get("joins") or []
+        clauses = [each for each in select.iter_expressions() if isinstance(each, exp.From)] + self.joins
+        items = self.all_items = [item for clause in clauses for item in items_of(clause.this)]
         self._names = Counter(item.alias_or_name.lower() for item in items)
-        self._items = {
+        self.items = {
             alias: item
             for item in items
             if (alias := self._alias(item))
             and self._names[alias.lower()] == 1
             and not item.alias_column_names
         }
-        self._tables = {alias: table for alias, item in self._items.items() if (table := table_of(item))}
+        self.tables = {alias: table for alias, item in self.items.items() if (table := table_of(item))}
 
     def pins(self) -> Iterator[tuple[int, Pin]]:
-        for alias, table in self._tables.items():
+        for alias, table in self.tables.items():
             if (
                 column := next((name for name in table.pins if (alias, name) in self._facts), None)
             ) is not None:
-                yield id(self._items[alias]), Pin(table.name, column, *self._facts[alias, column])
+                yield id(self.items[alias]), Pin(column, *self._facts[alias, column])
 
     @cached_property
     def _facts(self) -> _Facts:
         facts = dict(self._facts_of_subqueries())
-        comparisons = [
+        compared = [
             (column, rights)
             for condition, aliases in self._conditions()
-            for left, rights in _comparisons(condition)
-            if (column := self._column(left)) and column[0] in aliases and self._kind(column)
+            for left, rights in comparisons(condition)
+            if (column := self.column(left)) and column[0] in aliases and self._kind(column)
         ]
         while found := {
             column: fact
-            for column, rights in comparisons
+            for column, rights in compared
             if column not in facts and (fact := self._fact_from(rights, self._kind(column), facts))
         }:
             facts |= found
@@ -100,18 +99,18 @@ class _Level:
 
     def _conditions(self) -> Iterator[tuple[Any, set[str]]]:
         """Each with the aliases whose rows count for nothing if they fail it."""
-        if where := self._select.args.get("where"):
-            yield where.this, set(self._tables)
+        if where := self.select.args.get("where"):
+            yield where.this, set(self.tables)
         # A RIGHT or FULL join keeps rows that fail an ON. And an ON does not see every table of its level,
         # so a name in it may be that of an outer one.
-        if any(join.side not in ("", "LEFT") for join in self._joins) or self._hides_a_name():
+        if any(join.side not in ("", "LEFT") for join in self.joins) or self._hides_a_name():
             return
-        for join in self._joins:
+        for join in self.joins:
             if on := join.args.get("on"):
-                yield on, set(map(self._alias, _items(join.this)) if join.side else self._tables)
+                yield on, set(map(self._alias, items_of(join.this)) if join.side else self.tables)
 
     def _hides_a_name(self) -> bool:
-        select = self._select
+        select = self.select
         while (select := select.parent_select) is not None:
             if self._names.keys() & self._levels[id(select)]._names.keys():
                 return True
@@ -129,7 +128,7 @@ class _Level:
         return _Fact(kind, tuple(dict.fromkeys(terms))) if kind else None
 
     def _known(self, node: Any, facts: _Facts) -> _Fact | None:
-        if column := self._column(node):
+        if column := self.column(node):
             return facts.get(column)
         # As in `SELECT (SELECT count(*) FROM posts WHERE posts.user_id = users.id) FROM users WHERE id = 5`.
         is_outer = (
@@ -137,58 +136,58 @@ class _Level:
         )
         return outer._known(node, outer._facts) if is_outer and (outer := self._outer()) else None
 
-    def _outer(self) -> "_Level | None":
+    def _outer(self) -> "Level | None":
         """The level for whose rows this one is run."""
-        node = self._select
+        node = self.select
         while node.parent is not None and not isinstance(node.parent, exp.Select | exp.With):
             node = node.parent
         return self._levels.get(id(node.parent)) if node.arg_key in _AFTER_FROM else None
 
     def _facts_of_subqueries(self) -> Iterator[tuple[_Column, _Fact]]:
         """The ORM joins to `(SELECT users.id AS users_id FROM users WHERE users.id = 5 LIMIT 1) AS anon`."""
-        for alias, item in self._items.items():
+        for alias, item in self.items.items():
             if isinstance(item, exp.Subquery) and (inner := self._levels.get(id(item.this))):
                 outputs = item.this.expressions
                 names = Counter(each.alias_or_name.lower() for each in outputs)
                 for each in outputs if "*" not in names else ():
                     name = each.args.get("alias") or each.this
-                    fact = (column := inner._column(each.unalias())) and inner._facts.get(column)
+                    fact = (column := inner.column(each.unalias())) and inner._facts.get(column)
                     if fact and names[name.name.lower()] == 1:
                         yield (alias, name_of(name, self._schema)), fact
 
-    def _column(self, node: Any) -> _Column | None:
+    def column(self, node: Any) -> _Column | None:
         """If it is surely one of this level."""
         if not isinstance(node, exp.Column) or not isinstance(node.this, exp.Identifier):
             return None
         if qualifier := node.args.get("table"):
             alias = name_of(qualifier, self._schema)
         else:
-            alias = next(iter(self._items), "") if self._names.total() == 1 else ""
-        if (item := self._items.get(alias)) is None:
+            alias = next(iter(self.items), "") if self._names.total() == 1 else ""
+        if (item := self.items.get(alias)) is None:
             return None
         # `archive.users.id` may be an outer level's, though this one has a `users` too.
         is_ours = not node.db or (not item.alias and node.args["db"] == item.args.get("db"))
         return (alias, name_of(node.this, self._schema)) if is_ours else None
 
     def _kind(self, column: _Column) -> Kind | None:
-        return table.pins.get(column[1]) if (table := self._tables.get(column[0])) else None
+        return table.pins.get(column[1]) if (table := self.tables.get(column[0])) else None
 
     def _alias(self, item: Any) -> str:
         name = alias.this if (alias := item.args.get("alias")) else item.this
         return name_of(name, self._schema) if isinstance(name, exp.Identifier) else ""
 
 
-def _items(node: Any) -> Iterator[Any]:
+def items_of(node: Any) -> Iterator[Any]:
     """The tables, subqueries and functions of one clause, which may have joins within it."""
     if isinstance(node, exp.Subquery) and not node.alias and isinstance(node.this, exp.Table | exp.Subquery):
-        yield from _items(node.this)
+        yield from items_of(node.this)
     else:
         yield node
     for join in node.args.get("joins") or ():
-        yield from _items(join.this)
+        yield from items_of(join.this)
 
 
-def _comparisons(condition: Any) -> Iterator[tuple[Any, list[Any]]]:
+def comparisons(condition: Any) -> Iterator[tuple[Any, list[Any]]]:
     """Those that must all hold, each as one side and what that may equal."""
     pending = [condition]
     while pending:

@@ -1,8 +1,8 @@
 """From the final text of a statement, as the driver gets it, to the tags of what it reads. No I/O.
 
-Equality on a pinned column gives row tags, any other use of a table gives its tag, and whatever is not
-understood gives the tag of every write. Not even that covers a table with no trigger, so such text is
-searched for names. A mistake in the direction of doubt costs only hits.
+`rows.py` says what each mention of a table depends on. Whatever is not understood gives the tag of every
+write. Not even that covers a table with no trigger, so such text is searched for names.
+A mistake in the direction of doubt costs only hits.
 """
 
 import re
@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
+from asyncguard._sql.reads.columns import Columns
 from asyncguard._sql.reads.parsing import Parsed, Place, parse, shape_of
-from asyncguard._sql.reads.pins import Pin, name_of, pins_in
-from asyncguard._sql.schema import Schema, Table, as_reported
+from asyncguard._sql.reads.pins import levels_in, name_of
+from asyncguard._sql.reads.rows import Result, Rows, rows_in
+from asyncguard._sql.schema import Schema, Table
 from asyncguard._sql.statements import classify, code_of
-from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag, row_tag, table_tag
+from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag
 
 _LONGEST_STATEMENT = 2_000_000  # characters: enough for the 32,767 parameters that asyncpg takes
 _LONGEST_PARSED = 30_000  # with each list of parameters as one. It blocks the event loop meanwhile.
-_MOST_VALUES = 100  # for one table of one statement. More stand for the table.
 _DEEPEST_VIEW = 20
 _READS_NOTHING = re.compile(
     r"\s*+(?:begin|commit|pragma|release|reset|rollback|savepoint|set|show)\b[^;]*+;?\s*+$"
@@ -50,30 +51,32 @@ class Reading(NamedTuple):
     """What one statement reads, whatever its parameters."""
 
     tags: frozenset[str] = frozenset()
-    pins: tuple[Pin, ...] = ()
+    rows: tuple[Rows, ...] = ()
     unwatched: frozenset[str] = frozenset()
     places: tuple[tuple[Place, ...], ...] = ()
     reads_the_clock: bool = False
     needs_path: bool = False  # several schemas have one of its names, so read it again with the `Path`
 
-    def tags_for(self, parameters: Any) -> set[str]:
-        tags = set(self.tags)
-        for pin in self.pins:
-            tags.update(self._row_tags(pin, parameters) or [table_tag(pin.table)])
-        return tags
+    @property
+    def needs_result(self) -> bool:
+        return any(each.key for each in self.rows)
 
-    def _row_tags(self, pin: Pin, parameters: Any) -> list[str] | None:
-        try:
-            values = [value for term in pin.terms for value in term.values(self.places, parameters)]
-        except (LookupError, TypeError):  # as for the list of an `executemany`
-            return None
-        if len(values) > _MOST_VALUES:
-            return None
-        tags = [bulk_tag(pin.table)]
-        for value in values:
-            if (text := as_reported(pin.kind, value)) is None:
-                return None
-            tags.append(row_tag(pin.table, pin.column, text))
+    def coarse(self, tags: set[str]) -> Iterator[tuple[str, str]]:
+        """The tables of which these tags cover more than some rows, each with the reason."""
+        if ANY_WRITE in tags:
+            yield (
+                "any table",
+                "any write drops it, as it calls a function, is under row security or was not understood",
+            )
+        for each in self.rows:
+            if why := each.why_coarse(tags):
+                yield each.table, why
+
+    def tags_for(self, parameters: Any, result: Result | None = None) -> set[str]:
+        """Without the result, they are wider."""
+        tags = set(self.tags)
+        for each in self.rows:
+            tags.update(each.tags(self.places, parameters, result))
         return tags
 
 
@@ -117,7 +120,7 @@ class Reader:
         try:
             clock = Reading(reads_the_clock=bool(_CLOCK.search(text)))
             return _joined([clock, *self._parts(parsed, path, depth)])
-        except (RecursionError, ValueError):  # too deep for us, or not SQL that the database will take
+        except Exception:  # too deep for us, or not SQL that the database will take
             return self._unknown(text)
 
     def _unknown(self, text: str) -> Reading:
@@ -147,9 +150,11 @@ class Reader:
     def _parts(self, parsed: Parsed, path: Path | None, depth: int) -> Iterator[Reading]:
         schema, tree = self.schema, parsed.tree
         yield from self._calls(parsed)
-        pins = pins_in(tree, schema, lambda node: self._table(node, path))
+        levels = levels_in(tree, schema, lambda node: self._table(node, path))
+        columns = Columns(tree, levels, schema, parsed.lost, has_result=not depth)
+        rows = rows_in(levels.values(), columns, schema.dialect)
         for node in tree.find_all(exp.Table):
-            yield from self._relation(node, node.this, node.args.get("db"), path, depth, pins.get(id(node)))
+            yield from self._relation(node, node.this, node.args.get("db"), path, depth, rows.get(id(node)))
         for node in tree.find_all(exp.In) if schema.dialect == "sqlite" else ():
             if isinstance(other := node.args.get("field"), exp.Column):  # `id IN banned`
                 yield from self._relation(node, other.this, other.args.get("table"), path, depth, None)
@@ -157,7 +162,7 @@ class Reader:
                 yield _UNKNOWN
 
     def _relation(
-        self, node: Any, name: Any, namespace: Any, path: Path | None, depth: int, pin: Pin | None
+        self, node: Any, name: Any, namespace: Any, path: Path | None, depth: int, rows: Rows | None
     ) -> Iterator[Reading]:
         schema = self.schema
         if not isinstance(name, exp.Identifier):
@@ -173,7 +178,7 @@ class Reader:
             unknown = Reading(unwatched=frozenset({name}), needs_path=is_ambiguous)
             yield _UNKNOWN if schema.dialect == "sqlite" else unknown
             return
-        yield Reading(pins=(pin,)) if pin else self._whole(keys[0], depth)
+        yield Reading(rows=(rows,)) if rows else self._whole(keys[0], depth)
         if schema.dialect == "postgres":
             yield Reading(frozenset(self._tags_of_meaning(name, keys[0], path, is_bare=not namespace)))
 
@@ -219,7 +224,7 @@ class Reader:
         if key in schema.unwatched:
             return Reading(unwatched=frozenset({key}))
         if key in schema.tables:
-            return Reading(frozenset({table_tag(schema.tables[key].name)}))
+            return Reading(rows=(Rows(schema.tables[key].name),))
         if key in schema.views:
             return self._query(schema.views[key], None, depth + 1)
         return self._unknown(schema.opaque.get(key, ""))
@@ -237,7 +242,7 @@ class Reader:
 def _joined(parts: list[Reading]) -> Reading:
     return Reading(
         frozenset({SCHEMA}).union(*(part.tags for part in parts)),
-        tuple(dict.fromkeys(pin for part in parts for pin in part.pins)),
+        tuple(dict.fromkeys(each for part in parts for each in part.rows)),
         frozenset[str]().union(*(part.unwatched for part in parts)),
         reads_the_clock=any(part.reads_the_clock for part in parts),
         needs_path=any(part.needs_path for part in parts),

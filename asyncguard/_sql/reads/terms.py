@@ -31,7 +31,7 @@ class Term(NamedTuple):
             [self.constant] if self.parameter is None else [parameters[at] for at in places[self.parameter]]
         )
         if self.is_array:
-            return values[0] if isinstance(values[0], list) else [None]
+            return values[0] if isinstance(values[0], list) else [NotImplemented]  # which no kind takes
         return [each[: self.length] if self.length and isinstance(each, str) else each for each in values]
 
 
@@ -51,6 +51,8 @@ def term_of(node: Any, kind: Kind, dialect: str) -> Term | None:
 
 
 def _constant(node: Any, length: int | None) -> Term | None:
+    if isinstance(node, exp.Null):
+        return Term()
     if not isinstance(node, exp.Literal):
         return None
     if not node.is_string:

@@ -45,7 +45,7 @@ def _before_statement(cursor: object, sql: str, parameters: Any, context: Any) -
         return  # SQLAlchemy is asking a new engine's server for its version.
     watchers = [each for each in _watchers_of(load) if connection.dialect in each.readers]
     for watcher in watchers:
-        watcher.loads.before_statement(connection, load, sql, parameters)
+        watcher.loads.before_statement(load, sql, parameters, context)
     if not watchers and _is_watched(load, connection.engine):
         note_unwatched(
             load,

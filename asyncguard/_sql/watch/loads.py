@@ -1,21 +1,31 @@
-"""Gives a load the tags of each statement that it is about to run, or keeps it from being stored."""
+"""Gives a load the tags of each statement that it runs, or keeps it from being stored."""
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from time import monotonic
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.engine.cursor import (
+    BufferedRowCursorFetchStrategy,
+    CursorFetchStrategy,
+    FullyBufferedCursorFetchStrategy,
+)
 
 from asyncguard._core.context.choices import note_unwatched
 from asyncguard._core.context.nesting import Running
 from asyncguard._sql.drivers import raw_rows
+from asyncguard._sql.reads.parsing import outline
 from asyncguard._sql.reads.reader import Reader, Reading
-from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA
+from asyncguard._sql.reads.rows import Result
+from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, table_tag
 from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.reflection import Reflection
-from asyncguard._sql.watch.snapshots import Snapshots
+from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
@@ -24,6 +34,9 @@ _HOW_TO_INSTALL = (
     " and after create_all, as in the fixtures of a test suite"
 )
 _LIFE_BY_THE_CLOCK = 5.0
+_MOST_ROWS = 10_000  # of a result that we look at
+_OF_SCHEMA = (SCHEMA, CATALOG)
+_TRUST_TOKENS_FOR = 10.0
 _MOST_ATTEMPTS = 4  # while the schema keeps changing
 _HAS_TEMPORARY = "asyncguard.has_temporary"
 _MAKES_TEMPORARY = re.compile(r"temp(?:orary)?\"?[\s.]", re.IGNORECASE)
@@ -45,56 +58,111 @@ def note_temporary_tables(connection: Connection, sql: str) -> None:
 class Loads:
     def __init__(self, reflection: Reflection) -> None:
         self._reflection = reflection
-        self._snapshots = Snapshots(reflection)
-        self._tokens: dict[str, bytes] = {}  # of the schema, from before the catalog was read
+        self._tokens: Mapping[str, bytes] = {}  # of the schema, from before the catalog was read
+        self._taken_at = 0  # a tick
+        self._trusted_until = 0.0
 
-    def before_statement(self, connection: Connection, load: Running, sql: str, parameters: Any) -> None:
-        self._snapshots.before_tags(connection, load)
+    def before_statement(self, load: Running, sql: str, parameters: Any, context: Any) -> None:
         try:
-            self._take_tags(connection, load, sql, parameters)
+            if (reading := self._read(context.root_connection, load, sql)) is not None:
+                _depend(load, reading, sql, parameters, context)
         except Exception:
             # The connection is dead or its transaction has failed, as the statement itself will now say.
             logger.debug("What a statement reads could not be found out", exc_info=True)
             load.dependencies.add_failure()
-        self._snapshots.after_tags(connection, load)
 
-    def _take_tags(self, connection: Connection, load: Running, sql: str, parameters: Any) -> None:
-        reflection = self._reflection
-        if load.dependencies.has_tokens and not self._tokens:
-            self._hold(connection, load, {SCHEMA})  # first, or the catalog would be read twice
+    def _read(self, connection: Connection, load: Running, sql: str) -> Reading | None:
+        """None if the load cannot be stored."""
+        reflection, dependencies = self._reflection, load.dependencies
+        is_first = not dependencies.has_read_data
+        dependencies.depend_on((SCHEMA,))
+        if is_fresh := dependencies.has_tokens and self._may_be_outdated(load):
+            self._take_tokens(connection, load)
         for _ in range(_MOST_ATTEMPTS):
-            version = reflection.version
+            tokens, version = self._tokens, reflection.version
             if (reader := reflection.reader(connection)) is None:
                 break
-            if not reflection.is_installed:
-                return note_unwatched(load, "nothing reports the writes to its database", _HOW_TO_INSTALL)
-            reading = _reading(reader, connection, sql)
-            if ANY_WRITE in reading.tags:
+            reading = _reading(reader, connection, sql) if reflection.is_installed else None
+            if reading and ANY_WRITE in reading.tags:
                 reflection.look_for_new_tables(connection)
-            self._hold(connection, load, {SCHEMA} if reading.unwatched else reading.tags_for(parameters))
-            if reflection.version != version:  # so these may be the wrong tags
-                continue
-            if reading.unwatched:
-                names = _listed(reading.unwatched)
-                cure = f"If install has not seen {names}: {_HOW_TO_INSTALL}"
-                note_unwatched(load, "it may read a table whose writes no trigger reports", cure)
-            elif reading.reads_the_clock or _asks_for_now(parameters):
-                load.dependencies.end_by(load.tiers.clock.now() + _LIFE_BY_THE_CLOCK)
-            return None
-        return note_unwatched(load, "the catalog is changing or cannot be read", "That should pass")
+            if (not reading or reading.unwatched) and is_first and not is_fresh and dependencies.has_tokens:
+                is_fresh = True  # This load will not be sealed, so nothing else would show a change.
+                self._take_tokens(connection, load)
+            if reflection.version == version:  # or these may be the wrong tags
+                dependencies.assume(tokens, self._distrust)
+                return _if_watched(load, reading)
+        note_unwatched(load, "the catalog is changing or cannot be read", "That should pass")
+        return None
 
-    def _hold(self, connection: Connection, load: Running, wanted: set[str]) -> None:
-        """`CATALOG` comes last: a change that our tokens do not guard against has changed it by then."""
-        if not (tags := load.dependencies.lacks(wanted)):
+    def _may_be_outdated(self, load: Running) -> bool:
+        """A wrong no costs a load, as the tokens are checked when that ends."""
+        history = load.tiers.memory.history
+        return monotonic() > self._trusted_until or history.changed(None, _OF_SCHEMA, self._taken_at)
+
+    def _distrust(self) -> None:
+        self._trusted_until = 0.0
+
+    def _take_tokens(self, connection: Connection, load: Running) -> None:
+        asked_at = tick()
+        held = wait_for(connection.dialect, lambda: load.tiers.store.hold(_OF_SCHEMA))
+        if held is None:
+            self._tokens = self._tokens or dict.fromkeys(_OF_SCHEMA, b"")
             return
-        tokens = None
-        if load.dependencies.has_tokens:
-            tokens = wait_for(connection.dialect, lambda: load.tiers.store.hold((*tags, CATALOG)))
-        for tag, token in zip((*tags, CATALOG), tokens or (), strict=False):
-            if tag in (SCHEMA, CATALOG) and token != self._tokens.get(tag):
-                self._tokens[tag] = token
-                self._reflection.forget()
-        load.dependencies.add_data(tags, tokens and tokens[:-1])
+        if (tokens := dict(zip(_OF_SCHEMA, held, strict=True))) != self._tokens:
+            self._reflection.forget()  # first, or another thread would pair them with the former catalog
+            self._tokens = tokens
+        self._taken_at, self._trusted_until = asked_at, monotonic() + _TRUST_TOKENS_FOR
+
+
+def _if_watched(load: Running, reading: Reading | None) -> Reading | None:
+    if reading is None:
+        note_unwatched(load, "nothing reports the writes to its database", _HOW_TO_INSTALL)
+    elif reading.unwatched:
+        cure = f"If install has not seen {_listed(reading.unwatched)}: {_HOW_TO_INSTALL}"
+        note_unwatched(load, "it may read a table whose writes no trigger reports", cure)
+        return None
+    return reading
+
+
+def _depend(load: Running, reading: Reading, sql: str, parameters: Any, context: Any) -> None:
+    dependencies = load.dependencies
+    if reading.reads_the_clock or _asks_for_now(parameters):
+        dependencies.end_by(load.tiers.clock.now() + _LIFE_BY_THE_CLOCK)
+
+    def on_result(result: Result | None) -> None:
+        dependencies.depend_on(tags := reading.tags_for(parameters, result))
+        dependencies.pending.pop(on_result, None)
+        for table, why in reading.coarse(tags):
+            if dependencies.is_new_remark((table, sql)):
+                load.request.policy.counters.count_coarse(table, why, outline(sql))
+
+    if reading.needs_result and _can_buffer(context):
+        # If the statement fails, the loader may make a value of that.
+        dependencies.pending[on_result] = [table_tag(each.table) for each in reading.rows] + [*reading.tags]
+        context.post_exec = partial(_buffer, context, context.post_exec, on_result)
+    else:
+        on_result(None)
+
+
+def _can_buffer(context: Any) -> bool:
+    options = context.execution_options
+    is_streamed = options.get("stream_results") or getattr(context, "_is_server_side", True)
+    return not is_streamed and not context.executemany and "post_exec" not in vars(context)
+
+
+def _buffer(context: Any, post_exec: Callable[[], None], on_result: Callable[[Result | None], None]) -> None:
+    """Fetch the rows, and leave them where SQLAlchemy looks first, as its own dialects do."""
+    del context.post_exec
+    post_exec()
+    cursor = context.cursor
+    if type(context.cursor_fetch_strategy) is not CursorFetchStrategy or not (columns := cursor.description):
+        return on_result(None)
+    rows = cursor.fetchmany(_MOST_ROWS + 1)
+    if len(rows) > _MOST_ROWS:
+        context.cursor_fetch_strategy = BufferedRowCursorFetchStrategy(cursor, {}, initial_buffer=deque(rows))
+        return on_result(None)
+    context.cursor_fetch_strategy = FullyBufferedCursorFetchStrategy(cursor, columns, rows)
+    return on_result(Result([column[0] for column in columns], rows))
 
 
 def _reading(reader: Reader, connection: Connection, sql: str) -> Reading:

@@ -47,6 +47,18 @@ _KEYED_COLUMNS = """
             ) END AS rank
         FROM pragma_table_info(:table) own
     ) WHERE rank IS NOT NULL ORDER BY rank"""
+# A primary key may hold NULL, unless it is the rowid, which has no index.
+_DESCRIBED = """
+    WITH list AS (SELECT * FROM pragma_index_list(:table, 'main')),
+        own AS (
+            SELECT *, pk AND NOT EXISTS (SELECT 1 FROM list WHERE origin = 'pk') AS is_rowid
+            FROM pragma_table_xinfo(:table, 'main')
+        )
+    SELECT name, upper(type), pk * ("notnull" OR is_rowid), is_rowid OR EXISTS (
+        SELECT 1 FROM list WHERE "unique" AND NOT partial AND own.name = (
+            SELECT max(name) FROM pragma_index_info(list.name, 'main') GROUP BY NULL HAVING count(*) = 1
+        )
+    ) FROM own ORDER BY cid"""
 _COLUMNS = "SELECT name, pk FROM pragma_table_xinfo(:table, 'main')"
 _MOST_REPORTED = 50  # columns. Each is two arguments of a function, which may have 127.
 _MOST_TERMS = 100  # in a row. An expression may be 1,000 deep.
@@ -232,7 +244,19 @@ def _relations(raw: Any) -> Iterator[tuple[str, Table | str]]:
             continue
         columns = raw_rows(raw, _KEYED_COLUMNS, {"table": name})
         pins = [(column.lower(), pin) for column, declared in columns if (pin := _kind(declared, sql))]
-        yield name, Table(name.lower(), dict(pins[:MOST_PINS]))
+        yield name, _table(raw, name, sql, dict(pins[:MOST_PINS]))
+
+
+def _table(raw: Any, name: str, sql: str, pins: dict[str, Kind]) -> Table:
+    columns = [(column.lower(), *rest) for column, *rest in raw_rows(raw, _DESCRIBED, {"table": name})]
+    key = sorted(((place, column) for column, _, place, _ in columns if place), reverse=True)
+    return Table(
+        name.lower(),
+        pins,
+        {column: _kind(declared, sql) for column, declared, _, _ in columns},
+        [column for _, column in key if column in pins],
+        {column for column, _, _, is_unique in columns if is_unique},
+    )
 
 
 def _kind(declared: str, table_sql: str) -> Kind | None:

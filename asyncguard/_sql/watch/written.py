@@ -1,14 +1,25 @@
 """What triggers report of a statement, and the tags that a commit must so invalidate."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from asyncguard._sql.schema import LONGEST_VALUE
-from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, altered_tags, bulk_tag, row_tag, table_tag
+from asyncguard._sql.tags import (
+    ANY_WRITE,
+    CATALOG,
+    SCHEMA,
+    altered_tags,
+    bulk_tag,
+    column_tag,
+    members_tag,
+    row_tag,
+    table_tag,
+)
 
-_MOST_ROW_TAGS = 1000  # of one table in one commit
+_MOST_ROW_TAGS = 1500  # of one table in one commit
+_MOST_CHANGED = 4  # columns of an update that get a tag for each of the row's pins
 
 Rows: TypeAlias = Sequence[Sequence[str | None]]
 
@@ -33,24 +44,37 @@ EVERYTHING = Report()
 
 def tags_of(reports: Iterable[Report], *, is_one_commit: bool = True) -> list[str]:
     altered: list[str] = []
-    values: dict[str, set[tuple[str, str]]] = {}
+    finer: dict[str, set[str]] = {}
     bulk = set()
     for report in reports:
         if report.table is None:
             return [CATALOG, SCHEMA]
         if report.is_altered:
             altered += altered_tags(report.table)
-        found = values.setdefault(report.table, set())
+        found = finer.setdefault(report.table, set())
         has_too_many = is_one_commit and len(found) > _MOST_ROW_TAGS
         if (report.before is None and report.after is None) or has_too_many:
             bulk.add(report.table)
         elif report.table not in bulk:
-            found |= _values(report.columns, report.before) | _values(report.columns, report.after)
+            found.update(_finer_tags(report.table, report))
     # CATALOG first: a load that gets a table's new token must also find that the catalog has changed.
-    tags = [*dict.fromkeys([*altered, ANY_WRITE, *map(table_tag, values), *map(bulk_tag, bulk)])]
-    return tags + [
-        row_tag(table, *each) for table, found in values.items() if table not in bulk for each in found
-    ]
+    tags = [*dict.fromkeys([*altered, ANY_WRITE, *map(table_tag, finer), *map(bulk_tag, bulk)])]
+    return tags + [tag for table, found in finer.items() if table not in bulk for tag in found]
+
+
+def _finer_tags(table: str, report: Report) -> Iterator[str]:
+    changed = report.changed
+    yield from _tags_of_change(bulk_tag(table), changed)
+    for column, value in _values(report.columns, report.before) | _values(report.columns, report.after):
+        yield (rows := row_tag(table, column, value))
+        if column != report.columns[0]:
+            is_a_move = changed is None or column in changed or len(changed) > _MOST_CHANGED
+            yield from _tags_of_change(rows, None if is_a_move else changed)
+
+
+def _tags_of_change(rows: str, changed: Sequence[str] | None) -> list[str]:
+    """What carries the tag of a column also carries that of the members."""
+    return [members_tag(rows)] if changed is None else [column_tag(rows, column) for column in changed]
 
 
 def new_values(reports: Iterable[Report], tables: Set[str], column: str) -> set[str] | None:

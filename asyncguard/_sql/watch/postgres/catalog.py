@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -25,13 +26,21 @@ _RELATIONS = """
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relname <> 'alembic_version'
         AND nspname !~ '^pg_' AND nspname NOT IN ('asyncguard', 'information_schema')"""
 _PARENTS = "SELECT inhrelid::bigint, inhparent::bigint FROM pg_inherits"
-_COLUMNS = f"""
-    SELECT attrelid::bigint, attname::text, typname::text
-    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
-    JOIN pg_type t ON t.oid = atttypid AND typnamespace = 'pg_catalog'::regnamespace
+# A constraint does not hold across the children that inherit from its table.
+_COLUMNS = """
+    SELECT attrelid::bigint, attname::text,
+        CASE WHEN typnamespace = 'pg_catalog'::regnamespace AND coalesce(collisdeterministic, true)
+            THEN typname::text END,
+        (SELECT array_position(conkey, attnum) FROM pg_constraint
+         WHERE conrelid = attrelid AND contype = 'p'),
+        (relkind = 'p' OR NOT relhassubclass) AND EXISTS (
+            SELECT FROM pg_constraint
+            WHERE conrelid = attrelid AND contype IN ('p', 'u') AND conkey = ARRAY[attnum]
+        ),
+        attgenerated = 'v'
+    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
     LEFT JOIN pg_collation l ON l.oid = attcollation
-    WHERE relkind IN ('r', 'p') AND attnum > 0 AND coalesce(collisdeterministic, true)
-        AND typname IN ({", ".join(map(repr, KINDS))})"""
+    WHERE relkind IN ('r', 'p') AND relhastriggers AND attnum > 0 ORDER BY attnum"""
 _NEWEST = """
     SELECT max(oid)::bigint FROM pg_catalog.pg_class
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'"""
@@ -50,6 +59,14 @@ _PATH = """
     SELECT pg_catalog.current_schemas(true)::text[], pg_catalog.current_setting('search_path'),
         current_user::text"""
 _FIRST_ON_PATH = re.compile(r'\s*+(?:"((?:[^"]|"")*+)"|([^\s,]*+))')
+
+
+class _Column(NamedTuple):
+    name: str
+    type: str | None
+    place_in_key: int | None
+    is_unique: bool
+    is_virtual: bool
 
 
 def newest(connection: Connection) -> int:
@@ -104,11 +121,23 @@ def _with_relatives(members: Set[int], pairs: Sequence[Sequence[int]]) -> set[in
 
 def _triggered_tables(connection: Connection) -> dict[int, Table]:
     """The pins are those that the triggers report, whatever the indexes are by now."""
-    kinds = {(table, column): KINDS[name] for table, column, name in rows(connection, _COLUMNS)}
-    return {
-        oid: Table(name, {column: kinds[oid, column] for column in columns if (oid, column) in kinds})
-        for oid, (name, columns) in installed.triggered(connection).items()
-    }
+    columns = defaultdict(list)
+    for oid, *column in rows(connection, _COLUMNS):
+        columns[oid].append(_Column(*column))
+    return {oid: _table(each, columns[oid]) for oid, each in installed.triggered(connection).items()}
+
+
+def _table(triggered: installed.Triggered, columns: list[_Column]) -> Table:
+    kinds = {column.name: KINDS.get(column.type or "") for column in columns}
+    pins = {name: kind for name in triggered.columns if (kind := kinds.get(name))}
+    key = sorted(((each.place_in_key, each.name) for each in columns if each.place_in_key), reverse=True)
+    return Table(
+        triggered.name,
+        pins,
+        {} if any(column.is_virtual for column in columns) else kinds,  # No trigger sees such a one change.
+        [name for _, name in key if name in pins],
+        {column.name for column in columns if column.is_unique},
+    )
 
 
 def _functions(connection: Connection) -> tuple[dict[str, str | None], set[str], set[str]]:
