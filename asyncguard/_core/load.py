@@ -459,6 +459,8 @@ class Load(Struct, eq=False):
             self.unstored, since = self.unstored or Unstored.INNER, self.began
         if self.began < tiers.origin.replaced_at:
             self.unstored, since = Unstored.INVALIDATED, self.began
+        elif built_on is not None and tiers.origin.lacks_watch_for(entry):
+            self.unstored, since = Unstored.UNWATCHED, self.began
         # Only a plain miss goes on without the verdict. A load around the caller must know what it has got,
         # and the caller's next call must not find the former value.
         # Nor may waiters depend on a loop that the caller is then free to block. We write and then read,

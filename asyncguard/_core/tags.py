@@ -80,6 +80,10 @@ def is_data(tag: str) -> bool:
     return tag[:1] == DATA
 
 
+def may_cover_data(tag: str) -> bool:
+    return tag == ANYTHING or is_data(tag.removeprefix("~"))
+
+
 def whole_table(tag: str) -> str:
     """The data tag that every write invalidates which invalidates this one."""
     return tag.partition(":")[0]

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._core.entry import Entry
+from asyncguard._core.tags import may_cover_data
 from asyncguard._tokens import tick
 
 CODE_VERSION = "\t"  # begins a default version, and none that a user gives
@@ -106,6 +107,13 @@ class Origin:
         if is_replaced := former not in (None, identity):
             self.replaced_at = tick()
         return is_replaced
+
+    def lacks_watch_for(self, entry: Entry) -> bool:
+        """Whether it stands on rows while a database has no triggers, so that no write would drop it.
+
+        The triggers go, and the mark changes; a load takes a value from memory, before that is cleared.
+        """
+        return None in self._identities.values() and any(map(may_cover_data, entry.tags))
 
     def marked(self, entry: Entry) -> Entry:
         return replace(entry, version=self.mark + entry.version) if self.mark else entry

@@ -263,3 +263,22 @@ async def test_a_database_of_the_former_release(start, database, is_running):
         database.install()
     assert not database.count("pg_class WHERE relname ~ '^asyncguard_'")
     assert not database.count("pg_proc WHERE proname ~ '^asyncguard_(write|ddl)'")
+
+
+async def test_nothing_is_built_on_a_value_from_before_the_triggers_went(start, database, monkeypatch):
+    app = await start()
+    memory, cleared = app.cache._engine.memory, []
+
+    @app.cache.cached(ttl=60)
+    async def page():
+        return await app.read(NAME)
+
+    assert await app.keeps(NAME) == "ann"
+    with monkeypatch.context() as patch:  # The follower's thread pauses just before it clears the memory.
+        patch.setattr(memory, "clear", lambda: cleared.append(True))
+        database.install(uninstall)
+        await eventually(lambda: cleared)
+        await page()
+    memory.clear()
+    database.execute(RENAME)
+    assert await page() == "Ann"

@@ -47,6 +47,10 @@ _STATE = f"""
         SELECT c.oid, relkind, relnamespace, concat_ws(' ', n.xmin, c.oid, c.xmin) AS version
         FROM pg_namespace n JOIN pg_class c ON n.oid = relnamespace
         WHERE nspname = 'asyncguard' AND relname IN ('outbox', 'followers', 'heartbeat')
+            -- A restore adds the key last, and fails if a follower has signed in twice by then.
+            AND (relname <> 'followers' OR c.oid IN (
+                SELECT indrelid FROM pg_index WHERE indisprimary
+            ))
     ), barred AS (
         SELECT role FROM ours, (
             SELECT proowner FROM pg_proc WHERE {OUR_FUNCTION}
