@@ -17,6 +17,7 @@ try:
     from asyncguard._sql.watch import hooks  # noqa: F401  It installs them.
     from asyncguard._sql.watch.engines import check_dialect, checked_engine, shown
     from asyncguard._sql.watch.ids import Ids
+    from asyncguard._sql.watch.ignored import checked_columns
     from asyncguard._sql.watch.postgres import triggers
     from asyncguard._sql.watch.watcher import Watcher, watcher_of
 except ModuleNotFoundError as error:
@@ -61,24 +62,33 @@ class Watch:
 
 
 def watch(
-    cache: Cache, engine: "Engine | AsyncEngine", *, replicas: "Iterable[Engine | AsyncEngine]" = ()
+    cache: Cache,
+    engine: "Engine | AsyncEngine",
+    *,
+    replicas: "Iterable[Engine | AsyncEngine]" = (),
+    ignore: Iterable[Any] = (),
 ) -> Watch:
     """From now on, a value or page goes when a row that it was read from changes.
 
     It does not connect. What reads a table that lacks its triggers is not cached, and the log says so.
-    Call it for each engine that reads or writes the
-    database. Calling it again for the same engine only adds any new replicas.
+    Call it for each engine that reads or writes the database. Calling it again for the same engine only
+    adds to its replicas and ignored columns.
 
     Args:
         cache: The cache whose loads are tracked.
         engine: The engine that writes.
         replicas: Engines that loaders read from, and that may lag. With any, a value that is loaded soon
             after a write lasts only for the cache's `settle`. If a proxy chooses, name `engine` here too.
+        ignore: Columns, such as `User.last_seen`. An update that changes only these drops nothing, so a
+            value that shows them, or filters or sorts by them, may be stale until its `ttl`.
     """
     if not isinstance(cache, Cache):
         raise TypeError(f"watch takes the cache and then the engine, not a {type(cache).__name__} first")
     primary, *copies = map(checked_engine, [engine, *replicas])
+    columns = checked_columns(ignore)
     watcher = watcher_of(cache._engine, primary)
+    for column in columns:
+        watcher.ignored.add(column)
     for replica in copies:
         watcher.add_replica(replica)
     return Watch(watcher, engine)

@@ -190,8 +190,17 @@ class Columns:
         """Those that go anywhere but to the result or to a FROM, or by which rows are merged."""
         passing = {self.root, *self._subqueries.values()}
         for level, outputs in self._outputs.items():
-            if level not in passing or _merges_rows(level):
-                yield from (output.source for output in outputs or () if output.source)
+            sources = [output.source for output in outputs or () if output.source]
+            if level not in passing or _groups_rows(level):
+                yield from sources
+            elif level.select.args.get("distinct"):
+                yield from (each for each in sources if not self._follows_from_key(each, sources))
+
+    def _follows_from_key(self, source: Source, outputs: list[Source]) -> bool:
+        """DISTINCT tells the rows of a table apart by their key, whatever else they hold."""
+        table = self.tables.get(source.item)
+        keys = [column for column in table.key if column in table.unique] if table else []
+        return source.column not in keys and any(Source(source.item, key) in outputs for key in keys)
 
     def _around(self, node: Any) -> list[Level]:
         """The innermost first."""
@@ -205,8 +214,10 @@ def _is_parameter(node: Any) -> bool:
     return isinstance(node, exp.Column) and not node.table and node.name.startswith(PARAMETER)
 
 
-def _merges_rows(level: Level) -> bool:
-    return any(map(level.select.args.get, ("distinct", "group", "having")))
+def _groups_rows(level: Level) -> bool:
+    clauses = level.select.args
+    is_distinct_on = (distinct := clauses.get("distinct")) and distinct.args.get("on")
+    return bool(clauses.get("group") or clauses.get("having") or is_distinct_on)
 
 
 def _merges_columns(level: Level) -> bool:

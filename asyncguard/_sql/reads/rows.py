@@ -74,7 +74,8 @@ class Rows(NamedTuple):
                 else f"any write drops it, as it uses whole rows and {unpinned}"
             )
         if self.deciding is not None and not self.pin:
-            changes = f", or change of {', '.join(self.deciding[:5])}," if self.deciding else ""
+            more = f" and {len(self.deciding) - 5} more" if len(self.deciding) > 5 else ""
+            changes = f", or change of {', '.join(self.deciding[:5])}{more}," if self.deciding else ""
             return f"any insert or delete{changes} drops it, as {unpinned}"
         return None
 

@@ -2,18 +2,11 @@
 
 import logging
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from time import monotonic
 from typing import Any
 
 from sqlalchemy import Connection
-from sqlalchemy.engine.cursor import (
-    BufferedRowCursorFetchStrategy,
-    CursorFetchStrategy,
-    FullyBufferedCursorFetchStrategy,
-)
 
 from asyncguard._core.context.choices import note_unwatched
 from asyncguard._core.context.nesting import Running
@@ -25,6 +18,7 @@ from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, table_tag
 from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.reflection import Reflection
+from asyncguard._sql.watch.results import look_at_result
 from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
@@ -34,7 +28,6 @@ _HOW_TO_INSTALL = (
     " and after create_all, as in the fixtures of a test suite"
 )
 _LIFE_BY_THE_CLOCK = 5.0
-_MOST_ROWS = 10_000  # of a result that we look at
 _OF_SCHEMA = (SCHEMA, CATALOG)
 _TRUST_TOKENS_FOR = 10.0
 _MOST_ATTEMPTS = 4  # while the schema keeps changing
@@ -136,33 +129,12 @@ def _depend(load: Running, reading: Reading, sql: str, parameters: Any, context:
             if dependencies.is_new_remark((table, sql)):
                 load.request.policy.counters.count_coarse(table, why, outline(sql))
 
-    if reading.needs_result and _can_buffer(context):
+    if reading.needs_result:
         # If the statement fails, the loader may make a value of that.
         dependencies.pending[on_result] = [table_tag(each.table) for each in reading.rows] + [*reading.tags]
-        context.post_exec = partial(_buffer, context, context.post_exec, on_result)
+        look_at_result(context, on_result)
     else:
         on_result(None)
-
-
-def _can_buffer(context: Any) -> bool:
-    options = context.execution_options
-    is_streamed = options.get("stream_results") or getattr(context, "_is_server_side", True)
-    return not is_streamed and not context.executemany and "post_exec" not in vars(context)
-
-
-def _buffer(context: Any, post_exec: Callable[[], None], on_result: Callable[[Result | None], None]) -> None:
-    """Fetch the rows, and leave them where SQLAlchemy looks first, as its own dialects do."""
-    del context.post_exec
-    post_exec()
-    cursor = context.cursor
-    if type(context.cursor_fetch_strategy) is not CursorFetchStrategy or not (columns := cursor.description):
-        return on_result(None)
-    rows = cursor.fetchmany(_MOST_ROWS + 1)
-    if len(rows) > _MOST_ROWS:
-        context.cursor_fetch_strategy = BufferedRowCursorFetchStrategy(cursor, {}, initial_buffer=deque(rows))
-        return on_result(None)
-    context.cursor_fetch_strategy = FullyBufferedCursorFetchStrategy(cursor, columns, rows)
-    return on_result(Result([column[0] for column in columns], rows))
 
 
 def _reading(reader: Reader, connection: Connection, sql: str) -> Reading:

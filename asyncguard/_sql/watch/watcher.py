@@ -34,6 +34,7 @@ class Watcher:
         self._reflection: Reflection = Reflection(cache, engine, database, sources)
         self.loads = Loads(self._reflection)
         self._writes = Writes(cache, engine.dialect, database, self._reflection, sources)
+        self.ignored = self._writes.ignored
         if isinstance(database, Sqlite):
             database.writes = self._writes
         event.listen(engine, "before_cursor_execute", self._before_statement)

@@ -13,6 +13,7 @@ from asyncguard._sql.transactions.connections import Work, work_of
 from asyncguard._sql.transactions.resend import send_once
 from asyncguard._sql.watch.database import Database
 from asyncguard._sql.watch.ids import Ids
+from asyncguard._sql.watch.ignored import Ignored
 from asyncguard._sql.watch.postgres.installed import State
 from asyncguard._sql.watch.reflection import Reflection
 from asyncguard._sql.watch.written import EVERYTHING, Report, tags_of
@@ -38,6 +39,7 @@ class Writes:
     ) -> None:
         self.database = database
         self.has_replicas = False
+        self.ignored = Ignored(dialect.name)
         self.on_delivered: list[Callable[[Sequence[str]], None]] = []  # each gets ids of the outbox
         self._cache, self._dialect, self._reflection, self._sources = cache, dialect, reflection, sources
         self._state: State | None = None  # of PostgreSQL, once the follower has found it
@@ -71,6 +73,7 @@ class Writes:
         # Until `install` has run, and just after, the former release may hold values under its own tags.
         if reports and self._state is not None and self._state.identity is None:
             reports = [EVERYTHING]
+        reports = [report for report in reports if not self.ignored.covers(report)]
         if CATALOG in (tags := tags_of(reports, is_one_commit=is_one_commit)):
             self._reflection.forget()
         return [Change("tag", tag, settle=None if self.has_replicas else 0) for tag in tags]

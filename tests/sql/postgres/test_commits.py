@@ -289,7 +289,7 @@ async def test_a_function_that_is_always_voided_is_logged_once(start, database, 
 
     @app.cache.cached(key="total", ttl=60)
     async def total():
-        found = await app._read(COUNT)
+        found = await app._read("SELECT sum(age) FROM users")
         if is_written:
             await contextless(app.write("UPDATE users SET age = age + 1"))
         return found
