@@ -15,7 +15,7 @@ LONGEST_VALUE = 200  # characters of a value that a trigger reports
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Table:
     """`pins` are the columns whose values its triggers report, the most selective first."""
 

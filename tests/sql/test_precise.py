@@ -145,6 +145,39 @@ async def test_a_many_to_many(site, loader):
     assert await reloads("UPDATE labels SET name = 'c' WHERE id = 25") == [4]
 
 
+@LOADERS
+async def test_the_children_of_children(site, loader):
+    def labels(session, id):
+        query = select(Post).where(Post.user_id == id).options(loader(Post.labels))
+        return {post.id: sorted(each.id for each in post.labels) for post in session.scalars(query).unique()}
+
+    await site.write("DELETE FROM links WHERE post_id = 3")
+    reloads = await site.caching(labels, [2, 3, 4])
+    assert await reloads("INSERT INTO links VALUES (9, 1)") == []
+    assert await reloads("INSERT INTO links VALUES (3, 1)") == [3]
+    assert await reloads("UPDATE posts SET user_id = 2 WHERE id = 9") == [2]
+    assert await reloads("INSERT INTO links VALUES (9, 2)") == [2]
+
+
+async def test_an_earlier_result_that_lacks_some_parents_does_not_narrow_a_join(site):
+    firsts = [
+        "SELECT id FROM posts WHERE user_id = 1",
+        "SELECT id FROM posts WHERE user_id = 2",
+        "SELECT id FROM posts WHERE id = 1",
+        "SELECT id FROM posts WHERE user_id = 1 AND score < 2",
+        "SELECT id FROM posts WHERE user_id = 1 ORDER BY id LIMIT 1",
+        "SELECT min(id) AS id FROM posts WHERE user_id = 1",
+        "SELECT p.id FROM posts p JOIN users u ON u.id = p.id AND u.id < 2 WHERE user_id = 1",
+    ]
+    join = "SELECT label_id FROM posts p JOIN links l ON l.post_id = p.id WHERE p.user_id = 1 ORDER BY 1"
+    await site.write("UPDATE posts SET user_id = 1 WHERE id = 5")
+    reloads = await site.caching(
+        lambda session, at: [rows_of(sql)(session, None) for sql in (firsts[at], join)], every := range(7)
+    )
+    assert await reloads("INSERT INTO links VALUES (9, 1)") == list(every[1:])
+    assert await reloads("INSERT INTO links VALUES (5, 1)") == list(every)
+
+
 async def test_a_key_that_dangles(site):
     await site.write("UPDATE posts SET editor_id = 100 + id")
     sql = "SELECT p.*, name FROM posts p LEFT JOIN users u ON u.id = editor_id WHERE p.id = :id"

@@ -92,7 +92,7 @@ class Dependencies(Struct, eq=False):
     # Data tags that count unless they are taken out again, as when a statement's result gives finer ones.
     pending: dict[object, list[str]] = field(default_factory=dict)
     _assumed: dict[tuple[tuple[str, bytes], ...], Callable[[], None]] = field(default_factory=dict)
-    _remarks: dict[object, None] = field(default_factory=dict)
+    notes: dict[object, Any] = field(default_factory=dict)  # that a watch keeps between its statements
     _doubts: dict[Callable[[], bool], None] | None = None
 
     @property
@@ -149,12 +149,6 @@ class Dependencies(Struct, eq=False):
         """The value is outdated unless these data tags still have these tokens at its end."""
         if self.has_tokens:
             self._assumed[tuple(tokens.items())] = on_change
-
-    def is_new_remark(self, remark: object) -> bool:
-        """For what is counted once for each load."""
-        is_new = remark not in self._remarks
-        self._remarks[remark] = None
-        return is_new
 
     def changed_tables(self, since: int) -> list[str]:
         """Those that it has read, itself or through other values, and that this process saw change."""
@@ -224,6 +218,7 @@ class Dependencies(Struct, eq=False):
         self._note_limits(key, entry)
 
     async def seal(self) -> None:
+        self.notes.clear()
         if not self.is_storable:
             self.inherited = Inherited({}, CURRENT)
             return

@@ -54,11 +54,11 @@ class Columns:
 
     def shown(self, item: int) -> dict[str, int]:
         """The columns of a table that are in the result, each with its position."""
-        origins = (output.source and self._origin(output.source) for output in self.result)
+        origins = (output.source and self.origin(output.source) for output in self.result)
         return {origin.column: at for at, origin in enumerate(origins) if origin and origin.item == item}
 
     def kind_of(self, source: Source) -> Kind | None:
-        origin = self._origin(source)
+        origin = self.origin(source)
         return self.tables[origin.item].columns.get(origin.column) if origin else None
 
     def source_of(self, level: Level, node: Any) -> Source | None:
@@ -111,13 +111,13 @@ class Columns:
         outputs = [Output(name, Source(item, name)) for item in names for name in names[item]]
         return outputs if all(names.values()) else []
 
-    def _origin(self, source: Source) -> Source | None:
+    def origin(self, source: Source) -> Source | None:
         """The column of a table that it surely is."""
         if source.item in self.tables:
             return source
         outputs = self._outputs[self._subqueries[source.item]] or ()
         inner = next(output.source for output in outputs if output.name == source.column)
-        return inner and self._origin(inner)
+        return inner and self.origin(inner)
 
     def _origins(self, source: Source) -> Iterator[Source]:
         """The columns of tables that it may be. What is computed has counted as deciding already."""
@@ -133,7 +133,7 @@ class Columns:
 
     def _named(self, tree: Any) -> Iterator[tuple[Any, Source]]:
         for node in tree.find_all(exp.Column, exp.Star):
-            if id(node) in self._plain or _is_parameter(node):
+            if id(node) in self._plain or is_parameter(node):
                 continue
             if isinstance(node, exp.Column):
                 meanings = self._qualified(node) if node.table else self._unqualified(node)
@@ -153,7 +153,7 @@ class Columns:
         items = [item for level in levels for item in level.all_items]
         columns = [Source(id(item), name) for item in items if name in (self._names(id(item)) or [name])]
         rows = [Source(id(item), ALL) for item in items if item.alias_or_name.lower() == name.lower()]
-        outputs = [each for level in levels for each in self._outputs[level] or () if each.name == name]
+        outputs = self._outputs_named(name, levels)
         is_known = any(self._names(each.item) for each in columns) or (
             outputs and node.find_ancestor(exp.Order, exp.Group)
         )
@@ -161,11 +161,14 @@ class Columns:
             return [Source(id(item), ALL) for item in items]
         return columns + rows + [output.source for output in outputs if output.source]
 
+    def _outputs_named(self, name: str, levels: list[Level]) -> list[Output]:
+        return [each for level in levels for each in self._outputs[level] or () if each.name == name]
+
     def _by_position(self) -> Iterator[tuple[Any, Source]]:
         """`ORDER BY 2`. Some drivers write a parameter into the text, so that may be a position too."""
         for level, outputs in self._outputs.items():
             for term in order.expressions if (order := level.select.args.get("order")) else ():
-                if all(map(_is_parameter, term.find_all(exp.Column))):
+                if all(map(is_parameter, term.find_all(exp.Column))):
                     at = int(term.this.name) if isinstance(term.this, exp.Literal) and term.this.is_int else 0
                     meant = (outputs or [])[at - 1 : at] if at else outputs or []
                     yield from ((term.this, output.source) for output in meant if output.source)
@@ -210,7 +213,7 @@ class Columns:
         return levels
 
 
-def _is_parameter(node: Any) -> bool:
+def is_parameter(node: Any) -> bool:
     return isinstance(node, exp.Column) and not node.table and node.name.startswith(PARAMETER)
 
 

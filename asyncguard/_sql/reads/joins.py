@@ -25,7 +25,7 @@ class _Link(NamedTuple):
 
 def named_by_result(columns: Columns, dialect: str) -> dict[int, tuple[str, int]]:
     """By the `id` of a table's node: its column, and the position in the result of the values of that."""
-    if (level := columns.root) is None or not _keeps_each_row(level, dialect):
+    if (level := columns.root) is None or not keeps_each_row(level, dialect):
         return {}
     positions = {output.source: at for at, output in enumerate(columns.result)}
     harmless: set[int] = set()
@@ -44,7 +44,7 @@ def is_paged(select: Any) -> bool:
     return bool(select.args.get("limit") or select.args.get("offset"))
 
 
-def _keeps_each_row(level: Level, dialect: str) -> bool:
+def keeps_each_row(level: Level, dialect: str) -> bool:
     """Whether each row that passes WHERE is a row of the result, or of another page, whatever the others."""
     return (
         _has_only_plain_clauses(level)

@@ -85,7 +85,7 @@ class Level:
         facts = dict(self._facts_of_subqueries())
         compared = [
             (column, rights)
-            for condition, aliases in self._conditions()
+            for condition, aliases in self.conditions()
             for left, rights in comparisons(condition)
             if (column := self.column(left)) and column[0] in aliases and self._kind(column)
         ]
@@ -97,7 +97,7 @@ class Level:
             facts |= found
         return facts
 
-    def _conditions(self) -> Iterator[tuple[Any, set[str]]]:
+    def conditions(self) -> Iterator[tuple[Any, set[str]]]:
         """Each with the aliases whose rows count for nothing if they fail it."""
         if where := self.select.args.get("where"):
             yield where.this, set(self.tables)

@@ -6,7 +6,7 @@ A mistake in the direction of doubt costs only hits.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from sqlglot import exp
 from asyncguard._sql.reads.columns import Columns
 from asyncguard._sql.reads.parsing import Parsed, Place, parse, shape_of
 from asyncguard._sql.reads.pins import levels_in, name_of
-from asyncguard._sql.reads.rows import Result, Rows, rows_in
+from asyncguard._sql.reads.rows import Listing, Result, Rows, Run, listing_of, rows_in
 from asyncguard._sql.schema import Schema, Table
 from asyncguard._sql.statements import classify, code_of
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag
@@ -56,10 +56,11 @@ class Reading(NamedTuple):
     places: tuple[tuple[Place, ...], ...] = ()
     reads_the_clock: bool = False
     needs_path: bool = False  # several schemas have one of its names, so read it again with the `Path`
+    listing: Listing | None = None
 
     @property
     def needs_result(self) -> bool:
-        return any(each.key for each in self.rows)
+        return self.listing is not None or any(each.key for each in self.rows)
 
     def coarse(self, tags: set[str]) -> Iterator[tuple[str, str]]:
         """The tables of which these tags cover more than some rows, each with the reason."""
@@ -72,11 +73,13 @@ class Reading(NamedTuple):
             if why := each.why_coarse(tags):
                 yield each.table, why
 
-    def tags_for(self, parameters: Any, result: Result | None = None) -> set[str]:
+    def tags_for(
+        self, parameters: Any, result: Result | None = None, earlier: Sequence[tuple[Listing, Run]] = ()
+    ) -> set[str]:
         """Without the result, they are wider."""
-        tags = set(self.tags)
+        tags, run = set(self.tags), Run(self.places, parameters, result, earlier)
         for each in self.rows:
-            tags.update(each.tags(self.places, parameters, result))
+            tags.update(each.tags(run))
         return tags
 
 
@@ -152,7 +155,9 @@ class Reader:
         yield from self._calls(parsed)
         levels = levels_in(tree, schema, lambda node: self._table(node, path))
         columns = Columns(tree, levels, schema, parsed.lost, has_result=not depth)
-        rows = rows_in(levels.values(), columns, schema.dialect)
+        pins = {item: pin for level in levels.values() for item, pin in level.pins()}
+        rows = rows_in(levels.values(), columns, pins, schema.dialect)
+        yield Reading(listing=listing_of(columns, pins, schema.dialect))
         for node in tree.find_all(exp.Table):
             yield from self._relation(node, node.this, node.args.get("db"), path, depth, rows.get(id(node)))
         for node in tree.find_all(exp.In) if schema.dialect == "sqlite" else ():
@@ -246,4 +251,5 @@ def _joined(parts: list[Reading]) -> Reading:
         frozenset[str]().union(*(part.unwatched for part in parts)),
         reads_the_clock=any(part.reads_the_clock for part in parts),
         needs_path=any(part.needs_path for part in parts),
+        listing=next((part.listing for part in parts if part.listing), None),
     )

@@ -13,7 +13,7 @@ from asyncguard._core.context.nesting import Running
 from asyncguard._sql.drivers import raw_rows
 from asyncguard._sql.reads.parsing import outline
 from asyncguard._sql.reads.reader import Reader, Reading
-from asyncguard._sql.reads.rows import Result
+from asyncguard._sql.reads.rows import Result, Run
 from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, table_tag
 from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.postgres import catalog
@@ -28,6 +28,8 @@ _HOW_TO_INSTALL = (
     " and after create_all, as in the fixtures of a test suite"
 )
 _LIFE_BY_THE_CLOCK = 5.0
+_LISTINGS = "listings"
+_MOST_LISTINGS, _LONGEST_LISTING = 32, 1000  # the results that a load keeps, and their rows
 _OF_SCHEMA = (SCHEMA, CATALOG)
 _TRUST_TOKENS_FOR = 10.0
 _MOST_ATTEMPTS = 4  # while the schema keeps changing
@@ -123,10 +125,15 @@ def _depend(load: Running, reading: Reading, sql: str, parameters: Any, context:
         dependencies.end_by(load.tiers.clock.now() + _LIFE_BY_THE_CLOCK)
 
     def on_result(result: Result | None) -> None:
-        dependencies.depend_on(tags := reading.tags_for(parameters, result))
+        earlier = dependencies.notes.get(_LISTINGS, ())
+        dependencies.depend_on(tags := reading.tags_for(parameters, result, earlier))
+        if reading.listing and result and len(result.rows) <= _LONGEST_LISTING:
+            latest = reading.listing, Run(reading.places, parameters, result)
+            dependencies.notes[_LISTINGS] = (latest, *earlier[: _MOST_LISTINGS - 1])
         dependencies.pending.pop(on_result, None)
         for table, why in reading.coarse(tags):
-            if dependencies.is_new_remark((table, sql)):
+            if (table, sql) not in dependencies.notes:
+                dependencies.notes[table, sql] = None
                 load.request.policy.counters.count_coarse(table, why, outline(sql))
 
     if reading.needs_result:
