@@ -80,7 +80,7 @@ class _Run:
         await greenlet_spawn(self._refill)
         numbers = range(len(self._queries), len(self._queries) + _QUERIES)
         for _ in numbers:
-            is_orm = random.random() < 0.3
+            is_orm = random.random() < 0.2
             drawn = draw_orm(random, self._tables) if is_orm else draw_sql(random, dialect, self._tables)
             self._queries.append(drawn)
         self.counts["queries"] += _QUERIES

@@ -28,7 +28,7 @@ class Base(DeclarativeBase):
 
 class Country(Base):
     __tablename__ = "countries"
-    code = Column(String(9), primary_key=True)
+    code = Column(String(9), primary_key=True, nullable=True)  # which only SQLite allows
     users = relationship("User", back_populates="country")
 
 

@@ -41,10 +41,31 @@ class _Grammar:
 
     def statement(self):
         sql = self._select(0, is_top=True).sql
-        if self._chance(0.04):
+        if self._chance(0.06):
+            sql = self._by_bare_names()
+        elif self._chance(0.04):
             first, second = (self._column_query(1, "number") for _ in range(2))
             sql = f"{first} {self._pick(['UNION', 'UNION ALL', 'EXCEPT', 'INTERSECT'])} {second}"
         return f"WITH {', '.join(self._ctes)} {sql}" if self._ctes else sql
+
+    def _by_bare_names(self):
+        """With no aliases, so that only the catalog says whose a column is."""
+        first, second = (TABLES[self._pick(self._tables)] for _ in range(2))
+        shared = [name for name in ("id", "score", "place") if name in first.c and name in second.c]
+        source, columns = first.name, list(first.columns)
+        if self._chance(0.5):
+            name, other = self._pick(shared), f"{second.name} AS other"
+            source += self._pick([" JOIN", " LEFT JOIN"]) + f" {other} USING ({name})"
+            if self._chance(0.3):
+                source = f"{first.name} NATURAL JOIN (SELECT {name} FROM {other}) AS part"
+            columns = [each for each in columns if each.name not in second.c or each.name == name]
+        fields = [Field(each.name, kind_of(each), (first.name, each.name)) for each in columns]
+        if self._is_sqlite and source == first.name and "id" in first.c and kind_of(first.c.id) == "number":
+            fields.append(Field("rowid", "number"))
+        conditions = [self._pick([self._lookup(fields), self._condition(fields, 2)])] * self._chance(0.7)
+        own = ", ".join(f"{first.name}.{each.name}" for each in first.columns if self._chance(0.6))
+        listed = self._pick(["*", f"{first.name}.*", own or "*", _list(self._some(fields, 4))])
+        return f"SELECT {listed} FROM {source}{_where(conditions)}"
 
     def _chance(self, share):
         return self._random.random() < share
@@ -88,7 +109,9 @@ class _Grammar:
             Field(f"{alias}.{column.name}", kind_of(column), (table, column.name), column.primary_key)
             for column in TABLES[table].columns
         ]
-        return Select(f"{'good_' * self._chance(0.03)}{table} AS {alias}", _keyed(fields))
+        if self._chance(0.04):
+            return Select(f"good_{table} AS {alias}", _keyed(fields))
+        return Select(f"{table} AS {alias}", _keyed(fields))
 
     def _links(self, fields):
         """Each is one of these fields, and a column of another table that it may equal."""
@@ -154,6 +177,10 @@ class _Grammar:
 
     def _condition(self, fields, depth):
         field = self._pick(fields)
+        if not self._is_sqlite and "." in field.sql and self._chance(0.08):
+            return self._of_whole_row(field.sql.partition(".")[0])
+        if self._chance(0.08 if "." in field.sql else 0.3):
+            return self._hard_to_parse(self._of_kind(fields, "number").sql)
         match self._random.randrange(14 if depth < 2 else 11):
             case 0 | 1:
                 return f"{field.sql} IS {self._pick(['', 'NOT '])}NULL"
@@ -173,6 +200,17 @@ class _Grammar:
                 )
         return f"{field.sql} {self._pick(['=', '<>', '<', '>=', '>='])} {self._value(field.kind)}"
 
+    def _hard_to_parse(self, number):
+        """A parser may take the first for a lambda, and drop the last argument of the second."""
+        if self._is_sqlite:
+            return f"coalesce({number} -> '$', '0') > '3'"
+        day = f"date_trunc('day', timestamptz '2020-01-02 03:30 UTC', 'UTC+' || {number})"
+        return f"{day} > timestamptz '2020-01-02 UTC'"
+
+    def _of_whole_row(self, alias):
+        row = alias + self._pick(["", ".*"])
+        return self._pick([f"{row} IS NOT NULL", f"CAST(to_json({row}) AS text) LIKE '%3%'"])
+
     def _correlated(self, fields, depth):
         source, sides = self._linked(fields, 2)
         more = f" AND {self._condition(source.fields + fields, depth + 1)}" if self._chance(0.4) else ""
@@ -190,7 +228,7 @@ class _Grammar:
         return self._pick([some, f"sum({number})", f"max({number})", f"count({self._pick(fields).sql})"])
 
     def _order(self, fields, keys):
-        leading = self._some(fields, 2) if self._chance(0.7) else []
+        leading = self._some(fields, 2) if self._chance(0.75) else []
         terms = [each.sql + self._pick(["", " DESC"]) for each in leading]
         return "ORDER BY " + ", ".join([*terms, *(each.sql for each in keys)])
 
@@ -235,11 +273,15 @@ class _Grammar:
         keys = [each for each in fields if each.is_key]
         outputs, sortable, head, tail = self._outputs(fields, keys, depth), fields, "", ""
         if self._chance(0.12):
-            keys = self._pick([[], self._some(fields, 2), keys[:1]])
+            keys = self._pick([[], self._some(fields, 2), keys[:1], [*dict.fromkeys(keys + outputs[:1])]])
+            keys = [each for each in keys if each in fields]
             outputs = [*(keys if self._chance(0.8) else []), Field(self._aggregate(fields), "number")]
             sortable = keys and [*keys, Field(self._aggregate(fields), "number")]
             tail = f" GROUP BY {_list(keys)}" if keys else ""
             tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.3) else ""
+        elif self._is_sqlite and self._chance(0.04):  # The other columns are then of the row with the most.
+            rank = " || ',' || ".join(f"quote({each.sql})" for each in keys)
+            outputs, sortable = [*self._some(fields, 9), Field(f"max({rank})", "text")], []
         elif self._chance(0.08):
             head = "DISTINCT "
             keys = sortable = outputs = [each for each in outputs if each in fields] or fields

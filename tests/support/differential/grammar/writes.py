@@ -40,7 +40,10 @@ def _swap_keys(random, table):
 
 def _statements(random, dialect, table):
     key, other = _key(table), random.choice(_columns(table))
-    update, row = f"UPDATE {table.name} SET", f"WHERE {key.name} = {_value(random, key)}"
+    update, row = (
+        f"UPDATE {table.name} SET",
+        f"WHERE {key.name} = {_value(random, key)}".replace("= NULL", "IS NULL"),
+    )
     first, second = random.sample(_columns(table), 2)
     both = f"{first.name} = {_value(random, first)}, {second.name} = {_value(random, second)}"
     upsert = f"{insert(random, table)} ON CONFLICT ({', '.join(table.primary_key.columns.keys())}) DO UPDATE"
