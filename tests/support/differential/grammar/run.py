@@ -11,7 +11,6 @@ from contextlib import suppress
 from random import Random
 
 from sqlalchemy import create_engine, event, make_url
-from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.exc import ObjectDeletedError
@@ -23,14 +22,13 @@ from asyncguard.sqlalchemy import watch
 from . import schema
 from .orm import draw_orm
 from .sql import draw_sql
-from .writes import draw_write, insert
+from .writes import refill, write
 
 _QUERIES, _WRITES = 12, 20  # in a round
-_ROWS = 4  # that each table has when a round begins
 _LONG = 3600  # It outlasts the run, so expiry hides no stale value.
 
 
-def _engine(url, has_foreign_keys):
+def engines(url, has_foreign_keys):
     """The engine to watch, and its sync face, which works under `greenlet_spawn` with any driver."""
     made = (create_async_engine if make_url(url).get_dialect().is_async else create_engine)(url)
     engine = getattr(made, "sync_engine", made)
@@ -77,7 +75,7 @@ class _Run:
     async def play_round(self):
         random, dialect = self._random, self._engine.dialect.name
         self._tables = random.choice(schema.GROUPS)
-        await greenlet_spawn(self._refill)
+        await greenlet_spawn(refill, self._engine, random)
         numbers = range(len(self._queries), len(self._queries) + _QUERIES)
         for _ in numbers:
             is_orm = random.random() < 0.2
@@ -128,32 +126,13 @@ class _Run:
                 await_only(asyncio.create_task(greenlet_spawn(self._write), context=contextvars.Context()))
 
     def _write(self):
-        while not self._commit(draw_write(self._random, self._engine.dialect.name, self._tables)):
-            pass
+        self._written += write(self._engine, self._random, self._tables)
         self.counts["writes"] += 1
-
-    def _commit(self, statements):
-        """Whether it found a row, and broke no constraint."""
-        try:
-            with self._engine.begin() as connection:
-                rows = sum(connection.exec_driver_sql(sql).rowcount for sql in statements)
-        except IntegrityError:
-            return False
-        self._written += dict.fromkeys(statements) if rows else ()
-        return rows > 0
-
-    def _refill(self):
-        for table in schema.Base.metadata.sorted_tables:
-            with self._unwatched.connect() as connection:
-                missing = _ROWS - len(connection.execute(table.select()).all())
-            for _ in range(30):
-                if missing > 0:
-                    missing -= self._commit([insert(self._random, table)])
 
 
 async def compare(redis_url, database_url, *, reads, seed, has_foreign_keys=True, **options):
     """Make the tables in this empty database, and compare so many reads. Gives counts and stale reads."""
-    (watched, engine), (_, unwatched) = (_engine(database_url, has_foreign_keys) for _ in range(2))
+    (watched, engine), (_, unwatched) = (engines(database_url, has_foreign_keys) for _ in range(2))
 
     def create():
         with unwatched.begin() as connection:

@@ -1,7 +1,7 @@
 """Queries as they are written by hand.
 
-Each feature is rare, so that many queries are one step away from a shape that earns row tags. Every order is
-total, as the database could otherwise give two answers.
+Most are plain outer joins with two other features, as a second reason for a wide dependency would hide a
+mistake in the first. Every order is total, as the database could otherwise give two answers.
 """
 
 import itertools
@@ -10,6 +10,30 @@ from typing import NamedTuple
 from sqlalchemy import text
 
 from .schema import LINKS, TABLES, VALUES, kind_of
+
+# The chance of each at each place, in a query that may have them all.
+_FEATURES = {
+    "bare names": 0.06,
+    "union": 0.04,
+    "subquery": 0.12,
+    "view": 0.04,
+    "odd link": 0.08,
+    "nested join": 0.2,
+    "inner join": 0.35,
+    "right join": 0.1,
+    "inequality": 0.07,
+    "filter in ON": 0.2,
+    "comma": 0.05,
+    "filter": 0.3,
+    "few columns": 0.6,
+    "computed": 0.2,
+    "window": 0.06,
+    "group": 0.12,
+    "bare columns": 0.04,
+    "distinct": 0.08,
+    "alias": 0.2,
+    "order by output": 0.25,
+}
 
 
 class Field(NamedTuple):
@@ -38,12 +62,15 @@ class _Grammar:
         self._numbers = itertools.count()
         self._pick = random.choice
         self.parameters, self._ctes = {}, []
+        self._features = _FEATURES
+        if self._chance(0.7):
+            self._features = dict.fromkeys(random.sample([*_FEATURES], 2), 0.6)
 
     def statement(self):
         sql = self._select(0, is_top=True).sql
-        if self._chance(0.06):
+        if self._has("bare names"):
             sql = self._by_bare_names()
-        elif self._chance(0.04):
+        elif self._has("union"):
             first, second = (self._column_query(1, "number") for _ in range(2))
             sql = f"{first} {self._pick(['UNION', 'UNION ALL', 'EXCEPT', 'INTERSECT'])} {second}"
         return f"WITH {', '.join(self._ctes)} {sql}" if self._ctes else sql
@@ -69,6 +96,9 @@ class _Grammar:
 
     def _chance(self, share):
         return self._random.random() < share
+
+    def _has(self, feature):
+        return self._chance(self._features.get(feature, 0))
 
     def _name(self, prefix):
         return f"{prefix}{next(self._numbers)}"
@@ -98,7 +128,7 @@ class _Grammar:
 
     def _source(self, table, depth):
         alias = self._name("t")
-        if depth < 2 and self._chance(0.12):
+        if depth < 2 and self._has("subquery"):
             inner = self._select(depth + 1, table=table)
             fields = [each._replace(sql=f"{alias}.{each.sql}") for each in inner.fields]
             if self._chance(0.8):
@@ -109,42 +139,46 @@ class _Grammar:
             Field(f"{alias}.{column.name}", kind_of(column), (table, column.name), column.primary_key)
             for column in TABLES[table].columns
         ]
-        if self._chance(0.04):
+        if self._has("view"):
             return Select(f"good_{table} AS {alias}", _keyed(fields))
         return Select(f"{table} AS {alias}", _keyed(fields))
 
     def _links(self, fields):
         """Each is one of these fields, and a column of another table that it may equal."""
-        return [
+        links = [
             (field, far)
             for field in fields
             for link in LINKS
             for near, far in (link, link[::-1])
             if field.origin == near and far[0] in self._tables
         ]
+        present = {each.origin[0] for each in fields if each.origin}
+        to_new_tables = [link for link in links if link[1][0] not in present]
+        return to_new_tables if to_new_tables and self._chance(0.85) else links
 
     def _linked(self, fields, depth):
         """Another source, and the two sides of its link to these fields."""
         near, far = self._pick(self._links(fields) or [(self._pick(fields), (self._pick(self._tables), ""))])
         source = self._source(far[0], depth)
         other = next((each for each in source.fields if each.origin == far), None)
-        if other is None or self._chance(0.08):
+        if other is None or (self._has("odd link") and self._chance(0.4)):
             other = self._of_kind(source.fields, near.kind)
-        if self._chance(0.08):
+        if self._has("odd link"):
             near = self._pick(fields) if self._is_sqlite else self._of_kind(fields, near.kind)
         return source, self._random.sample([near.sql, other.sql], 2)
 
     def _join(self, fields, depth, *, may_nest=True):
         source, (left, right) = self._linked(fields, depth)
-        if may_nest and self._chance(0.2):
+        if may_nest and self._has("nested join"):
             inner = self._join(source.fields, depth, may_nest=False)
             source = Select(f"({source.sql} {inner.sql})", source.fields + inner.fields)
-        (side,) = self._random.choices(["", "LEFT ", "RIGHT ", "FULL "], [35, 55, 5, 5])
+        side = "" if self._has("inner join") else "LEFT "
+        side = self._pick(["RIGHT ", "FULL "]) if self._has("right join") else side
         if side == "FULL " and "(" in left + right:  # PostgreSQL needs an equality of columns for that
             side = "RIGHT "
-        is_plain = side == "FULL " or self._chance(0.93)
+        is_plain = side == "FULL " or not self._has("inequality")
         on = f"{left} {'=' if is_plain else self._pick(['<', '<>', '>='])} {right}"
-        if self._chance(0.2):
+        if self._has("filter in ON"):
             more = self._condition(self._pick([fields, source.fields, fields + source.fields]), depth)
             on += f" {'AND' if side == 'FULL ' or self._chance(0.8) else 'OR'} {more}"
         return Select(f"{side}JOIN {source.sql} ON {on}", source.fields)
@@ -153,16 +187,16 @@ class _Grammar:
         """Also gives the conditions that belong in WHERE."""
         sql, fields = self._source(table or self._pick(self._tables), depth)
         first, conditions = fields, []
-        for _ in range(self._pick([0, 0, 1] if depth else [0, 1, 1, 1, 2, 2, 3])):
+        for _ in range(self._pick([0, 0, 1] if depth else [0, 1, 1, 1, 1, 2, 2, 3])):
             joined = self._join(fields, depth)
             sql, fields = f"{sql} {joined.sql}", fields + joined.fields
-        if self._chance(0.05):
+        if self._has("comma"):
             source, sides = self._linked(fields, depth)
             sql, fields = f"{sql}{self._pick([',', ' CROSS JOIN'])} {source.sql}", fields + source.fields
             conditions.append(" = ".join(sides))
-        if self._chance(0.55):
+        if self._chance(0.45):
             conditions.append(self._lookup(first if self._chance(0.8) else fields))
-        while self._chance(0.3):
+        for _ in range(self._has("filter") + self._chance(0.15)):
             conditions.append(self._condition(self._pick([first, fields]), depth))
         return sql, fields, conditions
 
@@ -234,36 +268,35 @@ class _Grammar:
 
     def _computed(self, fields, keys, depth):
         number = self._of_kind(fields, "number").sql
-        partition = f"PARTITION BY {self._pick(fields).sql} " * self._chance(0.5)
-        match self._random.randrange(7):
+        match self._random.randrange(5):
             case 0:
-                return f"{self._aggregate(fields)} OVER ({partition})"
-            case 1:
-                call = self._pick(["row_number()", f"lag({number})", f"sum({number})"])
-                return f"{call} OVER ({partition}{self._order(fields, keys)})"
-            case 2:
                 inner = self._correlated(fields, depth)
                 return f"(SELECT {self._aggregate(inner.fields)} {inner.sql})"
-            case 3:
+            case 1:
                 inner = self._correlated(fields, depth)
                 order = self._order(inner.fields, [each for each in inner.fields if each.is_key])
                 return f"(SELECT {self._of_kind(inner.fields, 'number').sql} {inner.sql} {order} LIMIT 1)"
-            case 4:
+            case 2:
                 return f"CASE WHEN {self._condition(fields, depth)} THEN {number} ELSE 0 END"
         return self._pick([f"{number} + 1", f"coalesce({number}, 1)"])
 
+    def _window(self, fields, keys):
+        partition = f"PARTITION BY {self._pick(fields).sql} " * self._chance(0.3)
+        if self._chance(0.6):
+            return f"{self._pick(['count(*)', self._aggregate(fields)])} OVER ({partition})"
+        number = self._of_kind(fields, "number").sql
+        call = self._pick(["row_number()", f"lag({number})", f"sum({number})"])
+        return f"{call} OVER ({partition}{self._order(fields, keys)})"
+
     def _outputs(self, fields, keys, depth):
-        match self._random.randrange(10):
-            case 0 | 1 | 2 | 3:
-                outputs = list(fields)
-            case 4 | 5 | 6:
-                outputs = list(dict.fromkeys(keys + self._some(fields, 4)))
-            case 7:
-                left_out = self._pick(fields)
-                outputs = [each for each in fields if each != left_out] or list(fields)
-            case _:
-                outputs = self._some(fields, 4)
-        if self._chance(0.2):
+        outputs = list(fields)
+        if self._has("few columns"):
+            some, left_out = self._some(fields, 4), self._pick(fields)
+            most = [each for each in fields if each != left_out]
+            outputs = self._pick([some, list(dict.fromkeys(keys + some)), most or some])
+        if self._has("window"):
+            outputs.append(Field(self._window(fields, keys), "number"))
+        if self._has("computed"):
             computed = Field(self._computed(fields, keys, depth), "number")
             outputs.insert(self._random.randint(0, len(outputs)), computed)
         return outputs
@@ -272,20 +305,24 @@ class _Grammar:
         source, fields, conditions = self._from(depth, table)
         keys = [each for each in fields if each.is_key]
         outputs, sortable, head, tail = self._outputs(fields, keys, depth), fields, "", ""
-        if self._chance(0.12):
-            keys = self._pick([[], self._some(fields, 2), keys[:1], [*dict.fromkeys(keys + outputs[:1])]])
-            keys = [each for each in keys if each in fields]
+        if self._has("group"):
+            first = [each for each in fields if each.sql.split(".")[0] == fields[0].sql.split(".")[0]]
+            keys = self._pick([[], self._some(fields, 2), self._some(first, 3), first])
             outputs = [*(keys if self._chance(0.8) else []), Field(self._aggregate(fields), "number")]
             sortable = keys and [*keys, Field(self._aggregate(fields), "number")]
             tail = f" GROUP BY {_list(keys)}" if keys else ""
             tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.3) else ""
-        elif self._is_sqlite and self._chance(0.04):  # The other columns are then of the row with the most.
-            rank = " || ',' || ".join(f"quote({each.sql})" for each in keys)
-            outputs, sortable = [*self._some(fields, 9), Field(f"max({rank})", "text")], []
-        elif self._chance(0.08):
+        elif self._is_sqlite and self._has(
+            "bare columns"
+        ):  # The other columns are then of the row with the most.
+            rank = " || ',' || ".join(f"quote({each.sql})" for each in self._pick([keys, keys[:1]]))
+            outputs = [each for each in outputs if each in fields]
+            outputs, sortable = [*outputs, Field(f"max({rank})", "text"), Field("count(*)", "number")], []
+        elif self._has("distinct"):
             head = "DISTINCT "
+            outputs = self._pick([outputs, self._some(fields, 3)])
             keys = sortable = outputs = [each for each in outputs if each in fields] or fields
-        elif not self._is_sqlite and self._chance(0.03):
+        elif not self._is_sqlite and self._has("bare columns"):
             first = self._pick(fields)
             head, sortable = f"DISTINCT ON ({first.sql}) ", []
             tail = " " + self._order(fields, keys).replace("BY ", f"BY {first.sql}, ", 1)
@@ -309,13 +346,13 @@ class _Grammar:
     def _names(self, outputs):
         """One may pass for a key or another column that it is not."""
         names = [self._name("c") for _ in outputs]
-        if self._chance(0.2):
+        if self._has("alias"):
             names[self._random.randrange(len(names))] = self._pick(["id", "score", "user_id"])
         return names
 
     def _other_names(self, outputs, names):
         """ORDER BY may also name a result, or give its position."""
-        if self._chance(0.75):
+        if not self._has("order by output"):
             return []
         named = [Field(name, "") for name in names]
         return self._pick([named, [Field(str(number + 1), "") for number in range(len(outputs))]]) * 2
@@ -325,22 +362,27 @@ def _where(conditions):
     return f" WHERE {' AND '.join(conditions)}" if conditions else ""
 
 
-def draw_sql(random, dialect, tables):
-    """A description, and a function from a session to the answer."""
+def draw_text(random, dialect, tables):
+    """The SQL, its parameters, and whether it puts its rows in order."""
     grammar = _Grammar(random, dialect, tables)
     sql = grammar.statement()
-    statement = text(sql)
     # The last ORDER BY is the outermost query's if no bracket closes after it that opened before.
     ending = sql.rpartition("ORDER BY")[2]
-    is_ordered = ending != sql and ending.count(")") == ending.count("(")
+    return sql, grammar.parameters, ending != sql and ending.count(")") == ending.count("(")
+
+
+def draw_sql(random, dialect, tables):
+    """A description, and a function from a session to the answer."""
+    sql, parameters, is_ordered = draw_text(random, dialect, tables)
+    statement = text(sql)
     way = random.choice(["all"] * 6 + ["one by one", "streamed"] + ["first", "two"] * is_ordered)
 
     def run(session):
         options = {"yield_per": 2} if way == "streamed" else {}
-        with session.execute(statement, grammar.parameters, execution_options=options) as result:
+        with session.execute(statement, parameters, execution_options=options) as result:
             if way in ("first", "two"):
                 return repr(result.first() if way == "first" else result.fetchmany(2))
             rows = [repr(row) for row in (result.all() if way == "all" else iter(result.fetchone, None))]
         return repr(rows if is_ordered else sorted(rows))
 
-    return f"{sql} with {grammar.parameters}, {way}", run
+    return f"{sql} with {parameters}, {way}", run
