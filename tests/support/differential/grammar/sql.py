@@ -23,6 +23,7 @@ _FEATURES = {
     "right join": 0.1,
     "inequality": 0.07,
     "filter in ON": 0.2,
+    "list in ON": 0.04,
     "comma": 0.05,
     "filter": 0.3,
     "few columns": 0.6,
@@ -178,10 +179,18 @@ class _Grammar:
             side = "RIGHT "
         is_plain = side == "FULL " or not self._has("inequality")
         on = f"{left} {'=' if is_plain else self._pick(['<', '<>', '>='])} {right}"
-        if self._has("filter in ON"):
+        keys = [each for each in source.fields if each.is_key]
+        if is_plain and side != "FULL " and self._has("list in ON"):
+            own = next(each for each in source.fields if each.sql in (left, right))
+            others = ", ".join(self._of_kind(fields, own.kind).sql for _ in range(2))
+            on = f"{own.sql} IN ({right if own.sql == left else left}, {others})"
+        elif self._has("filter in ON"):
             more = self._condition(self._pick([fields, source.fields, fields + source.fields]), depth)
             on += f" {'AND' if side == 'FULL ' or self._chance(0.8) else 'OR'} {more}"
-        return Select(f"{side}JOIN {source.sql} ON {on}", source.fields)
+        is_by_key = len(keys) == 1 and keys[0].sql in (left, right) and keys[0].kind != "text"
+        is_to_one = is_by_key and side in ("", "LEFT ") and on == f"{left} = {right}"
+        joined = [each._replace(is_key=each.is_key and not is_to_one) for each in source.fields]
+        return Select(f"{side}JOIN {source.sql} ON {on}", joined)
 
     def _from(self, depth, table):
         """Also gives the conditions that belong in WHERE."""
@@ -262,7 +271,7 @@ class _Grammar:
         return self._pick([some, f"sum({number})", f"max({number})", f"count({self._pick(fields).sql})"])
 
     def _order(self, fields, keys):
-        leading = self._some(fields, 2) if self._chance(0.75) else []
+        leading = self._some(fields, self._pick([1, 1, 2])) if self._chance(0.7) else []
         terms = [each.sql + self._pick(["", " DESC"]) for each in leading]
         return "ORDER BY " + ", ".join([*terms, *(each.sql for each in keys)])
 
@@ -302,16 +311,20 @@ class _Grammar:
         return outputs
 
     def _select(self, depth, *, table=None, is_top=False):
-        source, fields, conditions = self._from(depth, table)
+        source, everything, conditions = self._from(depth, table)
+        fields = everything
         keys = [each for each in fields if each.is_key]
+        first = [each for each in fields if each.sql.split(".")[0] == fields[0].sql.split(".")[0]]
+        if self._chance(0.2):  # The others only filter or repeat its rows.
+            fields, keys = first, [each for each in first if each.is_key]
         outputs, sortable, head, tail = self._outputs(fields, keys, depth), fields, "", ""
         if self._has("group"):
-            first = [each for each in fields if each.sql.split(".")[0] == fields[0].sql.split(".")[0]]
             keys = self._pick([[], self._some(fields, 2), self._some(first, 3), first])
             outputs = [*(keys if self._chance(0.8) else []), Field(self._aggregate(fields), "number")]
+            outputs = keys if keys and self._chance(0.4) else outputs
             sortable = keys and [*keys, Field(self._aggregate(fields), "number")]
             tail = f" GROUP BY {_list(keys)}" if keys else ""
-            tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.3) else ""
+            tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.5) else ""
         elif self._is_sqlite and self._has(
             "bare columns"
         ):  # The other columns are then of the row with the most.
@@ -323,9 +336,9 @@ class _Grammar:
             outputs = self._pick([outputs, self._some(fields, 3)])
             keys = sortable = outputs = [each for each in outputs if each in fields] or fields
         elif not self._is_sqlite and self._has("bare columns"):
-            first = self._pick(fields)
-            head, sortable = f"DISTINCT ON ({first.sql}) ", []
-            tail = " " + self._order(fields, keys).replace("BY ", f"BY {first.sql}, ", 1)
+            term = self._pick(fields).sql
+            head, sortable = f"DISTINCT ON ({term}) ", []
+            tail = " " + self._order(fields, keys).replace("BY ", f"BY {term}, ", 1)
         names = self._names(outputs)
         if sortable and self._chance(0.5):
             tail += f" {self._order(sortable + self._other_names(outputs, names), keys)}"
@@ -334,7 +347,7 @@ class _Grammar:
                     ["", "", " OFFSET 1", " OFFSET 2"]
                 )
         listed = ", ".join(f"{each.sql} AS {name}" for each, name in zip(outputs, names, strict=True))
-        if is_top and outputs == fields and self._chance(0.2):
+        if is_top and outputs == everything and self._chance(0.2):
             listed = listed if any(f" {name}" in tail for name in names) else "*"
         is_keyed = set(keys) <= set(outputs)
         results = [

@@ -16,8 +16,10 @@ from asyncguard.sqlalchemy import watch
 
 from . import schema
 from .run import engines
+from .sql import draw_text
 from .writes import refill, write
 
+_QUERIES, _WRITES = 60, 50  # in a round
 _REFILL_EVERY = 25  # writes
 
 
@@ -25,6 +27,15 @@ class Database:
     def __init__(self, engine, unwatched, reader, dropped):
         self.counts, self.reader = Counter(), reader
         self._engine, self._unwatched, self._dropped = engine, unwatched, dropped
+
+    def search(self, random, rounds):
+        for _ in range(rounds):
+            tables = random.choice(schema.GROUPS)
+            queries = [draw_text(random, self._engine.dialect.name, tables) for _ in range(_QUERIES)]
+            self.counts["queries"] += _QUERIES
+            if miss := self.first_miss(random, tables, queries, _WRITES):
+                return miss
+        return None
 
     def first_miss(self, random, tables, queries, writes):
         """Describes the first write that leaves the tags of an answer that it has changed."""
