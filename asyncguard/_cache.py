@@ -51,6 +51,7 @@ class CacheKeywords(TypedDict, total=False):
     settle: Duration
     redis_timeout: Duration
     max_size: int
+    compress: bool
     partition: Callable[[], Any] | None
     tenants: bool
     enabled: bool
@@ -80,6 +81,7 @@ class Cache:
             heals a late commit or a lagging replica. Default: 5.
         redis_timeout: The silence after which Redis counts as away. Default: 0.5.
         max_size: A value of more bytes is returned, but not stored. Default: 8 MiB.
+        compress: Values and pages of over 1 kB are compressed in Redis. Default: True.
         partition: A function, such as `current_tenant.get`, whose value is part of every key and tag.
             Default: None.
         tenants: False says that no database session's settings or listeners choose whose rows it sees,

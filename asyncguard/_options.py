@@ -31,6 +31,7 @@ class CacheOptions:
     settle: float = 5
     redis_timeout: float = 0.5
     max_size: int = 8 << 20
+    compress: bool = True
     partition: Callable[[], Any] | None = None
     tenants: bool = True
     enabled: bool = True
@@ -53,6 +54,7 @@ class CacheOptions:
             raise TypeError(
                 f"partition must be a plain function, such as current_tenant.get, not {partition!r}"
             )
+        switch("compress", self.compress)
         switch("tenants", self.tenants)
         switch("enabled", self.enabled)
         share("verify", self.verify, allow_all=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from asyncguard._core.entry import Entry, pack_entry
+from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.store import CURRENT
 from asyncguard._core.tags import Tags
@@ -64,7 +64,7 @@ class RedisClaim:
 
     async def commit(self, entries: dict[str, Entry]) -> list[str]:
         pipeline, keys = self._link.pipeline(), list(entries)
-        stored = list(map(pack_entry, entries.values()))
+        stored = list(map(self._link.tier.pack, entries.values()))
         lives_ms = [math.ceil((entry.kept_until - entry.stored_at) * 1000) for entry in entries.values()]
         parts = [
             self._run(pipeline, script.COMMIT_MANY, keys[part], (*stored[part], *lives_ms[part]))

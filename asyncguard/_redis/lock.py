@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncguard._core.entry import Entry, pack_entry
+from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import REST, milliseconds
 from asyncguard._core.scheduling import Waiter
 from asyncguard._core.store import (
@@ -188,7 +188,7 @@ class RedisLock(Struct, eq=False):
             return None
         link, tier = self.link, self.link.tier
         pipeline = link.pipeline(is_urgent=True)
-        stored, expiry, tag_life = _packed(entry if self.verdict is CURRENT else None)
+        stored, expiry, tag_life = _packed(entry if self.verdict is CURRENT else None, tier.pack)
         args = (self.token, self.guard, stored, expiry, self._former)
         items = [pipeline.run(script.COMMIT, self.names, args, len(stored))]
         held = tier.tag_holder.hold(pipeline, self.tags, self.shard or 0, tag_life)
@@ -304,14 +304,14 @@ class RedisLock(Struct, eq=False):
         return self.link.tier.tag_holder.hold(pipeline, tags, self.shard or 0)
 
 
-def _packed(entry: Entry | None) -> tuple[bytes, int | str, float]:
+def _packed(entry: Entry | None, pack: Callable[[Entry], bytes]) -> tuple[bytes, int | str, float]:
     """An entry's bytes, its expiry in milliseconds if it has one, and the seconds that its tags must last."""
     if entry is None:
         return b"", 0, 0
     if entry.warm:
-        return pack_entry(entry), "", _WARM_TAG_SECONDS
+        return pack(entry), "", _WARM_TAG_SECONDS
     life = entry.kept_until - entry.stored_at
-    return pack_entry(entry), math.ceil(life * 1000), life
+    return pack(entry), math.ceil(life * 1000), life
 
 
 def _verdict(item: Item, held: HeldTags, tokens: bytes) -> Verdict:

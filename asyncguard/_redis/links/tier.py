@@ -11,6 +11,7 @@ from time import monotonic
 
 from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgainError
 
+from asyncguard._core.entry import pack_compressed, pack_entry
 from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
@@ -58,6 +59,7 @@ class RedisTier:
         self.respondent = respondent
         self.is_located = False
         self.timeout = options.redis_timeout
+        self.pack = pack_compressed if options.compress else pack_entry
         self.settle = options.settle
         # An invalidation's token ends this much before the entries loaded under it. If it ended just
         # after them, the next load would fall under it too.
