@@ -17,6 +17,7 @@ from asyncguard._core.context.nesting import bypassing
 from asyncguard._core.stats.records import Stats
 from asyncguard._core.tags import EVERYTHING
 from asyncguard._functions.decorate import Decorators
+from asyncguard._functions.get_and_set import GetAndSet
 from asyncguard._functions.get_or_load import GetOrLoad
 from asyncguard._functions.types import BatchDecorator, Decorator, Later, LoadKeywords
 from asyncguard._invalidation import invalidate_key, invalidate_path, invalidate_tags
@@ -109,6 +110,7 @@ class Cache:
         self._engine = self._backend.engine
         self._decorators = Decorators(self._engine, self._backend.databases, self._backend)
         self._get_or_load = GetOrLoad(self._engine, self._backend.databases)
+        self._values = GetAndSet(self._engine, self._backend.databases)
         self._pages: WeakSet[Page] = WeakSet()
         self._loaders: WeakSet[Any] = WeakSet()  # A route that holds one of these goes around its cache.
         self._context = copy_context()  # What is set by now describes no visitor of a page.
@@ -363,6 +365,28 @@ class Cache:
         value: T = await self._get_or_load.get(key, loader, ttl, tags, member, options)
         return value
 
+    async def get(self, key: str, default: Any = None) -> Any:
+        """Give the fresh value under `key`, or else `default`. It never loads, and waits for no load.
+
+        It finds what `set` and `get_or_load` have stored. It gives `default` while Redis is away, inside
+        `bypass()`, and in a transaction that has written. Inside a loader or a page, the value that is being
+        loaded is dropped when this key is set, is invalidated or expires.
+        """
+        make = self._values.recall(key)
+        return make() if make else await self._values.get(key, default)
+
+    async def set(self, key: str, value: Any, *, ttl: Duration, tags: str | Iterable[str] = ()) -> bool:
+        """Store a value under `key`, in place of what was there. True once it is stored.
+
+        Loads of the key that are under way are not stored, and what was built on the key is dropped. The
+        cache cannot know how old the value is: for one that is read from a database, use `get_or_load`.
+
+        False means that the key was invalidated instead, or that a later `set` has overtaken this one. The
+        former happens while Redis is away, inside `bypass()`, in a transaction that has written, and to a
+        value beyond `max_size`. One of a type that cannot be stored raises `TypeError`, and changes nothing.
+        """
+        return await self._values.set(key, value, ttl, tags)
+
     async def invalidate(self, key: str, *, literal: bool = False) -> bool:
         """Drop the entry of `get_or_load(key, ...)`, or of a function whose template reads like `key`.
 
@@ -460,6 +484,15 @@ class BlockingCache(Blocking):
         if inspect.iscoroutinefunction(loader):
             return self._wait_for_loader(calls.get, key, loader, ttl, tags, member, options)
         return calls.get_blocking(key, loader, ttl, tags, member, options)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Give the fresh value under `key`, or else `default`. It never loads."""
+        make = self._cache._values.recall(key)
+        return make() if make else self._cache._values.get_blocking(key, default)
+
+    def set(self, key: str, value: Any, *, ttl: Duration, tags: str | Iterable[str] = ()) -> bool:
+        """Store a value under `key`, in place of what was there. True once it is stored."""
+        return self._wait(self._cache.set(key, value, ttl=ttl, tags=tags))
 
     def invalidate(self, key: str, *, literal: bool = False) -> bool:
         """Drop the entry of `get_or_load(key, ...)`, or of a function whose template reads like `key`.

@@ -55,7 +55,17 @@ def cached_functions():
     async def f(): ...
 
     yield "## Cached functions\n\nThe methods of a cached function `f`. On a plain function they block.\n"
-    for name in ("invalidate", "clear", "refresh", "keep_warm", "refresh_from", "key", "inspect"):
+    for name in (
+        "invalidate",
+        "clear",
+        "refresh",
+        "peek",
+        "set",
+        "keep_warm",
+        "refresh_from",
+        "key",
+        "inspect",
+    ):
         yield entry(3, f"f.{name}", getattr(f, name), f"f.{name}")
 
 

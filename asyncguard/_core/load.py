@@ -106,6 +106,8 @@ class Load(Struct, eq=False):
     _frame: Frame | None = None
     _entered: Token[Frame | None] | None = None
     _span: Span | None = None
+    _is_given: bool = False  # its value, which is then encoded already
+    _payload: bytes | None = None
 
     __repr__ = object.__repr__  # error trackers must not see a value
 
@@ -297,7 +299,8 @@ class Load(Struct, eq=False):
                 return await self._refuse_private(built_on.why_private)
             if self.former.source is FILTER and not is_absent:
                 await self._report_false_rejection()
-            payload, tags = request.policy.encode(value, request.key), request.tags
+            payload = self._payload if self._is_given else request.policy.encode(value, request.key)
+            tags = request.tags
             if built_on is not None or late_tags or tags is not request.policy.tags:
                 tags = await guard_late_tags(self.tiers, request, self.lock, built_on, late_tags)
             if sent := self._send(
@@ -310,6 +313,17 @@ class Load(Struct, eq=False):
             if self.state is not COMMITTING or self.outer is not None:
                 self.abandon()
         return self.unstored is None or await self._after_storing_nothing(self.unstored)
+
+    async def commit_given(
+        self, value: Any, payload: bytes | None, lifetime: Lifetime, late_tags: Tags, data_tags: Tags
+    ) -> bool:
+        """For a value that its caller had in hand, and so with no loader. True if the store has it."""
+        self._payload, self._is_given = payload, True
+        if data_tags:
+            self.dependencies = self._new_dependencies(1)
+            self.dependencies.depend_on(data_tags)
+        await self.commit(value, lifetime, late_tags)
+        return self.unstored is None
 
     async def refuse(self, reason: Unstored, error: Exception | None) -> bool:
         """The value is good for its own caller alone: it can be neither stored nor shared."""
@@ -430,7 +444,10 @@ class Load(Struct, eq=False):
         self, payload: bytes | None, lifetime: Lifetime, tags: Tags, built_on: Dependencies | None
     ) -> Entry:
         tiers, lock, now = self.tiers, self.lock, self.tiers.clock.now()
-        ends_at = settles_at(tiers, self.request.key, tags, lock, self.started, now)
+        # A value that was given has no loader to bring it back once the key has settled.
+        ends_at = (
+            math.inf if self._is_given else settles_at(tiers, self.request.key, tags, lock, self.started, now)
+        )
         if built_on is not None:
             ends_at = min(ends_at, built_on.ends_at)
             if built_on.inherited is not None:

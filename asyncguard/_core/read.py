@@ -156,7 +156,27 @@ class Reader:
         """The rest of an `attempt` with no deadlines, for a batch that has the flight of a missing key."""
         return await win_lock(self._lead(request, NOTHING, flight, False), LOCK, self.waiting, None, _ignore)
 
-    async def refresh(self, request: Request) -> Load:
+    async def peek(self, request: Request) -> Found:
+        """What is fresh, or nothing. The load around the caller depends on it either way."""
+        tiers, counters = self.tiers, request.policy.counters
+        next(counters.reads.counter)
+        outer = None if FRAME.get() is None else enclosing_dependencies()
+        try:
+            request, found = await self.locate(request)
+        except BaseException:
+            if outer is not None:
+                outer.add_failure()
+            raise
+        if found.entry is None or found.entry.fresh_until <= tiers.clock.now():
+            if outer is not None:
+                outer.add_absence(tiers, request, found)
+            return NOTHING
+        counters.count_answer(found.source, False)
+        if outer is not None:
+            outer.add_until_expiry(tiers, request.key, found)
+        return found
+
+    async def refresh(self, request: Request, needs_slot: bool = True) -> Load:
         """Void the loads under way and load the key, whatever it holds. Readers keep the former value.
 
         An earlier refresh stands until this one is stored. Otherwise, under a steady flow of refreshes,
@@ -168,7 +188,7 @@ class Reader:
         former = NOTHING if copy is None else Found(entry_id=copy.entry.id)
         if earlier is None or not earlier.is_refresh:
             tiers.memory.void_loads(key)
-        load = self._lead(request, former, self.flights.supersede(request), needs_slot=True)
+        load = self._lead(request, former, self.flights.supersede(request), needs_slot)
         try:
             await self.waiting.queue(request.policy, load.slot)
             await load.ask_for_lock(FORCE)

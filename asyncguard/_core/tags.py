@@ -23,6 +23,7 @@ Tags: TypeAlias = tuple[str, ...]
 
 EVERYTHING = "*"
 DATA = "$"  # what each data tag begins with
+ANY_DATA = (DATA, DATA + "*")  # the schema, and any write
 ANYTHING = "~"  # the family of all families
 
 # A default key up to its arguments; otherwise up to the last colon before any digit, and so before its id.

@@ -1,6 +1,6 @@
-"""`@cache.cached`: the call, and `refresh`."""
+"""`@cache.cached`: the call, `refresh`, `peek` and `set`."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -8,10 +8,12 @@ from asyncguard._core.context.choices import Choices
 from asyncguard._core.context.nesting import FRAME, only_reads
 from asyncguard._core.load import Load
 from asyncguard._core.request import READ, REFRESH, Found, Request
+from asyncguard._core.tags import ANY_DATA
 from asyncguard._core.variants import Terms
 from asyncguard._functions.compiled_call import compile_call
 from asyncguard._functions.detach import LoadStopped, run_detached, serve_former_now, should_detach
 from asyncguard._functions.entries import Entries
+from asyncguard._functions.get_and_set import peek, peek_blocking, store
 from asyncguard._functions.loader import Args, Kwargs, SingleRun, abandon, run_async, run_blocking
 from asyncguard._functions.verified import OneAgain, verified, verified_blocking
 from asyncguard._sync.bridge import run_engine
@@ -21,7 +23,7 @@ current_frame = FRAME.get
 
 
 class CachedFunction(Entries):
-    METHODS: ClassVar[dict[str, bool]] = Entries.METHODS | {"refresh": True}
+    METHODS: ClassVar[dict[str, bool]] = Entries.METHODS | {"refresh": True, "peek": True, "set": True}
 
     def wrapper(self) -> Callable[..., Any]:
         return self._compile(self._verify if self.is_async else self._verify_blocking)
@@ -126,6 +128,46 @@ class CachedFunction(Entries):
         return self.loader.answer(
             run_blocking(self.engine, SingleRun(self.loader, load, self.func, args, kwargs))
         )
+
+    async def peek(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Give the value if the cache has a fresh one, and otherwise None. It never loads.
+
+        Takes the function's own arguments. See `Cache.get`.
+        """
+        return (await peek(self.loader, *self._request_to_peek(args, kwargs))).value
+
+    def peek_blocking(self, args: Args, kwargs: Kwargs) -> Any:
+        return peek_blocking(self.loader, *self._request_to_peek(args, kwargs)).value
+
+    async def set(self, /, *args: Any, **kwargs: Any) -> bool:
+        """As `refresh`, with the value in hand: `f.set(value, *args)`. Returns as `Cache.set` does.
+
+        The value gets the function's `ttl` and `tags`, and its id is added to the filter. The loader does
+        not run, so the value does not depend on the cached calls that it would have made. Under `watch`,
+        any write drops it.
+        """
+        return await self.begin_set(args, kwargs)
+
+    def begin_set(self, args: Args, kwargs: Kwargs) -> Coroutine[Any, Any, bool]:
+        """Call it in the sessions' own thread."""
+        if len(args) <= (place := int(self.plan.is_method)):
+            raise TypeError(f"{self.policy.name}.set() takes the value, and then the function's arguments")
+        value, args = args[place], args[:place] + args[place + 1 :]
+        return self._set(value, args, kwargs, self.join(args, kwargs))
+
+    async def _set(self, value: Any, args: Args, kwargs: Kwargs, choices: Choices) -> bool:
+        loader, engine = self.loader, self.engine
+        request = self.request(self.whole_key(args, kwargs), args, kwargs, REFRESH, choices)
+        lifetime, late_tags = loader.lifetimes.of(value), loader.tags_of(value, request.key, args, kwargs)
+        if additions := self.additions(args, kwargs):
+            await engine.tiers.change(additions)
+        data_tags = ANY_DATA if engine.origin.mark and self.policy.options.track else ()
+        return await store(loader, request, choices, value, lifetime, late_tags, data_tags)
+
+    def _request_to_peek(self, args: Args, kwargs: Kwargs) -> tuple[Request, Choices]:
+        key, choices = self.whole_key(args, kwargs), self.join(args, kwargs)
+        terms = self.terms(args, kwargs, choices)
+        return Request(self.policy, key, self.tags(args, kwargs), None, tick(), terms), choices
 
     def _request(self, key: str, terms: Terms, args: Args, kwargs: Kwargs) -> Request:
         return Request(self.policy, key, self.tags(args, kwargs), self.member(args, kwargs), tick(), terms)

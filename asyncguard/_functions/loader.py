@@ -28,6 +28,7 @@ from asyncguard._core.load import Load
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.stats.records import Unstored
+from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.not_found import NotFound, disown
@@ -191,6 +192,11 @@ class Loader:
             return found.value
         return run_blocking(self.engine, SingleRun(self, found, func, args, kwargs))
 
+    def tags_of(self, value: Any, key: str, args: Args, kwargs: Kwargs) -> Tags:
+        """Those that come from the result."""
+        names = self._result_tags(value, args, kwargs) if self._result_tags else ()
+        return self.engine.tags(names, of_key=key) if names else ()
+
     async def commit(
         self, load: Load, value: Any, args: Args, kwargs: Kwargs, effects: Effects | None = None
     ) -> Any:
@@ -199,8 +205,7 @@ class Loader:
             return value
         try:
             lifetime = self.lifetimes.of(value)
-            names = self._result_tags(value, args, kwargs) if self._result_tags else ()
-            tags = self.engine.tags(names, of_key=load.request.key) if names else ()
+            tags = self.tags_of(value, load.request.key, args, kwargs) if self._result_tags else ()
         except TooManyTags as error:
             await load.refuse(Unstored.TOO_MANY_TAGS, error)
             return value

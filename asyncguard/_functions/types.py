@@ -63,7 +63,19 @@ class Methods(Protocol[P, R_co, Flag_co, Info_co]):
         ...
 
 
-class Refreshable(Methods[P, R_co, Flag_co, Info_co], Protocol):
+class Refreshable(Methods[P, R_co, Flag_co, Info_co], Protocol[P, V_co, R_co, Flag_co, Info_co]):  # type: ignore[misc]
+    @overload
+    def peek(
+        self: "Refreshable[P, V_co, Any, bool, Any]", *args: P.args, **kwargs: P.kwargs
+    ) -> V_co | None: ...
+    @overload
+    def peek(self, *args: P.args, **kwargs: P.kwargs) -> Later[V_co | None]: ...
+
+    # The value is only handed on, so a function that gives a subtype may stand in.
+    def set(self, value: V_co, /, *args: P.args, **kwargs: P.kwargs) -> Flag_co:  # type: ignore[misc]
+        """As `refresh`, with the value in hand. True once it is stored."""
+        ...
+
     def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
         """Load again now, store the value and return it. Readers get the former value meanwhile."""
         ...
@@ -103,13 +115,13 @@ class CachedMany(Methods[P, R_co, Flag_co, Info_co], Protocol[P, V_co, R_co, Fla
     def __get__(self, instance: object, owner: type[Any], /) -> Self: ...
 
 
-class Cached(Refreshable[P, R_co, Flag_co, Info_co], Protocol[P, V_co, R_co, Flag_co, Info_co]):
+class Cached(Refreshable[P, V_co, R_co, Flag_co, Info_co], Protocol[P, V_co, R_co, Flag_co, Info_co]):  # type: ignore[misc]
     """A function under `cached`. Annotate one as `AsyncCached` or `SyncCached`."""
 
     __name__: str
 
     @property
-    def sync(self) -> Refreshable[P, V_co, bool, EntryInfo]:
+    def sync(self) -> Refreshable[P, V_co, V_co, bool, EntryInfo]:
         """The function and its methods, for callers that cannot await."""
         ...
 

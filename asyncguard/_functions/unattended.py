@@ -171,6 +171,14 @@ class BlockingFunction(BlockingEntries):
             return self._wait_for_loader(self._entries.refresh, *args, **kwargs)
         return self._entries.refresh_blocking(args, kwargs)
 
+    def peek(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Give the value if the cache has a fresh one, and otherwise None. It never loads."""
+        return self._entries.peek_blocking(args, kwargs)
+
+    def set(self, /, *args: Any, **kwargs: Any) -> bool:
+        """As `refresh`, with the value in hand: `f.set(value, *args)`. True once it is stored."""
+        return self._wait(self._entries.begin_set(args, kwargs))
+
     def keep_warm(self, /, *args: Any, every: Duration, **kwargs: Any) -> Job:
         """Keep the entry of these arguments for good, and have one process reload it `every` so often."""
         return self._entries.keep_warm(*args, every=every, **kwargs)

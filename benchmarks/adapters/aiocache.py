@@ -1,3 +1,5 @@
+from functools import partial
+
 import aiocache
 import msgpack
 from aiocache.serializers import BaseSerializer, PickleSerializer
@@ -33,6 +35,11 @@ class Adapter(BaseAdapter):
 
     def invalidator(self, cached):
         return lambda user_id: cached.cache.delete(USER_KEY.build(user_id))
+
+    def get_and_set(self):
+        options = dict(self._options)
+        cache = aiocache.Cache(options.pop("cache"), **options)
+        return cache.get, partial(cache.set, ttl=self.ttl)
 
     def cached_many(self, function):
         return aiocache.multi_cached("user_ids", ttl=self.ttl, namespace="user", **self._options)(function)

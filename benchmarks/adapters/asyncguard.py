@@ -39,6 +39,9 @@ class Adapter(BaseAdapter):
         get_or_load = self._cache.get_or_load
         return lambda user_id: get_or_load(f"user:{user_id}", partial(function, user_id), ttl=self.ttl)
 
+    def get_and_set(self):
+        return self._cache.get, partial(self._cache.set, ttl=self.ttl)
+
     async def drain(self):
         """A miss returns once its commit is written. Its flight ends when Redis has answered."""
         while self._cache._engine.reader.flights:  # noqa: ASYNC110

@@ -71,6 +71,10 @@ class BaseAdapter:
         """Give `get(user_id)`, built on the library's call that takes a key and a loader."""
         raise NotOffered
 
+    def get_and_set(self):
+        """Give `get(key)` and `set(key, value)`."""
+        raise NotOffered
+
     async def drain(self):
         """Wait for work that goes on after a call has returned."""
 

@@ -57,6 +57,9 @@ class Adapter(BaseAdapter):
         get_or_set = self._cache.get_or_set
         return lambda user_id: get_or_set(f"user:{user_id}", partial(function, user_id), expire=self.ttl)
 
+    def get_and_set(self):
+        return self._cache.get, partial(self._cache.set, expire=self.ttl)
+
     def filtered(self, function, capacity):
         async def known_to_exist(user_id):
             return True

@@ -16,11 +16,13 @@ from .workloads import (
     BlockingHits,
     FirstBatchHits,
     FirstHits,
+    Gets,
     Hits,
     Invalidations,
     LoneMisses,
     Misses,
     MissesAmongHits,
+    Sets,
 )
 
 _CROWD = {"callers": 64, "keys": 3000}
@@ -97,6 +99,9 @@ OTHER_CALLS = (
     _memory("pydantic-memory", "A pydantic model, memory", Hits(styles.record, value_of=values.model)),
     _memory("get-or-load-memory", "`get_or_load`, memory", Hits(styles.get_or_load)),
     _redis("get-or-load-redis", "`get_or_load`, Redis", Hits(styles.get_or_load, **_CROWD), limit=None),
+    _memory("get-memory", "`get`, memory", Gets()),
+    _redis("get-redis", "`get`, Redis", Gets(**_CROWD), limit=None),
+    _cold("set-64", "`set`, 64 callers", Sets(callers=64), limit=None),
     _redis(
         "pydantic-redis",
         "A pydantic model, Redis",

@@ -218,6 +218,23 @@ class Invalidations(Workload):
         require(self.database.loads - loads_before == len(lanes), "served an invalidated value")
 
 
+class Gets(Hits):
+    async def start(self, adapter):
+        get, store = adapter.get_and_set()
+        for user_id in range(self._keys):
+            await store(f"user:{user_id}", self.database.value_of(user_id))
+        self.call = lambda user_id: get(f"user:{user_id}")
+
+
+class Sets(Workload):
+    async def start(self, adapter):
+        self._get, store = adapter.get_and_set()
+        self.call = lambda user_id: store(f"user:{user_id}", self.database.value_of(user_id))
+
+    async def check(self, lanes, last_answers, loads):
+        self.check_answers(lanes, [await self._get(f"user:{lane[-1]}") for lane in lanes])
+
+
 class Batches(Workload):
     """Each call is for a list of ids that were never used."""
 

@@ -171,3 +171,13 @@ async def annotated(
     await one("1")  # type: ignore[arg-type]
     await annotated(find_user, get_plain, get_users, get_plain_users)
     await annotated(get_plain, plain, many, plain_many)  # type: ignore[arg-type]
+
+
+async def peek_and_set() -> None:
+    assert_type(await get_user.peek(1, deep=True), User | None)
+    assert_type(await get_user.set(User(1), 1), bool)
+    assert_type(get_user.sync.peek(1), User | None)
+    assert_type(get_plain.peek(1), User | None)
+    assert_type(get_plain.set(User(1), user_id=1), bool)
+    assert_type(await cache.set("k", 1, ttl=60), bool)
+    get_plain.set("ann", 1)  # type: ignore[arg-type]

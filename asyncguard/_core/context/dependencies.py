@@ -58,6 +58,9 @@ class Inherited(NamedTuple):
     verdict: Verdict
 
 
+_NO_ENTRY = "none"  # in place of an entry's id
+
+
 class _Read(NamedTuple):
     key: str
     entry_id: str  # empty if the key needs no pin
@@ -183,6 +186,18 @@ class Dependencies(Struct, eq=False):
         else:
             self.add(tiers, request.key, found)
 
+    def add_until_expiry(self, tiers: Tiers, key: str, found: Found) -> None:
+        """As `add`, for a reader with no loader: once the entry has expired, it would find nothing."""
+        assert found.entry is not None
+        self.add(tiers, key, found)
+        self.end_by(found.entry.fresh_until - tiers.clock.now() + self._tiers.clock.now())
+
+    def add_absence(self, tiers: Tiers, request: Request, found: Found) -> None:
+        """Such a reader has found nothing. The key's pin goes when a value is set."""
+        if tiers is not self._tiers or found.entry_id or request.is_aside:
+            return self.add_failure()  # The key holds something else, which could change unseen.
+        self._note(key_tag(request.key), _Read(request.key, _NO_ENTRY, (), b"", None, request.key))
+
     def add_failure(self) -> None:
         """A call has raised, or its value was not stored. Nothing would tell us when it changes."""
         self.is_storable = False
@@ -268,7 +283,8 @@ class Dependencies(Struct, eq=False):
 
     def _pin(self) -> None:
         if reads := [self._unpinned.pop() for _ in range(len(self._unpinned))]:
-            self._pins.append((reads, self._tiers.store.pin([(read.key, read.entry_id) for read in reads])))
+            entries = [(read.key, "" if read.entry_id is _NO_ENTRY else read.entry_id) for read in reads]
+            self._pins.append((reads, self._tiers.store.pin(entries)))
 
     async def _carried(self) -> Inherited:
         tokens: dict[str, bytes] = {}

@@ -100,7 +100,8 @@ class LoaderStats:
                 " invalidates it, or give watch the busy columns in ignore="
             )
         answered = (self.hit_rate or 0) * self.calls
-        if self.loads_ended >= _ENOUGH_RELOADS and self.calls >= _ENOUGH_CALLS:
+        is_mostly_set = 2 * self.load_causes.get("refresh", 0) > self.loads  # which hides what a load costs
+        if self.loads_ended >= _ENOUGH_RELOADS and self.calls >= _ENOUGH_CALLS and not is_mostly_set:
             saved = answered * self.load_seconds / self.loads_ended
             if self.cache_seconds > saved:
                 found.append(

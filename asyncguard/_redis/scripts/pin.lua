@@ -1,4 +1,5 @@
--- Gives the key's pin, making one if need be, provided that the key holds this entry. Otherwise 0.
+-- Gives the key's pin, making one if need be, provided that the key holds this entry, or nothing
+-- if the id is empty. Otherwise 0.
 -- KEYS: entry, fence
 -- ARGV: entry_id, life_ms
 -- GETS: token
