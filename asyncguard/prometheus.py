@@ -1,7 +1,8 @@
 """Prometheus metrics: `REGISTRY.register(CacheCollector(cache))`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from asyncguard._cache import Cache
 from asyncguard._metrics.table import Caches
@@ -9,7 +10,7 @@ from asyncguard._metrics.table import Caches
 try:
     from prometheus_client import CollectorRegistry, Metric
     from prometheus_client.multiprocess import MultiProcessCollector
-    from prometheus_client.registry import Collector
+    from prometheus_client.registry import Collector, RestrictedRegistry
 except ImportError as error:
     raise ImportError("asyncguard.prometheus needs an extra: pip install 'asyncguard[prometheus]'") from error
 
@@ -46,8 +47,17 @@ class CacheCollector(Collector):
         self._publisher = shared_publisher()
         if self._publisher is not None:
             self._publisher.add(self._caches)
-            # Claim no names, or the registry would refuse a MultiProcessCollector that finds them too.
-            self.describe = list[Metric]
+
+    def describe(self) -> list[Metric]:
+        """The registry calls this to learn which collector a scrape with `?name[]=` should ask."""
+        if self._publisher is None:
+            return list(families([]))
+        # With names, the registry would refuse a MultiProcessCollector that finds them too. So join the
+        # collectors that it asks for any name.
+        registry = _variables_of(CollectorRegistry.register).get("self")
+        if self not in (nameless := getattr(registry, "_collectors_without_names", [])):
+            nameless.append(self)
+        return []
 
     def collect(self) -> Iterator[Metric]:
         """The registry calls this at each scrape."""
@@ -64,14 +74,14 @@ class CacheCollector(Collector):
 
 
 def _scrape_reads_the_files() -> bool:
-    """Whether the registry that is collecting has a `MultiProcessCollector`, which gives our totals too.
+    """Whether this scrape also asks a `MultiProcessCollector`, which gives our totals too."""
+    scrape = _variables_of(CollectorRegistry.collect, RestrictedRegistry.collect)
+    return any(isinstance(collector, MultiProcessCollector) for collector in scrape.get("collectors", ()))
 
-    A collector is never told its registry, and may be in several. So only the stack can say.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is CollectorRegistry.collect.__code__:
-            collectors = list(frame.f_locals["self"]._collector_to_names)
-            return any(isinstance(collector, MultiProcessCollector) for collector in collectors)
+
+def _variables_of(*callers: Callable[..., Any]) -> Mapping[str, Any]:
+    """A collector is never told its registry, and may be in several. So only the stack can say."""
+    frame, codes = inspect.currentframe(), [caller.__code__ for caller in callers]
+    while frame is not None and frame.f_code not in codes:
         frame = frame.f_back
-    return False
+    return {} if frame is None else frame.f_locals

@@ -1,4 +1,4 @@
-"""What a codec offers, the two errors that it may raise, and how the built-in one describes a type."""
+"""What a codec offers, the errors that it may raise, and how the built-in one describes a type."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,10 @@ class Unencodable(Exception):
 
     def __str__(self) -> str:
         return "cannot encode {}: {}".format(*self.args)
+
+
+class Unsupported(Unencodable):
+    """It has no stored form, but callers in one process may share it, as they would a client."""
 
 
 class Undecodable(Exception):

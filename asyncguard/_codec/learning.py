@@ -18,7 +18,7 @@ from asyncguard._annotations import (
 )
 from asyncguard._codec import libraries
 from asyncguard._codec.contract import Shape, Undecodable, name_of
-from asyncguard._codec.records import field_names, is_replaced_by_slots
+from asyncguard._codec.records import is_replaced_by_slots, stored_fields
 from asyncguard._codec.table import TABLE, Tag
 
 # What may turn up later: names that did not resolve, and new subclasses of the records that did.
@@ -162,7 +162,7 @@ class _Walk:
         if libraries.is_orm_mapped(cls):
             self.orm_classes.append(cls)
             return
-        fields = list(own_annotations(cls)) if _is_typed_dict(cls) else field_names(cls)
+        fields = list(own_annotations(cls)) if _is_typed_dict(cls) else stored_fields(cls)
         if fields is None:
             return
         if not _is_typed_dict(cls):

@@ -1,7 +1,7 @@
 """Classes of optional libraries. None is imported here: one that is not loaded has no values either."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -123,7 +123,8 @@ _WHAT_TO_RETURN = {
     "sqlalchemy.RowMapping": "dict(row) for each row",
     "asyncpg.Record": "dict(row) for each row",
     "sqlite3.Row": "dict(row) for each row",
-    "starlette.Response": "the data, or cache the response with CacheMiddleware",
+    "starlette.Response": "the data or a response that does not stream, or use CacheMiddleware",
+    "django.QuerySet": "list(rows.values())",
 }
 
 
@@ -131,6 +132,12 @@ def what_to_return(cls: type) -> str:
     """The fix for a value of a class that cannot be stored."""
     fixes = (_WHAT_TO_RETURN[name] for name in library_names(cls) if name in _WHAT_TO_RETURN)
     return next(fixes, "plain data, a dataclass or a pydantic model, or give codec=SignedPickle(secret)")
+
+
+def may_be_shared(cls: type) -> bool:
+    """Not what its first user would use up, or what belongs to one query or request."""
+    is_used_up = issubclass(cls, Iterator | AsyncIterator | Coroutine)
+    return not is_used_up and _WHAT_TO_RETURN.keys().isdisjoint(library_names(cls))
 
 
 def value_type(tag: int) -> type | None:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from enum import Enum, Flag
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, get_origin
 
@@ -12,8 +13,17 @@ from msgspec.structs import astuple
 
 from asyncguard._annotations import UNIONS, forward_text, own_annotations, type_arguments
 from asyncguard._codec import libraries
-from asyncguard._codec.contract import Shape, Unencodable, name_of
+from asyncguard._codec.contract import Shape, Unencodable, Unsupported, name_of
 from asyncguard._codec.instances import instance_shape, slots_of
+from asyncguard._codec.responses import is_whole_response, response_shape
+
+# Each gives the plain value of an instance of a subclass, and runs none of that class's code.
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+    int: int.__int__,
+    float: float.__float__,
+}
 
 
 def field_names(cls: Any) -> list[str] | None:
@@ -31,6 +41,14 @@ def field_names(cls: Any) -> list[str] | None:
     if hasattr(cls, "__attrs_attrs__"):
         return [field.name for field in cls.__attrs_attrs__]
     return [] if libraries.is_wrapper(cls) else None
+
+
+def stored_fields(cls: type) -> list[str] | None:
+    """Also for classes that are stored under a fingerprint, but are no records to a key."""
+    if (names := field_names(cls)) is not None:
+        return names
+    is_object_id = "bson.ObjectId" in libraries.library_names(cls)  # such as Beanie's
+    return [] if is_object_id or is_whole_response(cls) or _scalar_base(cls) else None
 
 
 def fingerprint(cls: type) -> bytes:
@@ -73,9 +91,10 @@ def _describe(hint: Any, *, qualified: bool = False, literal: bool = False) -> s
 
 def record_shape(cls: type) -> Shape:
     libraries.refuse_orm_row(cls)
-    names = field_names(cls)
+    names = stored_fields(cls)
     if names is None:
-        raise Unencodable(name_of(cls), f"it is not a supported type; return {libraries.what_to_return(cls)}")
+        error = Unsupported if libraries.may_be_shared(cls) else Unencodable
+        raise error(name_of(cls), f"it is not a supported type; return {libraries.what_to_return(cls)}")
     if issubclass(cls, Flag):
         return Shape(lambda flags: (flags._value_,), cls, (int,), frozen=True)
     if issubclass(cls, Enum):
@@ -84,6 +103,10 @@ def record_shape(cls: type) -> Shape:
         return _named_tuple_shape(cls, len(names))
     if issubclass(cls, Struct):
         return _struct_shape(cls, names)
+    if is_whole_response(cls):
+        return response_shape(cls)
+    if not names and (scalar := _scalar_base(cls)):
+        return _scalar_shape(cls, scalar)
     if any(_keeps_hidden_state(base) for base in cls.__mro__):
         raise Unencodable(name_of(cls), "it inherits from a built-in type that has state of its own")
     return instance_shape(cls, names, object.__new__, frozen=_is_frozen(cls))
@@ -130,6 +153,22 @@ def _struct_shape(cls: type[Struct], names: list[str]) -> Shape:
 
     allocate = PYFUNCTYPE(py_object, py_object, c_ssize_t)(("PyType_GenericAlloc", pythonapi))
     return instance_shape(cls, names, lambda struct: allocate(struct, 0), frozen=_is_frozen(cls))
+
+
+def _scalar_base(cls: type) -> type | None:
+    """Of a subclass that adds no slots, such as Django's `SafeString`."""
+    built_in = [base for base in cls.__mro__ if _keeps_hidden_state(base)]
+    is_scalar = len(built_in) == 1 and built_in[0] in _SCALARS and built_in[0] is not cls
+    return built_in[0] if is_scalar and not slots_of(cls) else None
+
+
+def _scalar_shape(cls: type, base: Any) -> Shape:
+    def split(value: Any) -> tuple[Any]:
+        if cls.__dictoffset__ and vars(value):
+            raise Unsupported(name_of(cls), "it has attributes besides its value")
+        return (_SCALARS[base](value),)
+
+    return Shape(split, partial(base.__new__, cls), (base,), not cls.__dictoffset__, ("value",))
 
 
 def _keeps_hidden_state(base: type) -> bool:

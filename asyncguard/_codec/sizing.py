@@ -1,10 +1,14 @@
 """How much memory a decoded value holds."""
 
 import gc
+from asyncio import AbstractEventLoop
 from contextlib import suppress
+from contextvars import Context
 from enum import Enum
 from itertools import chain
+from logging import Logger
 from sys import getsizeof
+from threading import Thread
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -13,7 +17,17 @@ from msgspec import Struct
 _LEAVES = frozenset({NoneType, bool, int, float, str, bytes})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict})
 # These exist whether or not the value does, and lead to the whole program.
-_SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum)
+_SHARED = (
+    type,
+    ModuleType,
+    FunctionType,
+    BuiltinFunctionType,
+    Enum,
+    AbstractEventLoop,
+    Context,
+    Logger,
+    Thread,
+)
 _ALLOCATOR_ROUNDING = 8
 # getsizeof leaves out the array in which an instance keeps its attributes.
 _ATTRIBUTE_ARRAY = 32

@@ -174,7 +174,7 @@ class Bundle:
             try:
                 lifetime = lifetime_of(value)
                 if payload is None and value is not None:
-                    payload = policy.codec.encode(value, key)
+                    payload = policy.encode(value, key)
             except Exception:  # its `Load` meets the same error, and deals with it
                 continue
             request, tokens = self._requests[key], self._tokens[key]

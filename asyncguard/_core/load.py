@@ -48,7 +48,18 @@ from asyncguard._core.request import NOTHING, READ, UNSEEN, Found, Request
 from asyncguard._core.scheduling import TIMER_SLACK, Alarm
 from asyncguard._core.stats.records import FILTER, FLIGHT, Cause, Unstored
 from asyncguard._core.stats.tracing import Result, Span, Subject
-from asyncguard._core.store import AWAY, CURRENT, LOCK, OUTDATED, UNLESS_RESTING, Denial, Lock, Mode, Verdict
+from asyncguard._core.store import (
+    AWAY,
+    CURRENT,
+    LOCAL,
+    LOCK,
+    OUTDATED,
+    UNLESS_RESTING,
+    Denial,
+    Lock,
+    Mode,
+    Verdict,
+)
 from asyncguard._core.storing import (
     drop_former,
     guard_late_tags,
@@ -299,7 +310,8 @@ class Load(Struct, eq=False):
                 return await self._refuse_private(built_on.why_private)
             if self.former.source is FILTER and not is_absent:
                 await self._report_false_rejection()
-            payload = self._payload if self._is_given else request.policy.encode(value, request.key)
+            is_local = self.lock.verdict is LOCAL
+            payload = self._payload if self._is_given else request.policy.encode(value, request.key, is_local)
             tags = request.tags
             if built_on is not None or late_tags or tags is not request.policy.tags:
                 tags = await guard_late_tags(self.tiers, request, self.lock, built_on, late_tags)
@@ -327,13 +339,11 @@ class Load(Struct, eq=False):
 
     async def refuse(self, reason: Unstored, error: Exception | None) -> bool:
         """The value is good for its own caller alone: it can be neither stored nor shared."""
-        policy, key = self.request.policy, self.request.home
         self.stop(USED, "loaded")
         try:
-            times = policy.counters.times_unstored(reason)
-            if error is not None and (policy.refusals.is_news(str(error), key) or not times % _LOG_EVERY):
-                logger.error("%s is not cached: %s (key %r)", policy.name, error, masked(key))
-            policy.counters.count_unstored(reason.value)
+            if error is not None:
+                self._log_unstored(reason, str(error))
+            self.request.policy.counters.count_unstored(reason.value)
             await self._after_storing_nothing(reason)
             self.end(LOAD_ALONE)
         finally:
@@ -546,8 +556,16 @@ class Load(Struct, eq=False):
                 return self.began
         return since
 
+    def _log_unstored(self, reason: Unstored, cause: str) -> None:
+        policy, key = self.request.policy, self.request.home
+        if policy.refusals.is_news(cause, key) or not policy.counters.times_unstored(reason) % _LOG_EVERY:
+            logger.error("%s is not cached: %s (key %r)", policy.name, cause, masked(key))
+
     def _note_unstored(self, reason: Unstored) -> None:
         policy = self.request.policy
+        if reason is Unstored.TOO_LARGE:
+            most = self.tiers.options.max_size
+            self._log_unstored(reason, f"its value takes more than max_size, which is {most:,} bytes")
         policy.counters.count_unstored(reason.value)
         if reason is Unstored.INVALIDATED and self.dependencies is not None:
             policy.voids.on_voided(policy.name, partial(self.dependencies.changed_tables, self.began))

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._codec import BUILT_IN, Codec
+from asyncguard._codec.contract import Unencodable, Unsupported, name_of
+from asyncguard._codec.responses import is_response
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits.limit import FunctionLimit
 from asyncguard._core.limits.slots import Slot
@@ -16,6 +18,7 @@ from asyncguard._core.tags import EVERYTHING, Tags, scope_tag
 from asyncguard._core.variants import Terms, Trim, Variants, home_of
 from asyncguard._options import LoadOptions
 
+_NO_STORED_FORM = b"\xc1"  # which MessagePack never uses, so to decode it is a miss
 _MOST_SLOW_KEYS = 1000
 _MISS_WEIGHT = 8  # in hits
 _LONGEST_BETWEEN_RENEWALS = 60.0  # a fence needs them too, whatever lock_ttl is
@@ -119,8 +122,16 @@ class Policy:
         payload = entry.payload
         return None if payload is None else self.codec.decode(payload, key)
 
-    def encode(self, value: Any, key: str) -> bytes | None:
-        return None if value is None else self.codec.encode(value, key)
+    def encode(self, value: Any, key: str, is_local: bool = False) -> bytes | None:
+        """`is_local` says that memory is the only tier, where a value that is not copied needs no bytes."""
+        if not self.copy and is_response(type(value)):
+            raise Unencodable(name_of(type(value)), "middleware may add a cookie to it; remove copy=False")
+        try:
+            return None if value is None else self.codec.encode(value, key)
+        except Unsupported:
+            if self.copy or not is_local:
+                raise
+            return _NO_STORED_FORM
 
     def invalidation(self, key: str) -> Change:
         return Change("key", home_of(key), self.tags[-1])

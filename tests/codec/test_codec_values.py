@@ -117,8 +117,8 @@ def subclass_of(base):
     ("value", "type_name"),
     [
         (subclass_of(dict)(a="private"), "Custom"),
-        (subclass_of(str)("private"), "Custom"),
-        ({subclass_of(int)(1): "private"}, "Custom"),
+        (subclass_of(list)(["private"]), "Custom"),
+        ({subclass_of(frozenset)(): "private"}, "Custom"),
         ([subclass_of(tuple)(), None], "Custom"),
         (datetime(2024, 1, 1, tzinfo=subclass_of(tzinfo)()), "Custom"),
         (defaultdict(lambda: "private"), "defaultdict"),
