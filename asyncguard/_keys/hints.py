@@ -3,10 +3,10 @@
 import inspect
 import re
 from collections.abc import Callable, Sized
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 from uuid import UUID
 
-from asyncguard._annotations import UNIONS, Scope, bare, signature_of
+from asyncguard._annotations import UNIONS, Scope, bare, forward_text, signature_of
 from asyncguard._keys.ids import UUID_TEXT
 
 # Stricter than `int` and `UUID`, which would also read "4_2" and digits of other scripts.
@@ -17,6 +17,17 @@ def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter]:
     """The function's parameters, each annotation resolved and without its wrappers."""
     parameters, scope = signature_of(func).parameters.values(), _key_scope(func)
     return [each.replace(annotation=bare(each.annotation, scope)) for each in parameters]
+
+
+def injected_names(func: Callable[..., Any]) -> set[str]:
+    """The parameters that FastAPI fills from a `Depends`."""
+    scope, found = _key_scope(func), set()
+    for each in signature_of(func).parameters.values():
+        hint = scope.evaluate(text) if (text := forward_text(each.annotation)) else each.annotation
+        markers = (each.default, *(get_args(hint) if get_origin(hint) is Annotated else ()))
+        if any(type(marker).__name__ in ("Depends", "Security") for marker in markers):
+            found.add(each.name)
+    return found
 
 
 def id_type(annotation: Any) -> type | None:

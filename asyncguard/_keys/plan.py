@@ -8,11 +8,12 @@ from asyncguard._keys.arguments import Arguments, KeyArguments, arguments_from_t
 from asyncguard._keys.codegen import FunctionBuilder, Handler
 from asyncguard._keys.compiler import CallSource, Compiler, KeyFormat
 from asyncguard._keys.escaping import shorten
-from asyncguard._keys.hints import parameters_of
+from asyncguard._keys.hints import injected_names, parameters_of
 from asyncguard._keys.names import display_name, function_name
 from asyncguard._keys.result_tags import ResultTags, compile_result_tags
 from asyncguard._keys.targets import Targets
 from asyncguard._keys.template import Field, Template
+from asyncguard._keys.typed import is_unstable
 from asyncguard._keys.variants import Sources, VariantCompiler
 
 _ANY_ARGUMENTS = Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)
@@ -53,6 +54,7 @@ class KeyPlan:
         if key is None:
             self.scope = shorten(function_name(func))
             self._format = self._default_format()
+            self._check_injected(injected_names(func))
         else:
             self._format = self._template_format(key)
             self.scope = shorten("%s".join(self._format.literals))
@@ -127,6 +129,16 @@ class KeyPlan:
         labels = ",".join(f"{name}={{}}" for name in self._in_key)
         literals = f"{self.scope}({labels})".split("{}")
         return KeyFormat(literals, [Field(name) for name in self._in_key], typed=True)
+
+    def _check_injected(self, names: set[str]) -> None:
+        """Or the mistake would show only as a 500."""
+        for each in self._parameters:
+            if each.name in names and each.name in self._in_key and is_unstable(each.annotation):
+                raise TypeError(
+                    f"The dependency {each.name!r} of {self._name}() is a {each.annotation.__qualname__},"
+                    f' which has no stable text for a key. Make it a dataclass, or write ignore="{each.name}"'
+                    " if it does not affect the result."
+                )
 
     def _template_format(self, key: str) -> KeyFormat:
         template = Template(key, self._names, option="key")

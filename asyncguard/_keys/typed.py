@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from enum import Enum, Flag
 from functools import lru_cache
+from inspect import isabstract
 from types import MappingProxyType, NoneType
 from typing import Any
 
@@ -46,6 +47,23 @@ def typed_text(value: object) -> str:
     if type(value) in _LITERALS:
         return repr(value)
     return _Walk().text(value, 0)
+
+
+def is_unstable(hint: object) -> bool:
+    """Whether it is a class of which neither an instance, nor one of a known subclass, has a text."""
+    if not isinstance(hint, type) or hint in (Any, object):
+        return False
+    cls: type = hint
+    if (
+        isabstract(cls)
+        or getattr(cls, "_is_protocol", False)
+        or field_names(cls) is not None
+        or scalar_of(cls)
+    ):
+        return False
+    return not issubclass(cls, (*_BUILTINS, NoneType, Enum, type)) and all(
+        map(is_unstable, cls.__subclasses__())
+    )
 
 
 def enum_suffix(member: Enum) -> str:

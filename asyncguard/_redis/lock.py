@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from asyncguard._core.store import (
     Resting,
     Verdict,
 )
-from asyncguard._core.tags import Tags, is_broad
+from asyncguard._core.tags import Tags, families_of, is_broad, key_tag
 from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Unanswered, Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
@@ -190,15 +190,13 @@ class RedisLock(Struct, eq=False):
         pipeline = link.pipeline(is_urgent=True)
         stored, expiry, tag_life = _packed(entry if self.verdict is CURRENT else None, tier.pack)
         args = (self.token, self.guard, stored, expiry, self._former)
-        items = [pipeline.run(script.COMMIT, self.names, args, len(stored))]
+        item = pipeline.run(script.COMMIT, self.names, args, len(stored))
         held = tier.tag_holder.hold(pipeline, self.tags, self.shard or 0, tag_life)
         if self._has_more_tags:
             tier.known_tags.note(self.names[0], tier.names.tags(self.tags, self.shard or 0))
-        if announce:
-            tier.channel.announce(pipeline, keys=[self.key])
-        if self._refreshed_scope:
-            items += tier.change_families(pipeline, [Change("key", self.key)])
-        pipeline.then(partial(self._on_committed, items, held, self.verdict, announce, on_verdict))
+        families = families_of(key_tag(self.key)) if self._refreshed_scope else ()
+        calls = tier.channel.announce(pipeline, keys=[self.key], families=families) if announce else ()
+        pipeline.then(partial(self._on_committed, item, calls, held, self.verdict, announce, on_verdict))
         link.send(pipeline)
         return pipeline.wait() if waits else pipeline.wait_until_written()
 
@@ -266,17 +264,18 @@ class RedisLock(Struct, eq=False):
 
     def _on_committed(
         self,
-        items: list[Item],
+        item: Item,
+        family_calls: Sequence[Item],
         held: HeldTags,
         so_far: Verdict,
         is_announced: bool,
         on_verdict: Callable[[Verdict], None],
         pipeline: Pipeline,
     ) -> None:
-        verdict = _verdict(items[0], held, self.tokens)
-        if items[0].reply != _FENCE_STANDS and not is_announced:
-            self._wake_waiters(self.link, items[0])
-        if self._refreshed_scope and any(item.reply is None for item in items):
+        verdict = _verdict(item, held, self.tokens)
+        if item.reply != _FENCE_STANDS and not is_announced:
+            self._wake_waiters(self.link, item)
+        if self._refreshed_scope and any(call.reply is None for call in family_calls):
             verdict = AWAY
         if verdict is not AWAY:
             self.has_committed, self.may_be_held = True, False

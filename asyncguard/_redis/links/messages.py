@@ -1,7 +1,7 @@
 """What processes tell each other. It only makes them faster: no promise rests on a message."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,13 @@ class _Message(msgspec.Struct, array_like=True):
     released: Sequence[str] = ()  # keys whose lock had waiters
     settle: float = 0  # the keys' and tags' tokens say so too, but a full server may evict them
     number: int = 0  # that its sender has added to the sum (see heartbeat.py)
+
+
+class _Gathered(NamedTuple):
+    keys: list[str]
+    released: list[str]
+    families: set[str]
+    calls: list[Item]
 
 
 class Question(msgspec.Struct):
@@ -62,14 +69,26 @@ class Channel:
         self._clock = clock
         self._sender = new_token()
 
-    def announce(self, pipeline: Pipeline, *, keys: Sequence[str] = (), released: Sequence[str] = ()) -> None:
-        """In one message with all else that the pipeline's turn announces."""
+    def announce(
+        self,
+        pipeline: Pipeline,
+        *,
+        keys: Sequence[str] = (),
+        released: Sequence[str] = (),
+        families: Sequence[str] = (),
+    ) -> list[Item]:
+        """In one message with all else that the pipeline's turn announces.
+
+        Gives the calls that change the families. They are there once the pipeline has started.
+        """
         if self not in pipeline.gathered:
-            pipeline.gathered[self] = ([], [])
+            pipeline.gathered[self] = _Gathered([], [], set(), [])
             pipeline.before_start(self._publish_gathered)
-        all_keys, all_released = pipeline.gathered[self]
-        all_keys += keys
-        all_released += released
+        gathered: _Gathered = pipeline.gathered[self]
+        gathered.keys.extend(keys)
+        gathered.released.extend(released)
+        gathered.families.update(families)
+        return gathered.calls
 
     def change_families(self, pipeline: Pipeline, families: Iterable[str]) -> list[Item]:
         """Drop what is built on too many keys to list. Last, as `Dependencies` reads in the other order."""
@@ -124,5 +143,6 @@ class Channel:
         return [*message.keys, *message.released]
 
     def _publish_gathered(self, pipeline: Pipeline) -> None:
-        keys, released = pipeline.gathered.pop(self)  # what is announced later starts another
+        keys, released, families, calls = pipeline.gathered.pop(self)  # what comes later starts another
+        calls += self.change_families(pipeline, families)
         self.publish(pipeline, keys, (), released, 0)
