@@ -190,9 +190,9 @@ def test_watched_tables_and_rows_are_named(command, on_redis, tmp_path):
     run("CREATE TABLE posts (id INTEGER PRIMARY KEY)")
     watch(cache, engine)
     cache.sync.get_or_load("count", lambda: run("SELECT count(*) FROM posts"), ttl=60)
-    assert command("inspect", "count", "--json")["depends_on"] == ["the table posts"]
+    assert command("inspect", "count", "--json")["depends_on"] == ["inserts and deletes in the table posts"]
     run("INSERT INTO posts VALUES (1)")
-    assert command("inspect", "count", "--json")["changed"] == ["the table posts"]
+    assert command("inspect", "count", "--json")["changed"] == ["inserts and deletes in the table posts"]
 
     posts = Table("posts", MetaData(), Column("id", Integer, primary_key=True))
 
