@@ -2,7 +2,7 @@
 
 A flight has at most one leader, whose `Load` it is. The others wait for an `Outcome`:
 
-    the leader has a value or an error   every waiter gets that
+    the leader has a value or an error   every waiter gets a copy of that
     the leader is cancelled              the newest waiter leads, under the same lock, and the rest wait on.
                                          With no waiter, the lock is released
     its load passes `takeover`           the same, but the new leader competes for a new lock
@@ -11,12 +11,13 @@ Only the present leader can end the flight or release its lock, so one that was 
 """
 
 import asyncio
+import copy
 import enum
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from time import monotonic
-from types import TracebackType
+from types import MemberDescriptorType, TracebackType
 from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
@@ -38,8 +39,32 @@ class Shared(Struct, frozen=True):
 
 
 class Failed(NamedTuple):
-    error: Exception
+    error: Exception  # as it was before the leader's caller got it
     traceback: TracebackType | None
+
+
+def copy_error(error: Exception) -> Exception:
+    """An error for one more caller. Handlers change theirs, and aiohttp's can be sent only once.
+
+    `copy.copy` would call `__init__`, which may take anything. An error whose state is out of reach, as
+    in some extension modules, is given as it is.
+    """
+    cls = type(error)
+    try:
+        new = cls.__new__(cls, *error.args)
+        for name in ("args", "__cause__", "__context__"):
+            object.__setattr__(new, name, getattr(error, name))
+        for name, value in vars(error).items():  # A handler may add to its headers or notes.
+            vars(new)[name] = copy.copy(value) if isinstance(value, MutableMapping | list) else value
+        for base in cls.__mro__:
+            for name, member in vars(base).items():  # slots, and fields such as OSError's `errno`
+                if type(member) is MemberDescriptorType and hasattr(error, name):
+                    value = getattr(error, name)
+                    if not hasattr(new, name) or getattr(new, name) != value:
+                        member.__set__(new, value)
+        return new if str(new) == str(error) else error
+    except Exception:
+        return error
 
 
 class Next(enum.Enum):

@@ -1,7 +1,9 @@
 """How long an entry is fresh, stale and kept. Jitter and `settle` only ever shorten these."""
 
 import math
+import re
 import time
+from email.utils import mktime_tz, parsedate_tz
 from time import monotonic
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from asyncguard._tokens import random_share
 _NULL_TTL = 300.0
 _ROUNDING = 1e-5
 REST = 1.0  # after a failed reload, the old value is served this long before the next try
+_LONGEST_REST = 3600.0  # whatever an upstream asks for
+_MOST_CAUSES = 8
 MOST_SKEW = 2.0  # between the clocks of two healthy processes
 _MOST_AT_ONCE = 100
 _INSTANT = 0.5
@@ -106,8 +110,38 @@ def milliseconds(duration: float) -> int:
 
 
 def is_client_error(error: BaseException) -> bool:
-    """A 4xx is an answer, not an outage, so no stale value may hide it."""
-    return 400 <= (status_of(error) or 0) < 500
+    """A 4xx is an answer, so no stale value may hide it. But 408 and 429 only say "not now"."""
+    status = status_of(error) or 0
+    return 400 <= status < 500 and status not in (408, 429)
+
+
+def rest_after(error: BaseException | None) -> float:
+    """Seconds until the next try. An upstream's `Retry-After` counts also if its error was wrapped."""
+    for _ in range(_MOST_CAUSES):
+        if error is None:
+            break
+        try:
+            if retry_after := (headers := _headers_of(error)).get("retry-after"):
+                return min(max(REST, _seconds_until(retry_after, headers.get("date", ""))), _LONGEST_REST)
+        except Exception:  # Neither a bad header nor an odd error class may fail the call.
+            break
+        error = error.__cause__
+    return REST
+
+
+def _headers_of(error: BaseException) -> dict[str, str]:
+    """Starlette, aiohttp and urllib keep them on the error, httpx and requests on its response."""
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None)
+    return {name.lower(): str(value).strip() for name, value in (headers or {}).items()}
+
+
+def _seconds_until(retry_after: str, date: str) -> float:
+    """A date counts from the response's own `Date`, as the upstream's clock may differ from ours."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    if (then := parsedate_tz(retry_after)) is None:
+        return 0
+    return mktime_tz(then) - (mktime_tz(sent) if (sent := parsedate_tz(date)) else time.time())
 
 
 def is_timeout(error: BaseException) -> bool:
@@ -116,7 +150,7 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def status_of(error: BaseException) -> int | None:
-    """Where Starlette, aiohttp, httpx and Werkzeug keep it."""
+    """Where Starlette, aiohttp, httpx, requests and Werkzeug keep it."""
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status", "code"):
             if isinstance(status := getattr(holder, name, None), int):

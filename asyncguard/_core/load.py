@@ -39,8 +39,8 @@ from asyncguard._codec import Unencodable
 from asyncguard._core.context.dependencies import Dependencies
 from asyncguard._core.context.nesting import FRAME, Frame, Running, enclosing_dependencies, leave
 from asyncguard._core.entry import Entry
-from asyncguard._core.flight import LOAD_ALONE, Failed, Flight, Flights, Outcome, Shared
-from asyncguard._core.lifetimes import REST, Lifetime, is_client_error, is_timeout
+from asyncguard._core.flight import LOAD_ALONE, Failed, Flight, Flights, Outcome, Shared, copy_error
+from asyncguard._core.lifetimes import Lifetime, is_client_error, is_timeout, rest_after
 from asyncguard._core.limits.slots import Slot
 from asyncguard._core.limits.throttle import OTHER, SHORTEST_WASTE, USED, WASTED, Ending
 from asyncguard._core.policy import Policy
@@ -181,7 +181,8 @@ class Load(Struct, eq=False):
         """End the flight with an entry that is there already. For `rest` seconds nobody here reloads it."""
         now = self.tiers.clock.now()
         if rest and (entry := found.entry) is not None:
-            limit = entry.error_until if has_failed else entry.stale_until
+            # After a failure it rests for as long as it hides errors, which a warm entry does for good.
+            limit = math.inf if has_failed else entry.stale_until
             self.tiers.memory.rest(self.request.key, entry, min(now + rest, limit))
         found = found.as_answer(now)
         self.end(Shared(found, self.request.policy), rest=has_failed)
@@ -359,15 +360,16 @@ class Load(Struct, eq=False):
             if self.dependencies is not None and self.dependencies.is_private:  # and so may its error be
                 self.end(LOAD_ALONE)
                 return None
-            may_hide = self.former.hides_errors(tiers.clock.now()) and not is_client_error(error)
+            is_warm = self.former.entry is not None and self.former.entry.warm  # and so outlives its times
+            may_hide = (is_warm or self.former.hides_errors(tiers.clock.now())) and not is_client_error(error)
             if not may_hide or (found := await tiers.stale_value(request)) is None:
-                self.end(Failed(error, error.__traceback__))
+                self.end(Failed(copy_error(error), error.__traceback__))
                 return None
             request.policy.counters.count_hidden_error()
             if log:
                 logger.error("%s failed, so an older value is served", request.policy.name, exc_info=error)
             self.answer_caller(found)
-            return self.serve(found, REST, has_failed=True)
+            return self.serve(found, rest_after(error), has_failed=True)
         finally:
             self.abandon()
 

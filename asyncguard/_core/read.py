@@ -25,7 +25,17 @@ from typing import cast
 from asyncguard._codec import Undecodable
 from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, innermost_slot, refuse_recursion
 from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
-from asyncguard._core.flight import LEAD, LOAD_ALONE, LOOK_AGAIN, Failed, Flight, Flights, Next, Outcome
+from asyncguard._core.flight import (
+    LEAD,
+    LOAD_ALONE,
+    LOOK_AGAIN,
+    Failed,
+    Flight,
+    Flights,
+    Next,
+    Outcome,
+    copy_error,
+)
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lead import win_lock
 from asyncguard._core.limits.limit import Limit
@@ -83,9 +93,11 @@ class Reader:
                 if type(result) is not Found:
                     return result
                 found = result
-        except BaseException:
+        except BaseException as error:
             if outer is not None:
                 outer.add_failure()
+            if type(error) is RuntimeError:
+                require_asyncio()
             raise
         policy.counters.count_answer(found.source, found.is_stale)
         if outer is not None:
@@ -231,7 +243,9 @@ class Reader:
             found = await self.tiers.prolonged(request.key, found)
         request, found = await self.locate(request, found)
         now = self.tiers.clock.now()
-        if (request.purpose is READ and found.is_young(now)) or found.is_resting(now):
+        if (request.purpose is READ and found.is_young(now)) or (
+            found.is_resting(now) and found.hides_errors(now)
+        ):
             return request, found.as_answer(now), True
         return request, found, is_new and _is_turned_away(request, found)
 
@@ -250,7 +264,12 @@ class Reader:
 
     def _lead(self, request: Request, found: Found, flight: Flight, needs_slot: bool) -> Load:
         slot = self.waiting.slot(request.policy, needs_slot)
-        return Load.leading(self.tiers, self.flights, flight, request, found, slot)
+        try:
+            return Load.leading(self.tiers, self.flights, flight, request, found, slot)
+        except RuntimeError:
+            self.flights.pass_on(flight, None)  # or later callers would wait for it for ever
+            require_asyncio()
+            raise
 
     async def _follow(
         self,
@@ -298,6 +317,15 @@ class Reader:
         return result
 
 
+def require_asyncio() -> None:
+    """A call asks only once it has met a `RuntimeError`, so that it costs the others nothing."""
+    if asyncio._get_running_loop() is None:
+        raise RuntimeError(
+            "asyncguard needs asyncio, and this coroutine is run by something else, such as trio. "
+            "Use asyncio, or cache a plain function and call it in a worker thread"
+        ) from None
+
+
 def _is_turned_away(request: Request, found: Found) -> bool:
     """Whether the filter has rejected the id, and the call ends here. Now and then one is audited."""
     if found.source is not FILTER or (audit := request.policy.audit) is None or request.member is None:
@@ -310,7 +338,7 @@ def _take(request: Request, outcome: Outcome) -> Found | Next:
     if isinstance(outcome, Next):
         return outcome
     if isinstance(outcome, Failed):
-        raise outcome.error.with_traceback(outcome.traceback)
+        raise copy_error(outcome.error).with_traceback(outcome.traceback)
     policy, found, entry = request.policy, outcome.found, outcome.found.entry
     assert entry is not None
     # A loads v1 and sends its commit; B writes v2 and invalidates; we begin, and join A's flight before

@@ -185,7 +185,7 @@ async def test_an_invalidated_value_is_never_served_stale(simple, cache, db, way
         assert await get(1) == "old"
     await (get.invalidate(1) if way == "key" else cache.invalidate_tags("rows"))
     db.release_all()
-    assert set(await asyncio.gather(*calls, get(1), return_exceptions=True)) == {db.error}
+    assert set(map(repr, await asyncio.gather(*calls, get(1), return_exceptions=True))) == {repr(db.error)}
 
 
 async def test_an_invalidated_value_is_not_served_while_it_is_revalidated(simple, db):

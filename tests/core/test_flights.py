@@ -155,7 +155,9 @@ async def test_an_error_goes_to_every_waiter_and_is_not_stored(cache):
     callers = await start(*[get(1) for _ in range(10)])
     error = OSError("the database is down")
     (await gate.entered()).set_exception(error)
-    assert await asyncio.gather(*callers, return_exceptions=True) == [error] * 10
+    errors = await asyncio.gather(*callers, return_exceptions=True)
+    assert list(map(repr, errors)) == [repr(error)] * 10
+    assert len(set(errors)) == 10 and error in errors
     gate.open("row")
     assert await get(1) == "row"
     assert len(gate.calls) == 2
@@ -292,3 +294,11 @@ def test_other_kinds_of_loop(redis, new_loop):
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(main())
     assert redis.client.keys("asyncguard:lock:*") == []
+
+
+async def test_a_call_outside_asyncio_says_why_it_fails_and_leaves_no_flight(cache):
+    gate, get = cached_gate(cache)
+    gate.open("row")
+    with pytest.raises(RuntimeError, match=r"needs asyncio.*trio"):
+        await asyncio.to_thread(get(1).send, None)  # as trio runs a coroutine
+    assert await get(1) == "row"

@@ -25,7 +25,7 @@ def test_a_commit_passes_through_every_state(core):
 def test_a_failure_ends_the_load_and_reaches_every_waiter(core):
     a, b, error = core.loading(), core.call(), OSError()
     a.raises(error)
-    assert (a.state, a.error, b.error, core.stats.errors) == ("ENDED", error, error, 1)
+    assert (a.state, a.error, repr(b.error), core.stats.errors) == ("ENDED", error, repr(error), 1)
     assert a.lock.is_released and not a.lock.is_resting
     core.assert_at_rest()
 

@@ -117,7 +117,8 @@ async def test_the_error_of_a_load_reaches_the_batch_that_waits_for_it(simple, d
     await becomes(many, 2, state="fresh")
     await asyncio.sleep(0.02)  # its own load is stored, and it turns to waiting
     hold.release()
-    assert await asyncio.gather(single, batch, return_exceptions=True) == [error, error]
+    errors = await asyncio.gather(single, batch, return_exceptions=True)
+    assert list(map(repr, errors)) == [repr(error)] * 2
 
 
 @pytest.mark.parametrize("rival", [False, True], ids=["alone", "with a rival"])

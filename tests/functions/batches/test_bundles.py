@@ -103,7 +103,8 @@ async def test_an_error_reaches_those_who_wait_for_any_id_and_frees_them_all(her
     await asyncio.wait([waiter], timeout=0.05)
     db.error = None
     hold.release()
-    assert await asyncio.gather(batch, waiter, return_exceptions=True) == [error, error]
+    errors = await asyncio.gather(batch, waiter, return_exceptions=True)
+    assert list(map(repr, errors)) == [repr(error)] * 2
     assert len(await promptly(there.many(lock_ttl=60)(IDS))) == len(IDS)
 
 
