@@ -18,6 +18,7 @@ nav:
       - filter.md
       - overload.md
       - hot-keys.md
+      - upstreams.md
       - applications.md
       - testing.md
       - redis.md

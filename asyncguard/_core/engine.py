@@ -14,7 +14,7 @@ from asyncguard._core.limits.limit import Limit
 from asyncguard._core.limits.slots import resize
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.policy import Policy
-from asyncguard._core.read import Reader
+from asyncguard._core.read import Reader, require_asyncio
 from asyncguard._core.scheduling import Alarms
 from asyncguard._core.stats.counters import total
 from asyncguard._core.stats.records import Stats
@@ -151,6 +151,7 @@ class Engine:
 
     async def open(self) -> None:
         """Connect and start the jobs, and wait for neither."""
+        require_asyncio()
         self.tiers.store.open()  # first, as it raises if the address cannot be had
         for check in self.on_open:
             await check()

@@ -77,6 +77,8 @@ from asyncguard._tokens import new_token, tick
 logger = logging.getLogger("asyncguard")
 
 _LOG_EVERY = 1000
+# After a quicker failure, other processes lose little by waiting for one more load, which may well succeed.
+_SLOW_FAILURE = 0.25
 
 
 class State(enum.Enum):
@@ -185,7 +187,7 @@ class Load(Struct, eq=False):
             limit = math.inf if has_failed else entry.stale_until
             self.tiers.memory.rest(self.request.key, entry, min(now + rest, limit))
         found = found.as_answer(now)
-        self.end(Shared(found, self.request.policy), rest=has_failed)
+        self.end(Shared(found, self.request.policy), rest=rest if has_failed else 0)
         return found
 
     # While it is RUNNING.
@@ -246,7 +248,7 @@ class Load(Struct, eq=False):
     def _keep_alive(self) -> None:
         if self.flight.leader is self and self._until_takeover() < TIMER_SLACK:
             # Its lock expires about now, and its successor competes for a new one like any other process.
-            self.slot.give_back(WASTED, self.started)
+            self.slot.give_back_early()
             self.flights.pass_on(self.flight, None)
         self._renew()
         longest = self._until_takeover() if self.flight.leader is self else math.inf
@@ -391,12 +393,12 @@ class Load(Struct, eq=False):
             else:
                 self._release_lock()
 
-    def end(self, outcome: Outcome, *, rest: bool = False) -> None:
+    def end(self, outcome: Outcome, *, rest: float = 0) -> None:
         """Release the lock, and tell the waiters."""
         self.state = ENDED
         self._on_caller_done()
         self.slot.give_back()
-        self._release_lock(rest)
+        self._release_lock(rest, type(outcome) is Failed and self.duration >= _SLOW_FAILURE)
         if self.flight.leader is self:
             self.flights.end((self.flight,), lambda _: outcome)
 
@@ -419,10 +421,10 @@ class Load(Struct, eq=False):
         if self._span is not None:
             self._span.end(result, error)
 
-    def _release_lock(self, rest: bool = False) -> None:
+    def _release_lock(self, rest: float = 0, has_failed: bool = False) -> None:
         """Unless it was replaced. The load that it has replaced may also have ended the flight for it."""
         if self.flight.leader is self or self.flight.leader is None:
-            self.lock.release(rest=rest)
+            self.lock.release(rest=rest, has_failed=has_failed)
 
     def _on_caller_done(self) -> None:
         if self.dependencies is not None:

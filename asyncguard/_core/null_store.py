@@ -65,7 +65,7 @@ class NullLock:
     ) -> None:
         on_verdict(LOCAL)
 
-    def release(self, *, rest: bool = False) -> None:
+    def release(self, *, rest: float = 0, has_failed: bool = False) -> None:
         pass
 
     def passed_on(self) -> Lock:

@@ -318,7 +318,7 @@ class Reader:
 
 
 def require_asyncio() -> None:
-    """A call asks only once it has met a `RuntimeError`, so that it costs the others nothing."""
+    """A read asks only once it has met a `RuntimeError`, so that the others pay nothing."""
     if asyncio._get_running_loop() is None:
         raise RuntimeError(
             "asyncguard needs asyncio, and this coroutine is run by something else, such as trio. "

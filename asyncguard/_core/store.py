@@ -137,8 +137,11 @@ class Lock(Protocol):
         commit is sure to leave this process.
         """
 
-    def release(self, *, rest: bool = False) -> None:
-        """Does not wait, so a cancelled task may call it. With `rest`, the next to ask may hear `Resting`."""
+    def release(self, *, rest: float = 0, has_failed: bool = False) -> None:
+        """Does not wait, so a cancelled task may call it. For `rest` seconds, others may hear `Resting`.
+
+        With `has_failed`, the processes that wait for the lock all load at once, and not in turn.
+        """
 
     def passed_on(self) -> "Lock":
         """For the next leader of the flight: the same lock, held or not, with no fence yet."""

@@ -1,10 +1,9 @@
 """The exception that stands for None."""
 
 import contextlib
-import copy
-from collections.abc import MutableMapping
 from typing import NoReturn
 
+from asyncguard._core.flight import copy_error
 from asyncguard._core.lifetimes import status_of
 from asyncguard._options import LoadOptions
 
@@ -36,11 +35,4 @@ class NotFound:
         return is_alike and _NOT_THE_LOADERS not in getattr(error, "__notes__", ())
 
     def throw(self) -> NoReturn:
-        # A new object each time, as a shared one gathers tracebacks. Its __init__ may take anything.
-        cls, args = type(self._example), self._example.args
-        error = cls.__new__(cls, *args)
-        error.args = args
-        for name, value in vars(self._example).items():
-            # A handler may add to its headers.
-            vars(error)[name] = copy.copy(value) if isinstance(value, MutableMapping | list) else value
-        raise error
+        raise copy_error(self._example)  # as a shared one gathers tracebacks

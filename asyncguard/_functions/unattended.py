@@ -42,7 +42,7 @@ class FunctionWithJobs(CachedFunction):
         |---|---|
         | The loader fails, or its process dies | The value is served however old, and the error logged. |
         | It keeps failing | A keeper backs off to 30 s, or to `every` if that is less. |
-        | It raises a 4xx, or its value cannot be stored | The value is dropped. |
+        | Its value cannot be stored, or it raises a 4xx but 408 or 429 | The value is dropped. |
         | A load takes longer than `every` | Turns are skipped. Loads overlap only after `takeover`. |
         | The entry is lost or invalidated | A reader or keeper loads it. It is warm again after `settle`. |
         | A process that is no keeper stores it | A keeper loads it once more, to make it warm. |
@@ -75,7 +75,7 @@ class FunctionWithJobs(CachedFunction):
         - One process handles a message, and acknowledges it after a refresh that began after it arrived.
         - Messages for a key that arrive during its refresh, in any process, share one more refresh.
         - If the refresh fails or its process dies, the message is tried again after `lock_ttl`, or 2 s if
-          that is more, until it succeeds. A 4xx invalidates the entry instead.
+          that is more, until it succeeds. A 4xx but 408 or 429 invalidates the entry instead.
         - Each key template, partition and object has a consumer group of its own. A new group begins with
           the messages of the last minute.
         - The cache never trims the stream, so give `XADD` a `MAXLEN`.

@@ -200,15 +200,15 @@ class RedisLock(Struct, eq=False):
         link.send(pipeline)
         return pipeline.wait() if waits else pipeline.wait_until_written()
 
-    def release(self, *, rest: bool = False) -> None:
+    def release(self, *, rest: float = 0, has_failed: bool = False) -> None:
         if self.may_be_held:
             self.may_be_held = False
             if (link := self.links.if_open(asyncio._get_running_loop() or self.link.loop)) is None:
                 return
             if self.claiming is None or self.claiming.loop is not link.loop:
-                self._send_release(link, rest)
+                self._send_release(link, rest, has_failed)
             else:  # The claim may have to be sent again, and must not be overtaken.
-                self.claiming.then(lambda _: self._send_release(link, rest))
+                self.claiming.then(lambda _: self._send_release(link, rest, has_failed))
 
     def _take_fence(self, reply: int | list[Any], held: HeldTags, mode: Mode) -> bool:
         """False if Redis is too full to hold the tags."""
@@ -284,9 +284,10 @@ class RedisLock(Struct, eq=False):
                 self.link.tier.ledger.confirm([Change("key", self.key, self._refreshed_scope)])
         on_verdict(verdict if so_far is CURRENT else so_far)
 
-    def _send_release(self, link: Link, rest: bool = False) -> None:
+    def _send_release(self, link: Link, rest: float = 0, has_failed: bool = False) -> None:
         pipeline = link.pipeline()
-        item = pipeline.run(script.RELEASE, self.names[1:], (self.token, milliseconds(REST) if rest else 0))
+        args = (self.token, milliseconds(rest), milliseconds(REST) if has_failed else 0)
+        item = pipeline.run(script.RELEASE, self.names[1:], args)
 
         def on_reply(_: Pipeline) -> None:
             self._wake_waiters(link, item)

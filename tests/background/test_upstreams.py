@@ -4,27 +4,113 @@ import asyncio
 import errno
 import json
 import random
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from email.utils import formatdate
+from urllib.request import urlopen
 
+import aiohttp
 import httpx
 import pydantic
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
+from redis import Redis
 from starlette.exceptions import HTTPException
 
+from asyncguard import Cache
 from asyncguard._core.flight import copy_error
-from asyncguard._core.lifetimes import rest_after
+from asyncguard._core.lifetimes import REST, rest_after
 from tests.support import eventually
-from tests.support.subjects import promptly, serves, stats
+from tests.support.subjects import Subject, promptly, serves, stats
 
 BRIEF = 0.05
 NOON = "Mon, 04 Jan 2027 12:00:00 GMT"
 
 
+class Upstream:
+    def __init__(self):
+        self.status, self.headers, self.calls = 200, {}, 0
+
+    async def answer(self, request):
+        self.calls += 1
+        return web.Response(text="old", status=self.status, headers=self.headers)
+
+
+@pytest.fixture
+async def upstream():
+    upstream, app = Upstream(), web.Application()
+    app.router.add_get("/", upstream.answer)
+    async with TestServer(app) as server:
+        upstream.url = str(server.make_url("/"))
+        yield upstream
+
+
+async def with_httpx(url):
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        return (await client.get(url)).raise_for_status().text
+
+
+async def with_aiohttp(url):
+    async with aiohttp.ClientSession(raise_for_status=True) as client, client.get(url) as response:
+        return await response.text()
+
+
+def with_urllib(url):
+    with urlopen(url) as response:
+        return response.read().decode()
+
+
 def busy(retry_after="600", status=429, **headers):
     return HTTPException(status, headers={"Retry-After": retry_after, **headers})
+
+
+def rests(redis):
+    with Redis.from_url(redis.url) as client:
+        return [client.ttl(key) for key in client.keys("*lock:*") if client.get(key) == b"rest"]
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+@pytest.mark.parametrize("fetch", [with_httpx, with_aiohttp, with_urllib])
+async def test_the_fleet_serves_the_stale_value_and_keeps_to_retry_after(redis, upstream, fetch, status):
+    async with AsyncExitStack() as stack:
+        caches = [await stack.enter_async_context(Cache(redis.url, memory_bytes=n)) for n in (0, 1 << 20)]
+        functions = [cache.cached(key="page:{url}", ttl=BRIEF, stale_if_error=60)(fetch) for cache in caches]
+
+        def call(get):
+            return asyncio.to_thread(get, upstream.url) if fetch is with_urllib else get(upstream.url)
+
+        await call(functions[0])
+        await asyncio.sleep(BRIEF)
+        upstream.status, upstream.headers = status, {"retry-after": "600"}
+        assert await call(functions[0]) == "old"
+        await eventually(lambda: rests(redis))
+        assert [await call(get) for get in functions * 10] == ["old"] * 20
+        assert upstream.calls == 2
+        assert 500 < rests(redis)[0] <= 600
+
+
+async def test_a_batch_keeps_to_it_too(redis, db):
+    async with Cache(redis.url) as cache:
+        get = Subject(cache, db).many(ttl=BRIEF, stale_if_error=60)
+        rows = await get([1, 2])
+        await asyncio.sleep(BRIEF)
+        db.error = busy()
+        assert await get([1, 2]) == await get([1, 2]) == rows
+        await eventually(lambda: [left > 500 for left in rests(redis)] == [True, True])
+        assert len(db.calls) == 2
+
+
+async def test_a_warm_key_is_kept_and_left_alone(simple, cache, db):
+    get = simple.one(ttl=BRIEF)
+    get.keep_warm(1, every=BRIEF)
+    await db.reaches(2)
+    db.error = busy()
+    await eventually(lambda: stats(cache).hidden_errors)
+    calls = len(db.calls)
+    await asyncio.sleep(REST * 1.3)
+    assert await get(1) == "old"
+    assert len(db.calls) == calls
 
 
 async def test_a_429_in_the_background_drops_nothing(simple, cache, db):

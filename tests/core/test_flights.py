@@ -301,4 +301,6 @@ async def test_a_call_outside_asyncio_says_why_it_fails_and_leaves_no_flight(cac
     gate.open("row")
     with pytest.raises(RuntimeError, match=r"needs asyncio.*trio"):
         await asyncio.to_thread(get(1).send, None)  # as trio runs a coroutine
+    with pytest.raises(RuntimeError, match=r"needs asyncio.*trio"):
+        await asyncio.to_thread(cache.__aenter__().send, None)
     assert await get(1) == "row"

@@ -1,6 +1,7 @@
 """Promise 1, where the loader hangs or fails."""
 
 import asyncio
+import math
 import os
 from time import monotonic
 
@@ -8,6 +9,7 @@ import pytest
 from redis import Redis
 
 from asyncguard import Cache
+from asyncguard._core import load as loads
 from asyncguard._core.lead import _Retries
 from tests.redis.app import running
 from tests.support import Barrier, Event, Worker, eventually, fleet
@@ -68,8 +70,8 @@ def test_one_waiter_of_the_fleet_takes_over_a_hung_load(redis):
         assert sum(waiters.results()) == 1
 
 
-async def fail_in_turn(url, the_rest):
-    """The first two loads last until every other process has seen them. The other ten must run at once."""
+async def fail_in_turn(url, size, in_turn, slow_failure, the_rest):
+    """The first loads last until every other process has seen them. The rest must run at once."""
     wait_for, holders = _Retries._wait_for, set()
 
     def note_holder(retries, held):
@@ -78,13 +80,13 @@ async def fail_in_turn(url, the_rest):
         return wait_for(retries, held)
 
     async def load():
-        if (turn := client.incr("loads")) <= 2:
-            await eventually(lambda: client.scard(f"saw {turn}") == 12 - turn, within=PATIENCE)
+        if (turn := client.incr("loads")) <= in_turn:
+            await eventually(lambda: client.scard(f"saw {turn}") == size - turn, within=PATIENCE)
         else:
             await the_rest.wait()
         raise LookupError
 
-    _Retries._wait_for = note_holder
+    _Retries._wait_for, loads._SLOW_FAILURE = note_holder, slow_failure
     with Redis.from_url(url) as client, pytest.raises(LookupError):
         async with running(url) as app:
             await app.cache.get_or_load("k", load, ttl=600, takeover=600)
@@ -92,5 +94,10 @@ async def fail_in_turn(url, the_rest):
 
 
 def test_twelve_processes_on_a_failing_loader_wait_through_two_loads_at_most(redis):
-    with fleet(12, fail_in_turn, redis.url, Barrier(10)) as workers:
+    with fleet(12, fail_in_turn, redis.url, 12, 2, math.inf, Barrier(10)) as workers:
         assert sorted(workers.results()) == [0, 1, 2, *[3] * 9]
+
+
+def test_eight_processes_wait_through_one_slow_failure_and_then_load_at_once(redis):
+    with fleet(8, fail_in_turn, redis.url, 8, 1, 0, Barrier(7)) as workers:
+        assert sorted(workers.results()) == [0, *[1] * 7]

@@ -62,6 +62,7 @@ class Slot(Struct, eq=False):
     _is_needed: bool  # if not, it counts as taken, and occupies nothing
     _waiting_loads: "tuple[Slot, ...]" = ()
     _is_held: bool = False
+    _is_overdue: bool = False  # its load runs on without it
     _places: Iterable[Limit] = ()  # its own, not those borrowed
     _lender: "Slot | None" = None
     _borrower: "Slot | None" = None
@@ -133,20 +134,26 @@ class Slot(Struct, eq=False):
 
     def give_back(self, ending: Ending = OTHER, started: float = 0) -> None:
         """With how its load has ended, and when that started."""
-        if not self._is_held:
+        if not self._is_held and not self._is_overdue:
             return
         with _QUEUES.mutex:
-            self._is_held = False
+            # A child may outlive its parent. The place is then freed with the child's.
+            slot: Slot | None = self if self._is_held else None
+            self._is_held = self._is_overdue = False
             if ending is not OTHER:
                 self.function.on_load_ended(ending, started, monotonic())
-            # A child may outlive its parent. The place is then freed with the child's.
-            slot: Slot | None = self
             while slot is not None and not slot._is_held and slot._borrower is None:
                 slot = slot._vacate()
             if slot is not None and slot._borrowers:
                 slot._lend()
             if _QUEUES.functions:
                 _QUEUES.admit()
+
+    def give_back_early(self) -> None:
+        """Its load runs on, and only the end of that will tell whether it was wasted."""
+        if self._is_held:
+            self.give_back()
+            self._is_overdue = True
 
     # All below runs under the mutex.
 

@@ -26,7 +26,7 @@ _LEAST_HANG = 0.5
 
 class Ending(enum.Enum):
     USED = enum.auto()
-    WASTED = enum.auto()  # cancelled, timed out, or past `takeover`
+    WASTED = enum.auto()  # cancelled or timed out
     OTHER = enum.auto()
 
 

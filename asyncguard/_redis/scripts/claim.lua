@@ -1,5 +1,6 @@
 -- Looks at the entry again, takes the lock, and reads or creates the fence. `Mode` in _core/store.py explains the modes.
 -- A lock holds its owner's token, host and process id, followed by "+" once somebody waits for it.
+-- After a load has failed, it may hold "rest", or "failed", under which everybody loads without it.
 -- KEYS: entry, lock, fence
 -- ARGV: token, new_fence, seen, lock_ms, fence_ms, mode
 -- USES: _fence
@@ -14,6 +15,7 @@ elseif mode ~= 'unlocked' then
     if holder == 'rest' and mode == 'unless-resting' then return {'resting'} end
     if holder:sub(1, #token) == token then
       redis.call('PEXPIRE', lock, lock_ms)
+    elseif holder == 'failed' and left >= 0 then -- left for the others who have waited
     elseif #holder < 16 or left < 0 then
       redis.call('SET', lock, token, 'PX', lock_ms)
     else

@@ -15,7 +15,7 @@ local pin
 held[2], pin = split(held[2])
 local stands = held[2] == expected
 local is_outdated, keeps_fence = false, is_settling(expected)
-if held[1] and held[1]:sub(1, #token) == token then redis.call('DEL', lock) end
+if held[1] == 'failed' or (held[1] and held[1]:sub(1, #token) == token) then redis.call('DEL', lock) end
 
 local series, number = expected:match('^(%w+):(%d+)$')
 if series then

@@ -1,6 +1,6 @@
 -- Gives up the lock with nothing stored. Returns 2 if somebody waits.
 -- KEYS: lock, fence
--- ARGV: token, rest_ms
+-- ARGV: token, rest_ms, failed_ms
 -- USES: _fence
 local held = redis.call('MGET', lock, fence)
 if not held[1] or held[1]:sub(1, #token) ~= token then return 0 end
@@ -10,4 +10,6 @@ local guard, pin = split(held[2])
 local is_shared = guard and tonumber(guard:match('^%w+:(%d+):%d+$') or 0) > 1
 if guard and not is_settling(guard) and not is_shared then rewrite(fence, '', pin) end
 if rest_ms ~= '0' then redis.call('SET', lock, 'rest', 'PX', rest_ms) end
-return held[1]:sub(-1) == '+' and 2 or 0
+if held[1]:sub(-1) ~= '+' then return 0 end
+if failed_ms ~= '0' then redis.call('SET', lock, 'failed', 'PX', failed_ms) end
+return 2

@@ -94,7 +94,7 @@ class ScriptedLock:
         reply.add_done_callback(on_reply)
         return asyncio.shield(reply) if waits else None
 
-    def release(self, *, rest=False):
+    def release(self, *, rest=0, has_failed=False):
         self.is_released, self.is_resting = True, rest
 
     def passed_on(self):

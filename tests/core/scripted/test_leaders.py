@@ -171,6 +171,15 @@ class TestTakeover:
         core.run(11.5)
         assert a.lock.renewals == pytest.approx([6, 5, 3, 1, 0, 0], abs=0.05)  # each alarm may be 10 ms late
 
+    @pytest.mark.parametrize(("is_used", "limit"), [(True, 8), (False, 1)])
+    def test_a_long_load_is_wasted_only_if_nobody_uses_it(self, new_core, is_used, limit):
+        core = new_core(lock_ttl=6, takeover=9, max_loads=8)
+        for _ in range(48):
+            a = core.loading()
+            core.run(10)
+            core.commit(a, "v", Verdict.OUTDATED) if is_used else a.cancel()
+        assert (core.stats.limit, core.stats.running) == (limit, 0)
+
     def test_the_newest_waiter_loads_under_a_new_lock(self, core):
         a, b, c = core.loading(), core.call(), core.call()
         core.run(8.9)
