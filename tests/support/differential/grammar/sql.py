@@ -11,6 +11,7 @@ from sqlalchemy import text
 
 from .schema import LINKS, TABLES, VALUES, kind_of
 
+_SHARE_OF_PAIRS = 0.2
 # The chance of each at each place, in a query that may have them all.
 _FEATURES = {
     "bare names": 0.06,
@@ -63,6 +64,7 @@ class _Grammar:
         self._numbers = itertools.count()
         self._pick = random.choice
         self.parameters, self._ctes = {}, []
+        self._lookup_first, self._fewest_joins = None, 0
         self._features = _FEATURES
         if self._chance(0.7):
             self._features = dict.fromkeys(random.sample([*_FEATURES], 2), 0.6)
@@ -74,6 +76,16 @@ class _Grammar:
         elif self._has("union"):
             first, second = (self._column_query(1, "number") for _ in range(2))
             sql = f"{first} {self._pick(['UNION', 'UNION ALL', 'EXCEPT', 'INTERSECT'])} {second}"
+        return self._with_ctes(sql)
+
+    def with_lookup(self, table, lookup, *, is_joined):
+        """One of two statements that pick the same rows: the first lists them, and the second joins them."""
+        self._lookup_first, self._fewest_joins = lookup, int(is_joined)
+        if is_joined:
+            self._features = {**self._features, "inner join": 0.8}
+        return self._with_ctes(self._select(0, table=table, is_top=True).sql)
+
+    def _with_ctes(self, sql):
         return f"WITH {', '.join(self._ctes)} {sql}" if self._ctes else sql
 
     def _by_bare_names(self):
@@ -196,14 +208,18 @@ class _Grammar:
         """Also gives the conditions that belong in WHERE."""
         sql, fields = self._source(table or self._pick(self._tables), depth)
         first, conditions = fields, []
-        for _ in range(self._pick([0, 0, 1] if depth else [0, 1, 1, 1, 1, 2, 2, 3])):
+        joins = [0, 0, 1] if depth or self._lookup_first else [0, 1, 1, 1, 1, 2, 2, 3]
+        for _ in range(self._pick(joins) + (0 if depth else self._fewest_joins)):
             joined = self._join(fields, depth)
             sql, fields = f"{sql} {joined.sql}", fields + joined.fields
         if self._has("comma"):
             source, sides = self._linked(fields, depth)
             sql, fields = f"{sql}{self._pick([',', ' CROSS JOIN'])} {source.sql}", fields + source.fields
             conditions.append(" = ".join(sides))
-        if self._chance(0.45):
+        origin, test = self._lookup_first or ("", "")
+        if shared := [each for each in first if each.origin == origin and not depth]:
+            conditions.append(f"{shared[0].sql} {test}")
+        elif self._chance(0.45):
             conditions.append(self._lookup(first if self._chance(0.8) else fields))
         for _ in range(self._has("filter") + self._chance(0.15)):
             conditions.append(self._condition(self._pick([first, fields]), depth))
@@ -375,27 +391,41 @@ def _where(conditions):
     return f" WHERE {' AND '.join(conditions)}" if conditions else ""
 
 
-def draw_text(random, dialect, tables):
-    """The SQL, its parameters, and whether it puts its rows in order."""
-    grammar = _Grammar(random, dialect, tables)
-    sql = grammar.statement()
-    # The last ORDER BY is the outermost query's if no bracket closes after it that opened before.
-    ending = sql.rpartition("ORDER BY")[2]
-    return sql, grammar.parameters, ending != sql and ending.count(")") == ending.count("(")
+class Statement(NamedTuple):
+    sql: str
+    parameters: dict
+
+    @property
+    def is_ordered(self):
+        """The last ORDER BY is the outermost query's if no bracket closes after it that opened before."""
+        ending = self.sql.rpartition("ORDER BY")[2]
+        return ending != self.sql and ending.count(")") == ending.count("(")
+
+
+def draw_statements(random, dialect, tables):
+    """Those of one load."""
+    first, second = (_Grammar(random, dialect, tables) for _ in range(2))
+    if random.random() > _SHARE_OF_PAIRS:
+        return [Statement(first.statement(), first.parameters)]
+    table, column = origin = random.choice([end for link in LINKS for end in link if end[0] in tables])
+    one, other = map(repr, random.sample(VALUES[kind_of(TABLES[table].c[column])], 2))
+    tests = [f"= {one}", f"= {one}", f"IN ({one}, {other})"]
+    listing = first.with_lookup(table, (origin, random.choice(tests)), is_joined=False)
+    joining = second.with_lookup(table, (origin, random.choice(tests)), is_joined=True)
+    return [Statement(listing, first.parameters), Statement(joining, second.parameters)]
+
+
+def _answer(session, statement, way):
+    options = {"yield_per": 2} if way == "streamed" else {}
+    with session.execute(text(statement.sql), statement.parameters, execution_options=options) as result:
+        if way in ("first", "two") and statement.is_ordered:
+            return result.first() if way == "first" else result.fetchmany(2)
+        rows = [repr(row) for row in (result.all() if way == "all" else iter(result.fetchone, None))]
+    return rows if statement.is_ordered else sorted(rows)
 
 
 def draw_sql(random, dialect, tables):
     """A description, and a function from a session to the answer."""
-    sql, parameters, is_ordered = draw_text(random, dialect, tables)
-    statement = text(sql)
-    way = random.choice(["all"] * 6 + ["one by one", "streamed"] + ["first", "two"] * is_ordered)
-
-    def run(session):
-        options = {"yield_per": 2} if way == "streamed" else {}
-        with session.execute(statement, parameters, execution_options=options) as result:
-            if way in ("first", "two"):
-                return repr(result.first() if way == "first" else result.fetchmany(2))
-            rows = [repr(row) for row in (result.all() if way == "all" else iter(result.fetchone, None))]
-        return repr(rows if is_ordered else sorted(rows))
-
-    return f"{sql} with {parameters}, {way}", run
+    statements = draw_statements(random, dialect, tables)
+    way = random.choice(["all"] * 6 + ["one by one", "streamed", "first", "two"])
+    return f"{statements}, {way}", lambda session: repr([_answer(session, each, way) for each in statements])

@@ -10,13 +10,13 @@ from unittest import mock
 from sqlalchemy import text
 
 from asyncguard import Cache
-from asyncguard._sql.reads.rows import Result
+from asyncguard._sql.reads.rows import Result, Run
 from asyncguard._sql.watch import writes
 from asyncguard.sqlalchemy import watch
 
 from . import schema
 from .run import engines
-from .sql import draw_text
+from .sql import Statement, draw_statements
 from .writes import refill, write
 
 _QUERIES, _WRITES = 60, 50  # in a round
@@ -31,46 +31,58 @@ class Database:
     def search(self, random, rounds):
         for _ in range(rounds):
             tables = random.choice(schema.GROUPS)
-            queries = [draw_text(random, self._engine.dialect.name, tables) for _ in range(_QUERIES)]
+            queries = [draw_statements(random, self._engine.dialect.name, tables) for _ in range(_QUERIES)]
             self.counts["queries"] += _QUERIES
             if miss := self.first_miss(random, tables, queries, _WRITES):
                 return miss
         return None
 
-    def first_miss(self, random, tables, queries, writes):
+    def first_miss(self, random, tables, loads, writes):
         """Describes the first write that leaves the tags of an answer that it has changed."""
-        compiled = [self._compiled(sql, parameters) for sql, parameters, _ in queries]
+        loads = [[self._compiled(each) for each in load] for load in loads]
         with self._unwatched.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             cursor = connection.connection.cursor()
             for number in range(writes):
                 if number % _REFILL_EVERY == 0:
                     refill(self._engine, random)
-                    results = [_result(cursor, *each) for each in compiled]
+                    results = [_results(cursor, load) for load in loads]
                 self._dropped.clear()
                 written = write(self._engine, random, tables)
-                self.counts["pairs"] += len(queries)
-                for at, (sql, parameters) in enumerate(compiled):
-                    before, results[at] = results[at], _result(cursor, sql, parameters)
-                    if _differ(before.rows, results[at].rows, is_ordered=queries[at][2]):
+                self.counts["pairs"] += len(loads)
+                for at, load in enumerate(loads):
+                    before, results[at] = results[at], _results(cursor, load)
+                    if any(map(_differ, load, before, results[at])):
                         self.counts["changed answers"] += 1
-                        if self._dropped.isdisjoint(self.reader.read(sql).tags_for(parameters, before)):
-                            return f"{sql} with {parameters}\n  after {written}\n  {before}\n  {results[at]}"
+                        if self._dropped.isdisjoint(self._tags(load, before)):
+                            return f"{load}\n  after {written}\n  {before}\n  {results[at]}"
         return None
 
-    def _compiled(self, sql, parameters):
-        compiled = text(sql).compile(self._engine)
+    def _tags(self, load, results):
+        tags, earlier = set(), []
+        for (sql, parameters), result in zip(load, results, strict=True):
+            reading = self.reader.read(sql)
+            tags |= reading.tags_for(parameters, result, earlier)
+            if reading.listing:
+                earlier.append((reading.listing, Run(reading.places, parameters, result)))
+        return tags
+
+    def _compiled(self, statement):
+        compiled, parameters = text(statement.sql).compile(self._engine), statement.parameters
         if compiled.positional:
             parameters = tuple(parameters[name] for name in compiled.positiontup)
-        return compiled.string, parameters
+        return Statement(compiled.string, parameters)
 
 
-def _result(cursor, sql, parameters):
-    rows = cursor.execute(sql, parameters).fetchall()
-    return Result([column[0] for column in cursor.description], rows)
+def _results(cursor, load):
+    results = []
+    for statement in load:
+        rows = cursor.execute(*statement).fetchall()
+        results.append(Result([column[0] for column in cursor.description], rows))
+    return results
 
 
-def _differ(before, after, *, is_ordered):
-    return before != after and (is_ordered or Counter(before) != Counter(after))
+def _differ(statement, before, after):
+    return before != after and (statement.is_ordered or Counter(before.rows) != Counter(after.rows))
 
 
 @contextmanager
