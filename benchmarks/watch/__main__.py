@@ -61,14 +61,15 @@ async def measure(site_on, near, far, options):
     for part, redis, time in [("misses", far, time_misses), ("commits", near, time_commits)]:
         if part in options.parts:
             async with site_on(redis, is_watched=False) as plain, site_on(redis) as watched:
-                await time(plain, watched)
+                await time(plain, watched, options.rounds)
     return wrong
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--reads", type=int, default=25_000)
+    parser.add_argument("--reads", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=300, help="of misses, and of commits")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--driver", choices=["asyncpg", "psycopg"], default="asyncpg")
     parser.add_argument("--fsync", choices=["on", "off"], default="on")

@@ -1,17 +1,16 @@
 """What `watch` adds to a miss and to a commit. The sides take turns, and each figure is a median."""
 
 from collections import defaultdict
+from itertools import cycle
 from random import Random
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time
 
 from sqlalchemy import event
 from sqlalchemy.orm import selectinload
 
 from . import tracker
 from .schema import TICKETS, USERS, Ticket, User
-
-_MISSES, _COMMITS = 300, 500
 
 
 def _aggregate(session, id):
@@ -23,12 +22,20 @@ def _rows(session, id):
 
 
 async def _timed(times, call):
-    started = perf_counter()
+    started, used = perf_counter(), process_time()
     await call
-    times.append(perf_counter() - started)
+    times.append((perf_counter() - started, process_time() - used))
 
 
-async def time_misses(plain, watched):
+def _compare(title, ours, theirs):
+    figures = []
+    for at, what in enumerate(["in all", "of this process's CPU"]):
+        watched, other = (median(each[at] for each in times) * 1000 for times in (ours, theirs))
+        figures.append(f"{watched:.2f} ms for {other:.2f} {what} ({watched / other:.2f}x)")
+    print(f"{title}:", ", ".join(figures), flush=True)
+
+
+async def time_misses(plain, watched, rounds):
     for load in (_aggregate, _rows):
 
         @watched.cache.cached(key=load.__name__ + ":{id}", ttl=3600, ignore="load")
@@ -36,13 +43,11 @@ async def time_misses(plain, watched):
             return await watched.run(load, id)
 
         uncached, missed = [], []
-        for id in range(1, _MISSES + 1):
+        for id in range(1, rounds + 1):
             await _timed(uncached, plain.run(load, id))
             await _timed(missed, read(id))
-        print(
-            f"miss of {load.__name__[1:]}, {await _statements(plain, load)} statements:"
-            f" {median(uncached) * 1e3:.2f} ms uncached, {median(missed) * 1e3:.2f} ms watched,"
-            f" {median(missed) / median(uncached):.2f}x"
+        _compare(
+            f"miss of {load.__name__[1:]}, {await _statements(plain, load)} statements", missed, uncached
         )
 
 
@@ -57,27 +62,27 @@ async def _statements(site, load):
     return len(statements)
 
 
-async def _commit(site, name, number, by_hand):
+async def _commit(times, site, name, number, by_hand):
     """From the commit's start, which includes its flush, until the cache is right."""
     async with site.sessions(autoflush=False) as session:
         await session.run_sync(lambda sync: tracker.Edit(sync, number, number, Random(number)).run(name))
-        started = perf_counter()
-        await session.commit()
-        if by_hand:
-            await site.cache.invalidate(f"ticket:{number}")
-        return perf_counter() - started
+
+        async def commit():
+            await session.commit()
+            if by_hand:
+                await site.cache.invalidate(f"ticket:{number}")
+
+        await _timed(times, commit())
 
 
-async def time_commits(plain, watched):
+async def time_commits(plain, watched, rounds):
     sides = {"alone": (plain, False), "with one invalidation": (plain, True), "watched": (watched, False)}
-    numbers = iter(range(1, TICKETS + 1))
+    numbers = cycle(range(1, TICKETS + 1))
     for name in ("rename_user", "comment"):
         times = defaultdict(list)
-        for _ in range(_COMMITS):
+        for _ in range(rounds):
             for side, (site, by_hand) in sides.items():
-                times[side].append(await _commit(site, name, next(numbers), by_hand))
-        ours = median(times.pop("watched"))
-        others = (
-            f"{median(it) * 1e6:.0f} µs {side} ({ours / median(it):.2f}x)" for side, it in times.items()
-        )
-        print(f"commit of {name}: {ours * 1e6:.0f} µs watched;", ", ".join(others))
+                await _commit(times[side], site, name, next(numbers), by_hand)
+        ours = times.pop("watched")
+        for side, theirs in times.items():
+            _compare(f"commit of {name}, against one {side}", ours, theirs)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from random import Random
 
 from sqlalchemy import create_engine, event, make_url
+from sqlalchemy.exc import NoSuchColumnError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.exc import ObjectDeletedError
@@ -44,7 +45,10 @@ def engines(url, has_foreign_keys):
 
 def _answer(engine, query):
     with Session(engine) as session:
-        return query(session)
+        try:
+            return query(session)
+        except NoSuchColumnError:  # The ORM fails on a few mixtures of loaders, and must with no cache too.
+            return "no such column"
 
 
 class _Run:
