@@ -339,7 +339,8 @@ class _Grammar:
             outputs = [*(keys if self._chance(0.8) else []), Field(self._aggregate(fields), "number")]
             outputs = keys if keys and self._chance(0.4) else outputs
             sortable = keys and [*keys, Field(self._aggregate(fields), "number")]
-            tail = f" GROUP BY {_list(keys)}" if keys else ""
+            terms = [str(outputs.index(each) + 1) if each in outputs else each.sql for each in keys]
+            tail = f" GROUP BY {self._pick([_list(keys), ', '.join(terms)])}" if keys else ""
             tail += f" HAVING {self._aggregate(fields)} > 1" if keys and self._chance(0.5) else ""
         elif self._is_sqlite and self._has(
             "bare columns"
