@@ -486,12 +486,8 @@ class Load(Struct, eq=False):
     ) -> Awaitable[object] | None:
         tiers, is_read, since = self.tiers, self.request.purpose is READ, tick()
         self.unstored = obstacle_to(entry, lifetime, tiers.options.max_size)
-        if built_on is not None and not built_on.is_storable:
-            self.unstored, since = self.unstored or Unstored.INNER, self.began
-        if self.began < tiers.origin.replaced_at:
-            self.unstored, since = Unstored.INVALIDATED, self.began
-        elif built_on is not None and tiers.origin.lacks_watch_for(entry):
-            self.unstored, since = Unstored.UNWATCHED, self.began
+        if (built_on is not None or tiers.origin.mark) and (doubt := self._doubt(entry, built_on)):
+            self.unstored, since = self.unstored or doubt, self.began
         # Only a plain miss goes on without the verdict. A load around the caller must know what it has got,
         # and the caller's next call must not find the former value.
         # Nor may waiters depend on a loop that the caller is then free to block. We write and then read,
@@ -513,6 +509,14 @@ class Load(Struct, eq=False):
             announce=not is_read,
             waits=waits,
         )
+
+    def _doubt(self, entry: Entry, built_on: Dependencies | None) -> Unstored | None:
+        """Why nothing would tell us when the value is outdated."""
+        if self.began < self.tiers.origin.replaced_at:
+            return Unstored.INVALIDATED
+        if built_on is not None and not built_on.is_storable:
+            return Unstored.INNER
+        return Unstored.UNWATCHED if self.tiers.origin.lacks_watch_for(entry) else None
 
     def _on_verdict(self, value: Any, entry: Entry, since: int, verdict: Verdict) -> None:
         tiers, request, policy = self.tiers, self.request, self.request.policy

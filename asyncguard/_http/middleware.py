@@ -157,6 +157,37 @@ class Declaring(HasEngine, Protocol):
 class CacheMiddleware:
     """A shared HTTP cache (RFC 9111) around any ASGI app.
 
+    The `detail` in a response's `Cache-Status` header says why it was not shared.
+
+    | `detail` of a bypass | Cause |
+    |---|---|
+    | `header <name>`, `query <name>` | That name is, or may be, a credential. The log names a cookie. |
+    | `session`, `user`, `client-certificate` | The scope has one that is not in the key. |
+    | `context <name>` | Outer middleware has set that context variable. |
+    | `security` | A FastAPI security scheme of the page has to run. |
+    | `partition` | The partition is not yet set, and the request may name a tenant. |
+    | `rule`, `disabled` | `ttl=0`; or the cache is off, or bypassed in this context. |
+    | `path` | A converter or a parameter's type refused the path. |
+    | `head` | The route has no HEAD. In FastAPI, write `@app.api_route(path, methods=["GET", "HEAD"])`. |
+    | `nested` | An outer `CacheMiddleware` is filling the same page. |
+
+    | `detail` of a miss | Cause |
+    |---|---|
+    | `set-cookie`, `private`, `no-store` | The response has that header or directive. |
+    | `status`, `vary` | It has a status that is never stored, or `Vary: *`. |
+    | `no-lifetime`, `stale` | It has no lifetime, or none left. |
+    | `stream`, `slow`, `too-large` | It is an event stream, took over a second, or exceeds `max_size`. |
+    | `incomplete`, `framing` | It was cut short, or has trailers or a bad length. |
+    | `validator` | It is a 304 for another `ETag`. |
+    | `session`, `user`, `client-certificate` | The app changed the session, or found a credential. |
+    | `state`, `scope`, `client` | It used an entry there, or the address, which is not in the key. |
+    | `nonce` | Its `Content-Security-Policy` has a nonce. |
+    | `tracing` | It shows the request's tracing id. |
+    | `redirect` | The shared redirect lacks this client's ignored parameters. |
+    | `store-if` | `store_if` said no, or raised. |
+    | `error` | The app failed on the anonymous request, so it got the client's own. |
+    | `failing`, `overloaded`, `stale-if-error` | The cache gave the last status, 503, or a stale page. |
+
     Args:
         cache: The `Cache` that keeps the pages.
         rules: The paths to take, besides the endpoints that have `@cache.page`; the first that matches

@@ -1,4 +1,4 @@
-"""What each operation costs a cluster. docs/redis.md reasons from these counts."""
+"""What each operation costs a cluster. docs/benchmarks.md gives these counts."""
 
 import asyncio
 
