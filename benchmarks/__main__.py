@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .functions import drills as function_drills
 from .functions.rows import OTHER_CALLS, WITH_REDIS, WITHOUT_REDIS
+from .functions.space import SPACE_ROWS
 from .functions.speed import SpeedRow
 from .functions.stampede import StampedeRow
 from .http import drills as page_drills
@@ -29,6 +30,7 @@ SECTIONS = {
     "without_redis": WITHOUT_REDIS,
     "other_calls": OTHER_CALLS,
     "pages": PAGE_ROWS,
+    "space": SPACE_ROWS,
     "stampede": (StampedeRow(),),
     "overload": OVERLOAD_ROWS,
     "function_drills": function_drills.DRILLS,

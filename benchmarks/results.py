@@ -155,6 +155,16 @@ class StampedeResult(Result, frozen=True):
     libraries: dict[str, Stampede]
 
 
+class SpaceResult(Result, frozen=True):
+    bytes_per_key: dict[str, int]  # by library
+
+    @property
+    def share(self):
+        """Ours, of the smallest peer's."""
+        peers = [size for library, size in self.bytes_per_key.items() if library != OURS]
+        return self.bytes_per_key[OURS] / min(peers) if peers else None
+
+
 class OverloadResult(Result, frozen=True):
     served: dict[str, dict[str, float]]  # the share of calls, by span of time and then by library
     lag_ms: dict[str, int]  # of each one's event loop. If it is long, the processor was the limit

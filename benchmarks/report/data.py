@@ -7,7 +7,7 @@ import msgspec
 
 from benchmarks import adapters
 from benchmarks.http import adapters as http_adapters
-from benchmarks.results import DrillResult, OverloadResult, Race, StampedeResult, TrafficResult
+from benchmarks.results import DrillResult, OverloadResult, Race, SpaceResult, StampedeResult, TrafficResult
 
 from . import machine
 
@@ -33,7 +33,9 @@ class Scorecard(msgspec.Struct):
     conditions: Conditions
     first_day: date = msgspec.field(default_factory=date.today)
     last_day: date = msgspec.field(default_factory=date.today)
-    results: dict[str, Race | TrafficResult | StampedeResult | OverloadResult | DrillResult] = {}
+    results: dict[
+        str, Race | SpaceResult | TrafficResult | StampedeResult | OverloadResult | DrillResult
+    ] = {}
 
     @classmethod
     def read(cls, folder):

@@ -2,7 +2,15 @@
 
 import math
 
-from benchmarks.results import DrillResult, OverloadResult, Race, Role, StampedeResult, TrafficResult
+from benchmarks.results import (
+    DrillResult,
+    OverloadResult,
+    Race,
+    Role,
+    SpaceResult,
+    StampedeResult,
+    TrafficResult,
+)
 
 _MOST_BUSY_PERCENT = 70
 _NAMED_PEERS = ("async-lru (defaults)", "cachebox (defaults)")
@@ -18,6 +26,7 @@ def summary(results):
     by_kind = {
         Race: _races,
         TrafficResult: _traffic,
+        SpaceResult: _space,
         StampedeResult: _stampede,
         OverloadResult: _overload,
         DrillResult: _drills,
@@ -107,6 +116,18 @@ def _cost_cells(cost):
         f"{cost.trips / cost.calls:.2f}",
         *(f"**{count:,}**" if count else "0" for count in (cost.stale_reads, cost.failed_calls)),
     ]
+
+
+def _space(results):
+    rows = [
+        [
+            one.title,
+            *(f"{size:,}" for size in one.bytes_per_key.values()),
+            f"{one.share:.0%}" if one.share else "",
+        ]
+        for one in results
+    ]
+    return table(["Bytes for each key", *results[0].bytes_per_key, "Share of the smallest peer's"], rows)
 
 
 def _stampede(results):

@@ -2,7 +2,16 @@
 
 from fnmatch import fnmatch
 
-from benchmarks.results import OURS, DrillResult, OverloadResult, Race, Role, StampedeResult, TrafficResult
+from benchmarks.results import (
+    OURS,
+    DrillResult,
+    OverloadResult,
+    Race,
+    Role,
+    SpaceResult,
+    StampedeResult,
+    TrafficResult,
+)
 
 from .tables import milliseconds, times
 
@@ -32,6 +41,7 @@ def lines(results):
     finders = {
         Race: _race,
         TrafficResult: _traffic,
+        SpaceResult: _space,
         StampedeResult: _stampede,
         OverloadResult: _overload,
         DrillResult: _drill,
@@ -54,6 +64,11 @@ def _traffic(result):
     for measure, name in result.MEASURES.items():
         if (peer := result.least(measure, Role.PEER)) and (ratio := result.ratio_to(peer, measure)) < 1:
             yield f"**{result.title}:** asyncguard has {times(1 / ratio)} the {name} of {peer.label}."
+
+
+def _space(result):
+    if result.share and result.share > 1:
+        yield f"**{result.title}:** asyncguard takes {times(result.share)} the memory of the smallest peer."
 
 
 def _stampede(result):
