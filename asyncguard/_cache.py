@@ -25,6 +25,7 @@ from asyncguard._options import CacheOptions, Duration, LoadOptions, Ttl, known,
 from asyncguard._redis.client.address import Location
 from asyncguard._redis.client.late_address import address_or_late
 from asyncguard._sync.blocking import Blocking
+from asyncguard._tokens import new_token
 
 if TYPE_CHECKING:  # Scripts and workers need not pay for importing the HTTP front.
     from starlette.responses import Response
@@ -108,13 +109,29 @@ class Cache:
         checked = CacheOptions(**known(CacheOptions, "Cache", options))
         self._backend = Backend(None if redis is _Omitted.OMITTED else address_or_late(redis), checked)
         self._engine = self._backend.engine
-        self._decorators = Decorators(self._engine, self._backend.databases, self._backend)
+        self._decorators = self._new_decorators()
         self._get_or_load = GetOrLoad(self._engine, self._backend.databases)
         self._values = GetAndSet(self._engine, self._backend.databases)
         self._pages: WeakSet[Page] = WeakSet()
         self._loaders: WeakSet[Any] = WeakSet()  # A route that holds one of these goes around its cache.
         self._context = copy_context()  # What is set by now describes no visitor of a page.
+        self._redis, self._id = redis, new_token()
         self.sync = BlockingCache(self)
+
+    def _new_decorators(self) -> Decorators:
+        return Decorators(self._engine, self._backend.databases, self._backend, self._new_decorators)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is sent a cache, as by joblib, makes one with the same address and options."""
+        if self._engine.origin.mark or self._backend.filters:
+            raise TypeError(
+                "a cache with a filter or a watched database cannot be sent to another process:"
+                " define it and its functions in a module that the worker imports"
+            )
+        _SENT[self._id] = self
+        options = self._backend.options
+        keywords = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        return _received, (self._id, self._redis, keywords)
 
     def __repr__(self) -> str:
         address = self._backend.address
@@ -139,6 +156,7 @@ class Cache:
         backend = self._backend
         checked = dataclasses.replace(backend.options, **known(CacheOptions, "Cache", options))
         backend.reconfigure(backend.address if redis is _Omitted.OMITTED else address_or_late(redis), checked)
+        self._redis, self._id = self._redis if redis is _Omitted.OMITTED else redis, new_token()
 
     async def __aenter__(self) -> Self:
         """Begin to connect, and start the background work."""
@@ -435,6 +453,13 @@ class Cache:
     def stats(self) -> Stats:
         """What this process has counted since it started."""
         return self._engine.stats()
+
+
+_SENT: dict[str, Cache] = {}  # by id, so that a worker's tasks share one cache and its connections
+
+
+def _received(id: str, redis: Any, options: dict[str, Any]) -> Cache:
+    return _SENT.get(id) or _SENT.setdefault(id, Cache(redis, **options))
 
 
 class BlockingCache(Blocking):

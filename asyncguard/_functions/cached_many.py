@@ -38,10 +38,8 @@ class CachedBatch(Entries):
         return self._wrapper(unverified=self._wrapper(None))
 
     def _wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
-        engine = self.engine
-
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            choices = self.join(args, kwargs)
+            engine, choices = self.engine, self.join(args, kwargs)
             if not self.loader.is_in_use(choices) and not await self.loader.is_in_use_after_asking(choices):
                 direct = _DirectCall(self, args, kwargs)
                 self.loader.count_bypass(choices, len(direct.keys))
@@ -62,7 +60,7 @@ class CachedBatch(Entries):
             return call.result()
 
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
-            choices = self.join(args, kwargs)
+            engine, choices = self.engine, self.join(args, kwargs)
             if not self.loader.is_in_use(choices) and not self.loader.is_in_use_after_asking_blocking(
                 choices
             ):
@@ -77,16 +75,18 @@ class CachedBatch(Entries):
             call = _BatchCall(
                 self, args, kwargs, choices, partial(Blocked().patience, engine.reader, self.policy)
             )
-            if call.read.is_complete:
-                return call.result()
-            try:
-                while run := run_engine(engine, call.advance(), _abandon):
-                    run_blocking(engine, run)
-            finally:
-                PORTAL.call_soon(call.read.close)
+            if not call.read.is_complete:
+                self._complete_blocking(call)
             return call.result()
 
         return cached if self.is_async else cached_blocking
+
+    def _complete_blocking(self, call: "_BatchCall") -> None:
+        try:
+            while run := run_engine(self.engine, call.advance(), _abandon):
+                run_blocking(self.engine, run)
+        finally:
+            PORTAL.call_soon(call.read.close)
 
     def keys_of(self, args: Args, kwargs: Kwargs, ids: list[Any]) -> list[str]:
         keys, prefix = self.batch_plan.keys(args, kwargs, ids), self.engine.prefix()

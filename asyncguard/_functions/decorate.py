@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from asyncguard._background.ports import Coordination
@@ -27,12 +28,22 @@ _MOST_SHARERS = 100  # code may decorate a closure on every call
 class Decorators:
     """Those of one cache. `keys` holds the options `key`, `ignore`, `tags` and `member`."""
 
-    def __init__(self, engine: Engine, databases: Databases, coordination: Coordination) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        databases: Databases,
+        coordination: Coordination,
+        anew: Callable[[], "Decorators"],
+    ) -> None:
+        self._anew = anew
         self._engine = engine
         self._databases = databases
         self._coordination = coordination
         self._by_default_key: dict[str, object] = {}
         self._by_template: dict[tuple[str, str], list[Sharer]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._anew, ()  # A worker gets a function with each task, and must not take it for a namesake.
 
     def cached(self, options: LoadOptions, keys: dict[str, Any]) -> Callable[[Any], Any]:
         is_guarded, raises = (
@@ -54,7 +65,7 @@ class Decorators:
             else:
                 self._share(keys["key"], func, plan, loader.policy, is_batch=False)
             entries = FunctionWithJobs(func, plan, loader, self._coordination)
-            return _equipped(target, entries, BlockingFunction)
+            return _equipped(target, entries, BlockingFunction, partial(self.cached, options, keys))
 
         return decorator
 
@@ -70,7 +81,8 @@ class Decorators:
             plan = BatchKeyPlan(func, **keys, guarded=is_guarded)
             loader = self._loader(func, plan.single, options)
             self._share(keys["key"], func, plan.single, loader.policy, is_batch=True)
-            return _equipped(target, CachedBatch(func, plan, loader), BlockingEntries)
+            entries = CachedBatch(func, plan, loader)
+            return _equipped(target, entries, BlockingEntries, partial(self.cached_many, options, keys))
 
         return decorator
 
@@ -128,8 +140,14 @@ def _name(func: Callable[..., Any]) -> str:
     return f"{module}.{getattr(func, '__qualname__', type(func).__qualname__)}"
 
 
-def _equipped(target: Any, entries: FunctionWithJobs | CachedBatch, blocking: type[BlockingEntries]) -> Any:
+def _equipped(
+    target: Any,
+    entries: FunctionWithJobs | CachedBatch,
+    blocking: type[BlockingEntries],
+    decorator: Callable[[], Any],
+) -> Any:
     wrapper = entries.wrapper()
+    entries.recipe = wrapper, decorator
     wrapper = entries.equip(
         wrapper, blocking(entries, wrapper), is_classmethod=isinstance(target, classmethod)
     )

@@ -30,6 +30,7 @@ class Entries:
 
     # name -> whether it takes the function's own arguments, and not just those in the key
     METHODS: ClassVar[dict[str, bool]] = {"key": False, "invalidate": False, "inspect": False}
+    recipe: tuple[Any, Callable[[], Any]]  # its wrapper, and what gives its decorator again
 
     def __init__(self, func: Callable[..., Any], plan: KeyPlan, loader: Loader) -> None:
         self.func = func
@@ -43,6 +44,10 @@ class Entries:
 
     def __repr__(self) -> str:
         return f"<cached function {self.policy.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """joblib sends a script's function to a worker as its code and attributes, which lead here."""
+        return _decorate_again, (*self.recipe, self.func)
 
     def key(self, /, *args: Any, **kwargs: Any) -> str:
         """Give an entry's key, without the namespace and partition. Takes the arguments in the key."""
@@ -152,6 +157,15 @@ class Entries:
         return Method._around(wrapper, frozenset(bound), is_classmethod)
 
 
+def _decorate_again(received: Any, decorator: Callable[[], Any], func: Any) -> Entries:
+    """`received` is the wrapper as it has arrived: without the constants that tie it to a process."""
+    entries: Entries = decorator()(func).sync._entries
+    wrapper, _ = entries.recipe
+    received.__code__ = wrapper.__code__
+    received.__globals__.update(wrapper.__builtins__)
+    return entries
+
+
 class BlockingEntries(Blocking):
     """A cached function and its methods, for callers that cannot await."""
 
@@ -159,6 +173,9 @@ class BlockingEntries(Blocking):
         super().__init__(entries.engine, entries)
         self._entries = entries
         self._wrapper = wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._entries, self._wrapper)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the cached function, and block until it has its value."""

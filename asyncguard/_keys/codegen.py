@@ -24,12 +24,12 @@ class FunctionBuilder:
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.lines: list[str] = []
         self.shown: str | None = None  # a variable
-        self._globals: dict[str, Any] = {"__name__": __name__}  # Whoever walks a stack sees it as ours.
+        self._constants: dict[str, Any] = {"__import__": __import__}  # C code imports through its caller's
 
     def constant(self, value: object) -> str:
         """A name for `value` in the source. Builtins need one too: a parameter may be called `type`."""
-        name = f"_asyncguard_constant{len(self._globals)}"
-        self._globals[name] = value
+        name = f"_asyncguard_constant{len(self._constants)}"
+        self._constants[name] = value
         return name
 
     def assign(self, expression: str) -> str:
@@ -58,8 +58,10 @@ class FunctionBuilder:
         signature = Signature([self._printable(parameter) for parameter in self.parameters.values()])
         header = f"{'async ' * is_async}def generated{signature}:"
         source = "\n    ".join([header, *self.lines, f"return {expression}"])
-        exec(compile(source, f"<asyncguard: arguments of {self.name}>", "exec"), self._globals)
-        function: Callable[..., Any] = self._globals.pop("generated")
+        # Whoever walks a stack sees it as ours. The constants are builtins, which cloudpickle leaves behind.
+        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": self._constants}
+        exec(compile(source, f"<asyncguard: arguments of {self.name}>", "exec"), scope)
+        function: Callable[..., Any] = scope.pop("generated")
         function.__qualname__ = self.name
         return function
 
