@@ -190,7 +190,7 @@ async def test_a_large_value_is_decoded_in_place(redis, value, codec, memory_byt
         return value
 
     for _ in range(2):
-        async with Cache(redis.url, memory_bytes=memory_bytes) as cache:
+        async with Cache(redis.url, compress=False, memory_bytes=memory_bytes) as cache:
             get = cache.cached(key="large", ttl=60, **codec)(load)
             for _ in range(20):
                 assert repr(await get()) == repr(value)
@@ -199,7 +199,7 @@ async def test_a_large_value_is_decoded_in_place(redis, value, codec, memory_byt
 
 async def test_a_large_page_is_a_hit_and_passes_verification(redis, caplog):
     for verify in (0, 0, 1):
-        async with Cache(redis.url, verify=verify) as cache:
+        async with Cache(redis.url, compress=False, verify=verify) as cache:
             app = CacheMiddleware(PlainTextResponse(LARGE), cache=cache, rules=[Rule("/", ttl=60)])
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://x") as client:
                 answers = [await client.get("/", headers={"accept-encoding": "identity"}) for _ in range(2)]
