@@ -6,6 +6,7 @@ until a write has committed.
 
 import asyncio
 import contextvars
+import itertools
 from collections import Counter
 from contextlib import suppress
 from random import Random
@@ -26,6 +27,7 @@ from .sql import draw_sql
 from .writes import refill, write
 
 _QUERIES, _WRITES = 12, 20  # in a round
+_MOST_STATEMENTS = 300  # of one query
 _LONG = 3600  # It outlasts the run, so expiry hides no stale value.
 
 
@@ -44,11 +46,18 @@ def engines(url, has_foreign_keys):
 
 
 def _answer(engine, query):
+    statements = itertools.count()
+
+    def stop_a_cycle(*_):
+        if next(statements) > _MOST_STATEMENTS:
+            raise RecursionError
+
     with Session(engine) as session:
+        event.listen(session.connection(), "before_cursor_execute", stop_a_cycle)
         try:
             return query(session)
-        except NoSuchColumnError:  # The ORM fails on a few mixtures of loaders, and must with no cache too.
-            return "no such column"
+        except (NoSuchColumnError, RecursionError) as error:
+            return type(error).__name__  # The ORM fails on a few mixtures of loaders, with no cache too.
 
 
 class _Run:
