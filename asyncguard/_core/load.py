@@ -338,7 +338,9 @@ class Load(Struct, eq=False):
             self.dependencies = self._new_dependencies(1)
             self.dependencies.depend_on(data_tags)
         await self.commit(value, lifetime, late_tags)
-        return self.unstored is None
+        # Memory declines what is beyond its budget, and may be the only tier.
+        is_held = self.lock.verdict is not LOCAL or self.request.key in self.tiers.memory.copies
+        return self.unstored is None and is_held
 
     async def refuse(self, reason: Unstored, error: Exception | None) -> bool:
         """The value is good for its own caller alone: it can be neither stored nor shared."""
@@ -504,7 +506,7 @@ class Load(Struct, eq=False):
         # Even with nothing to store, the verdict tells whether later callers may have the value.
         on_verdict = partial(self._on_verdict, value, entry, since)
         return self.lock.commit(
-            None if self.unstored else tiers.origin.marked(entry),
+            None if self.unstored else tiers.origin.marked(entry, self.request.policy.has_loader),
             on_verdict,
             announce=not is_read,
             waits=waits,

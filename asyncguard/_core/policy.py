@@ -81,6 +81,7 @@ class Policy:
     slow_keys: BoundedDict[str, float]  # whose last load has outlasted its caller, who had waited this long
     refusals: Refusals
     counters: Counters
+    has_loader: bool = True  # or else its values come from no database
 
     @classmethod
     def of(

@@ -93,6 +93,7 @@ class Origin:
     """The databases that a cache watches. An entry in the store suits only a cache with the same ones.
 
     Its version there begins with their digest. Copies in memory need none, so a hit pays nothing.
+    What no loader has made has an empty digest, and suits every cache: nothing could load it again.
     """
 
     def __init__(self) -> None:
@@ -115,12 +116,13 @@ class Origin:
         """
         return None in self._identities.values() and any(map(may_cover_data, entry.tags))
 
-    def marked(self, entry: Entry) -> Entry:
-        return replace(entry, version=self.mark + entry.version) if self.mark else entry
+    def marked(self, entry: Entry, has_loader: bool = True) -> Entry:
+        mark = self.mark if has_loader else _END_OF_MARK
+        return replace(entry, version=mark + entry.version) if mark else entry
 
     def unmarked(self, entry: Entry) -> Entry | None:
         """None if it is of other databases, or from before they were watched."""
-        if not (mark := self.mark):
+        if not (mark := _END_OF_MARK if entry.version.startswith(_END_OF_MARK) else self.mark):
             return entry
         return replace(entry, version=entry.version[len(mark) :]) if entry.version.startswith(mark) else None
 

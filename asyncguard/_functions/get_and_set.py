@@ -11,6 +11,7 @@ from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import Lifetime
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import NOTHING, REFRESH, Found, Request
+from asyncguard._core.store import LOCAL
 from asyncguard._core.tags import Tags
 from asyncguard._functions.loader import Loader
 from asyncguard._functions.ports import Databases
@@ -48,8 +49,9 @@ async def store(
     data_tags: Tags = (),
 ) -> bool:
     engine, policy = loader.engine, request.policy
+    is_local = not policy.copy and engine.tiers.store.lock(request.key).verdict is LOCAL
     try:  # First, so that a refusal leaves the former value alone.
-        payload = policy.encode(value, request.key)
+        payload = policy.encode(value, request.key, is_local)
     except Unencodable as error:
         raise TypeError(f"set cannot store this value: {error}") from None
     if not loader.is_in_use(choices):
@@ -68,7 +70,9 @@ class GetAndSet:
 
     @cached_property
     def _loader(self) -> Loader:
-        policy = Policy.of("get and set", options := LoadOptions(ttl=0))
+        # Jitter spreads reloads. With no loader, it would only lose a value early.
+        policy = Policy.of("get and set", options := LoadOptions(ttl=0, jitter=0))
+        policy.has_loader = False
         return Loader(self._engine, self._databases, self._engine.register(policy), options)
 
     def recall(self, key: str) -> Callable[[], Any] | None:

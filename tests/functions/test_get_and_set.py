@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
 
+from asyncguard import Cache
 from asyncguard.sqlalchemy import watch
 from tests.support import eventually
 from tests.support.nesting import CACHES, FUNCTIONS, Outer, Prices, open_cache
@@ -208,3 +209,40 @@ def test_under_watch_a_write_drops_what_was_set(new_cache, tmp_path):
     with engine.begin() as connection:
         connection.execute(text("UPDATE t SET a = 'new'"))
     assert read() == "new"
+
+
+async def test_what_is_set_is_found_whichever_databases_are_watched(on_redis, tmp_path):
+    async with on_redis(memory_bytes=0) as worker, on_redis(memory_bytes=0) as web:
+        await web.set("before", 1, ttl=60)
+        watch(web, engine := create_engine(f"sqlite:///{tmp_path}/db"))
+        await web.set("after", 2, ttl=60)
+        await worker.set("webhook", 3, ttl=60)
+        for cache in (web, worker):
+            assert [await cache.get(key) for key in ("before", "after", "webhook")] == [1, 2, 3]
+            assert await cache.get_or_load("webhook", lambda: "loaded", ttl=60) == 3
+        assert await Prices(worker).get.set("no write would drop this", 1)
+        assert await Prices(web).first() == 1
+        engine.dispose()
+
+
+async def test_a_set_value_lasts_for_its_whole_ttl(cache):
+    prices = Prices(cache, ttl=100_000, tags=())
+    for id in range(10):
+        await cache.set(f"price:{id}", 1, ttl=10_000)
+        assert (await prices.get.inspect(id)).life_left > 9_900
+
+
+async def test_with_no_redis_a_set_says_whether_memory_has_kept_it():
+    cache = Cache(memory_bytes=100_000)
+    assert await cache.set("k", "small", ttl=60) is True
+    assert await cache.set("k", "x" * 200_000, ttl=60) is False
+    assert await cache.get("k") is None
+
+
+async def test_a_live_object_can_be_set_where_it_could_be_loaded(on_redis):
+    async with Cache() as local, on_redis() as shared:
+        prices, client = Prices(local, copy=False), object()
+        assert await prices.get.set(client, 1)
+        assert await prices.get.peek(1) is await prices.first() is client
+        with pytest.raises(TypeError, match="cannot store"):
+            await Prices(shared, copy=False).get.set(client, 1)
