@@ -334,6 +334,8 @@ class Load(Struct, eq=False):
     ) -> bool:
         """For a value that its caller had in hand, and so with no loader. True if the store has it."""
         self._payload, self._is_given = payload, True
+        # A load around the caller has read nothing here. Two that set one key would drop each other in turn.
+        self.outer = None
         if data_tags:
             self.dependencies = self._new_dependencies(1)
             self.dependencies.depend_on(data_tags)

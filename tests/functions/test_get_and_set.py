@@ -246,3 +246,24 @@ async def test_a_live_object_can_be_set_where_it_could_be_loaded(on_redis):
         assert await prices.get.peek(1) is await prices.first() is client
         with pytest.raises(TypeError, match="cannot store"):
             await Prices(shared, copy=False).get.set(client, 1)
+
+
+@pytest.mark.parametrize("kind", [*FUNCTIONS, "page"])
+async def test_loads_that_set_one_key_do_not_drop_each_other(cache, kind):
+    prices = Prices(cache)
+    one, other = (Outer(cache, lambda: prices.get.set(7, 1), kind, key=key) for key in ("one", "other"))
+    assert await one.is_stored(True) and await other.is_stored(True)
+    assert await one.is_hit(True)
+    assert await prices.first() == 7
+
+
+async def test_a_load_that_sets_what_it_found_missing_still_depends_on_it(cache):
+    async def build():
+        if (token := await cache.get("token")) is None:
+            await cache.set("token", token := "first", ttl=60)
+        return token
+
+    outer = Outer(cache, build)
+    assert await outer() == "first"
+    await cache.set("token", "second", ttl=60)
+    assert await outer.is_stored("second")
