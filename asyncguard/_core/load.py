@@ -384,6 +384,11 @@ class Load(Struct, eq=False):
         self.stop(OTHER, "unshared")
         self.end(LOAD_ALONE)
 
+    def call_off(self, error: Exception) -> None:
+        """The loader is not going to run. The waiters get this error."""
+        self.stop(OTHER, "unshared")
+        self.end(Failed(error, None))
+
     def abandon(self) -> None:
         """Leave the flight to a waiter. It does nothing once the load has ended, as in a `finally`."""
         if self.state is not ENDED:

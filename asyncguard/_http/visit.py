@@ -173,7 +173,11 @@ class Visit:
                 return found
             try:
                 with listener:
-                    return await reader.read(request, None, patience, section.caps_loads, listener.listen)
+                    result = await reader.read(request, None, patience, section.caps_loads, listener.listen)
+                if type(result) is Found or not section.hints.failures.status_for(request.key, self._scope):
+                    return result
+                # While we looked in the store, one more load has failed, and the page is now paused.
+                result.call_off(AppFailed("the page keeps failing"))
             except AppOverloaded:  # The core counts only the waits that it ends itself.
                 section.policy.counters.count_shed()
                 raise
