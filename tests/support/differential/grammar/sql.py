@@ -92,8 +92,10 @@ class _Grammar:
         """With no aliases, so that only the catalog says whose a column is."""
         first, second = (TABLES[self._pick(self._tables)] for _ in range(2))
         shared = [name for name in ("id", "score", "place") if name in first.c and name in second.c]
+        if not self._is_sqlite:  # PostgreSQL joins no UUID to a number
+            shared = [name for name in shared if kind_of(first.c[name]) == kind_of(second.c[name])]
         source, columns = first.name, list(first.columns)
-        if self._chance(0.5):
+        if self._chance(0.5) and shared:
             name, other = self._pick(shared), f"{second.name} AS other"
             source += self._pick([" JOIN", " LEFT JOIN"]) + f" {other} USING ({name})"
             if self._chance(0.3):
