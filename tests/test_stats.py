@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import gc
 import random
 
 import pytest
@@ -61,6 +63,29 @@ async def test_every_call_is_in_one_field(new_cache, style, seed):
     assert stats.missed == stats.loads == sum(stats.load_causes.values())
     assert stats.hit_rate == (200 - len(runs)) / 200
     assert (stats.running, stats.queued, stats.waiters) == (0, 0, 0)
+
+
+async def test_counts_outlive_their_function():
+    cache = Cache()
+
+    async def declare_and_call(key):
+        @cache.cached(key=key, ttl=60)
+        async def get():
+            return None
+
+        await get(), await get()
+        with cache.bypass():
+            await get()
+        return only(cache)
+
+    for times in (1, 2, 3):
+        before = await declare_and_call(f"key{times}")
+        cache._engine.memory.clear()
+        await eventually(lambda: gc.collect() >= 0 and not cache._engine.living_policies())
+        assert only(cache) == dataclasses.replace(before, limit=None)
+        assert (before.calls, before.loads, before.absent) == (3 * times, times, times)
+    cache._engine.reset_policies()
+    assert not cache.stats().loaders
 
 
 async def test_a_cache_that_is_switched_off_counts_its_calls():

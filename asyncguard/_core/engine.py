@@ -1,6 +1,5 @@
 """What the features of one cache share: its reader, its jobs, its partition and its statistics."""
 
-import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
@@ -16,8 +15,8 @@ from asyncguard._core.memory.tier import Memory
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader, require_asyncio
 from asyncguard._core.scheduling import Alarms
-from asyncguard._core.stats.counters import total
 from asyncguard._core.stats.records import Stats
+from asyncguard._core.stats.registry import Registry
 from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, user_tag
@@ -37,7 +36,7 @@ class Engine:
         self.on_closed: list[Callable[[], None]] = []
         self.tracing = Tracing()
         self.origin = Origin()
-        self._policies: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
+        self._policies = Registry()
         self._warm_keys: Counter[str] = Counter()  # with how many keepers
         self._limit = Limit()
         self._invalidations: Counter[str] = Counter()
@@ -70,13 +69,12 @@ class Engine:
         resize(self._limit, options.max_loads)
 
     def register(self, policy: Policy) -> Policy:
-        """Include it in the statistics, for as long as it is in use."""
-        self._policies[id(policy)] = policy
+        """Include it in the statistics."""
+        self._policies.add(policy)
         return policy
 
     def living_policies(self) -> list[Policy]:
-        """`valuerefs` copies in one step. A loop would raise if another thread declared a function."""
-        return [policy for ref in self._policies.valuerefs() if (policy := ref()) is not None]
+        return self._policies.living()
 
     def is_in_use(self) -> bool:
         """Whether a call that is made here reads and fills the cache."""
@@ -125,15 +123,9 @@ class Engine:
             del self._warm_keys[key]
 
     def stats(self) -> Stats:
-        by_name: dict[str, list[Policy]] = {}
-        for policy in self.living_policies():
-            by_name.setdefault(policy.name, []).append(policy)
         health = self.tiers.store.health()
         return Stats(
-            loaders={
-                name: total([each.counters for each in group], {each.limit for each in group})
-                for name, group in sorted(by_name.items())
-            },
+            loaders=self._policies.totals(),
             redis=health.state,
             outages=health.outages,
             invalidations=self._invalidations,
@@ -146,8 +138,7 @@ class Engine:
     def reset_policies(self) -> None:
         self._invalidations.clear()
         self._changed_tables.clear()
-        for policy in self.living_policies():
-            policy.reset()
+        self._policies.reset()
 
     async def open(self) -> None:
         """Connect and start the jobs, and wait for neither."""
@@ -172,6 +163,7 @@ class Engine:
         inherited = (self.reader, vars(self.jobs).copy())
         self._times_opened, self._warm_keys = 0, Counter()
         self.jobs.forget_tasks()
+        self._policies.forget_mutex()
         self.reset_policies()
         self._limit = Limit()
         for policy in self.living_policies():

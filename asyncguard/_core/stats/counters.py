@@ -97,6 +97,15 @@ class Counters:
         self.load_times = [0] * (len(LOAD_BUCKETS) + 1)
         self.client_names = ClientNames()
 
+    def add(self, other: "Counters") -> None:
+        for name, count in vars(other).items():
+            if isinstance(count, Tally):
+                getattr(self, name).add_many(int(count))
+            elif isinstance(count, int | float | Counter):
+                setattr(self, name, getattr(self, name) + count)
+        self.load_times = [sum(pair) for pair in zip(self.load_times, other.load_times, strict=True)]
+        self.coarse = Counter(dict(self.coarse.most_common(_MOST_COARSE)))
+
     def count_answer(self, source: Source, is_stale: bool) -> None:
         """For a call that is in `reads`."""
         if is_stale:
@@ -182,5 +191,5 @@ def total(group: Sequence[Counters], limits: set[FunctionLimit[Any]]) -> LoaderS
         running=sum(limit.running for limit in limits),
         queued=sum(len(limit.queue) for limit in limits),
         waiters=summed("waits_begun") - waits_ended + sum(limit.waiting_for_locks for limit in limits),
-        limit=None if size == math.inf else int(size),
+        limit=None if size == math.inf or not limits else int(size),
     )
