@@ -250,8 +250,8 @@ class Store(Protocol):
     def as_carried(self, key: str, tags: Tags, shard: int | None = None) -> Tags:
         """The tags of an entry, as an entry under any other key must name them."""
 
-    async def send(self, changes: Sequence[Change]) -> bool:
-        """True once the store has them, False if they are queued for it."""
+    def send(self, changes: Sequence[Change]) -> Awaitable[bool]:
+        """True once the store has them, False if they are queued for it. They may leave before the await."""
 
     def queue(self, changes: Sequence[Change]) -> None:
         """As `send`, for a cache that is closing and cannot wait."""

@@ -26,8 +26,8 @@ DATA = "$"  # what each data tag begins with
 ANY_DATA = (DATA, DATA + "*")  # the schema, and any write
 ANYTHING = "~"  # the family of all families
 
-# A default key up to its arguments; otherwise up to the last colon before any digit, and so before its id.
-_FAMILY = re.compile(r"[^(]*(?=\()|\D*:|")
+# Up to the last colon before any digit, and so before an id.
+_FAMILY = re.compile(r"\D*:|")
 # The same, where a digit belongs to a name: in a first part such as "s3:", or in a version.
 _NARROW_FAMILY = re.compile(r"(?:[A-Za-z]+\d{1,3}[a-z]*:)?(?:v\d{1,3}:|[^\d:]*:)*")
 # A final "*", a "*" for a whole part, or a field. Braces that begin a name are a cluster's hash tag.
@@ -114,7 +114,6 @@ def unsplit(tag: str) -> str:
     return tag[tag.find("*") :] if tag[:1] == "@" else tag
 
 
-@lru_cache(maxsize=1024)  # one invalidation asks three times
 def families_of(tag: str) -> Tags:
     """Tags that change whenever this one does, and after it, the narrowest first.
 
@@ -128,9 +127,18 @@ def families_of(tag: str) -> Tags:
     if kind == DATA:
         return ("~" + whole_table(tag),)
     name = tag[1:] if kind == "#" else tag[1:].replace("%3A", ":")
-    wide, narrow = _FAMILY.match(name), _NARROW_FAMILY.match(name)
+    function, bracket, _ = name.partition("(")
+    if bracket:  # a default key, whose arguments follow
+        return (f"~{kind}{function}",)
+    return _families_under(kind, name[: name.rfind(":") + 1])
+
+
+@lru_cache(maxsize=1024)
+def _families_under(kind: str, start: str) -> Tags:
+    """Of the names that have no colon after this `start`."""
+    wide, narrow = _FAMILY.match(start), _NARROW_FAMILY.match(start)
     assert wide and narrow
-    if "(" in name or narrow.end() <= wide.end():
+    if narrow.end() <= wide.end():
         return (f"~{kind}{wide[0]}",)
     return f"~{kind}{narrow[0]}", f"~{kind}{wide[0]}"
 

@@ -209,6 +209,9 @@ class Tiers(Struct, frozen=True, eq=False):
         for transaction in TRANSACTIONS.get():
             if transaction.is_open:
                 transaction.send_again(self.change, changes)
+        if not changes:
+            return True
+        sent = self.store.send(changes)  # first, so that the store works while we do
         now, filters, tables = self.clock.now(), [], []
         for kind, name, _, _, settle in changes:
             if kind == "members":
@@ -222,7 +225,7 @@ class Tiers(Struct, frozen=True, eq=False):
         if tables:
             self.changed_tables.update(named_tables(tables))
         try:
-            return not changes or await self.store.send(changes)
+            return await sent
         finally:
             # Only now: a load that begins before the bits are set may still be told that the id is absent.
             for tag in filters:

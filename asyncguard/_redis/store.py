@@ -136,10 +136,10 @@ class RedisStore:
     def as_carried(self, key: str, tags: Tags, shard: int | None = None) -> Tags:
         return self.tier.names.as_carried(key, tags, shard)
 
-    async def send(self, changes: Sequence[Change]) -> bool:
+    def send(self, changes: Sequence[Change]) -> Awaitable[bool]:
         if self._successor is not None:  # a load has outlasted `configure`
-            return await self._successor.send(changes)
-        return await deliver(self.links.current(), changes)
+            return self._successor.send(changes)
+        return deliver(self.links.current(), changes)
 
     def queue(self, changes: Sequence[Change]) -> None:
         self.tier.ledger.queue(changes)

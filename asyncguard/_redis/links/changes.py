@@ -48,11 +48,12 @@ def write_changes(
                     script.LOG_DATA, (names.data_log,), (" ".join(data[start : start + _MOST_LOGGED]),)
                 )
             )
+    families = set()
     if only is None or names.families in only:
-        calls += tier.change_families(pipeline, changes)
-    if announce:
-        tier.channel.publish(pipeline, keys, [*tags], (), settle_ms / 1000)
-    return calls
+        families = {family for change in changes for family in change.families()}
+    if not announce:
+        return calls + tier.channel.publish(pipeline, families)
+    return calls + tier.channel.publish(pipeline, families, keys, list(tags), settle=settle_ms / 1000)
 
 
 def _write_wide(
@@ -117,6 +118,7 @@ async def _send(
                 left[change] = Owed(still, owed.rest)
         else:
             left[change] = owed_after(tier, change, failed & keys[change])
+    tier.ledger.confirm(left)
     tier.on_delivered(list(left))
     tier.ledger.settle(due, left)
     return (pipeline.refusal or ConnectionError("an invalidation was refused")) if failed else None

@@ -48,6 +48,7 @@ def _deliver_alone(link: Link, change: Change) -> "asyncio.Future[bool]":
         Command(invalidate, partial(_on_reply, link, change, delivered)),
         Command((b"PUBLISH", names.channel, message), link.check_reply),
     )
+    tier.ledger.confirm((change,))  # while Redis works. If it fails, it is sent again in any case
     return delivered
 
 
@@ -96,6 +97,7 @@ class _Delivery(Struct):
             if failed := failed_keys(self._calls):
                 self.owed = {each: owed for each in self.changes if (owed := owed_after(tier, each, failed))}
                 tier.ledger.owe(self.owed)
+            tier.ledger.confirm(self.changes)
             tier.on_delivered(self.changes)
         if self.owed or not pipeline.succeeded:
             self._link.on_undelivered(pipeline.refusal)

@@ -1,6 +1,6 @@
 """What processes tell each other. It only makes them faster: no promise rests on a message."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -43,7 +43,6 @@ class Question(msgspec.Struct):
     names: Sequence[str] = ()
 
 
-_ADDED = object()  # what a pipeline adds to the sum, and has not told of yet
 _MAPS = range(0x80, 0x90)  # their first byte
 _unpack_question = msgspec.msgpack.Decoder(Question).decode
 _pack = msgspec.msgpack.encode
@@ -90,36 +89,36 @@ class Channel:
         gathered.families.update(families)
         return gathered.calls
 
-    def change_families(self, pipeline: Pipeline, families: Iterable[str]) -> list[Item]:
-        """Drop what is built on too many keys to list. Last, as `Dependencies` reads in the other order."""
-        names, calls = self._names, []
-        keys = [names.families + family for family in families]
-        for start in range(0, len(keys), _MOST_FAMILIES):
-            some, number = [names.sum, *keys[start : start + _MOST_FAMILIES]], new_number()
-            command = b"EVAL", script.CHANGE_FAMILIES.source, len(some), *some, number
-            calls.append(pipeline.send(names.families, *command, last=True))
-            pipeline.gathered[_ADDED] = pipeline.gathered.get(_ADDED, 0) + number
-        return calls
-
     def publish(
         self,
         pipeline: Pipeline,
-        keys: Sequence[str],
-        tags: Sequence[str],
-        released: Sequence[str],
-        settle: float,
-    ) -> None:
-        """Call it once the pipeline has the changes that it tells of."""
-        longest, untold = max(len(keys), len(tags), len(released)), pipeline.gathered.pop(_ADDED, 0)
+        families: Collection[str],
+        keys: Sequence[str] = (),
+        tags: Sequence[str] = (),
+        released: Sequence[str] = (),
+        settle: float = 0,
+    ) -> list[Item]:
+        """Change the families, and then tell of the rest. Gives the calls that change the families.
+
+        Both follow all else in the pipeline, on one connection. `Dependencies` reads in the other order, and
+        a listener that heard too early could drop its copy and read the old value again.
+        """
+        names, calls, untold = self._names, [], 0
+        family_keys = [names.families + family for family in families]
+        for start in range(0, len(family_keys), _MOST_FAMILIES):
+            some, number = [names.sum, *family_keys[start : start + _MOST_FAMILIES]], new_number()
+            command = b"EVAL", script.CHANGE_FAMILIES.source, len(some), *some, number
+            calls.append(pipeline.send(names.families, *command, last=True))
+            untold += number
+        longest = max(len(keys), len(tags), len(released))
         for start in range(0, longest, _NAMES_PER_MESSAGE):
             part = slice(start, start + _NAMES_PER_MESSAGE)
             # Each has a share of the number, so that the loss of any one shows.
             number = new_number() if untold and part.stop < longest else untold
             untold -= number
             message = _pack(_Message(self._sender, keys[part], tags[part], released[part], settle, number))
-            # Last, or a listener could drop its copy and read the old value again. On a cluster it
-            # follows the change of the families on their connection.
-            pipeline.send(self._names.families, b"PUBLISH", self._names.channel, message, last=True)
+            pipeline.send(names.families, b"PUBLISH", names.channel, message, last=True)
+        return calls
 
     def message_of(self, key: str, settle: float, number: int) -> bytes:
         return _pack(_Message(self._sender, (key,), (), (), settle, number))
@@ -144,5 +143,4 @@ class Channel:
 
     def _publish_gathered(self, pipeline: Pipeline) -> None:
         keys, released, families, calls = pipeline.gathered.pop(self)  # what comes later starts another
-        calls += self.change_families(pipeline, families)
-        self.publish(pipeline, keys, (), released, 0)
+        calls += self.publish(pipeline, families, keys, released=released)

@@ -22,7 +22,7 @@ from asyncguard._options import CacheOptions
 from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node
 from asyncguard._redis.client.cluster import Unreachable
-from asyncguard._redis.client.pipeline import Item, Pipeline
+from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.held_tags import TagHolder
 from asyncguard._redis.links.ledger import Ledger
 from asyncguard._redis.links.messages import Channel
@@ -117,11 +117,6 @@ class RedisTier:
             successor.ledger, self.ledger = self.ledger, Ledger()
         return ours == theirs
 
-    def change_families(self, pipeline: Pipeline, changes: Sequence[Change]) -> list[Item]:
-        return self.channel.change_families(
-            pipeline, {each for change in changes for each in change.families()}
-        )
-
     def add_filter(self, name: str, bitmap: Bitmap) -> None:
         self.filters[name] = bitmap
 
@@ -139,7 +134,6 @@ class RedisTier:
 
     def on_delivered(self, changes: Sequence[Change]) -> None:
         """In whole or in part."""
-        self.ledger.confirm(changes)
         # We drop our copy; a read, on another link, gets v1 from Redis and keeps it; our change arrives.
         for change in changes:
             name = change.name if change.kind in ("key", "tag") else filter_tag(change.name)
