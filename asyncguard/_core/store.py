@@ -179,10 +179,15 @@ class Change(NamedTuple):
         is_wide = self.kind == "tag" and (is_broad(self.name) or is_family(self.name))
         return self if is_wide else Change("tag", self.scope)
 
+    @property
+    def tag(self) -> str:
+        """The tag that it invalidates. A key and a filter each have their own."""
+        if self.kind == "key":
+            return key_tag(self.name)
+        return self.name if self.kind == "tag" else filter_tag(self.name)
+
     def families(self) -> Tags:
-        if self.kind in ("members", "filter"):
-            return (filter_tag(self.name),)
-        return families_of(key_tag(self.name) if self.kind == "key" else self.name)
+        return families_of(self.tag)
 
     def __str__(self) -> str:
         if self.kind == "members":

@@ -134,6 +134,6 @@ async def drop_former(
         if request.purpose is REFRESH:
             memory.outdate_dependents(key)
     elif lock.has_committed:  # which has dropped it from the store
-        memory.invalidate(key, 0, is_tag=False)
+        memory.invalidate(key_tag(key))
     else:
         await tiers.change([request.policy.invalidation(key)])

@@ -22,6 +22,7 @@ from asyncguard._keys.ids import plain_forms
 Tags: TypeAlias = tuple[str, ...]
 
 EVERYTHING = "*"
+KEY = "#"  # what the tag of a key begins with
 DATA = "$"  # what each data tag begins with
 ANY_DATA = (DATA, DATA + "*")  # the schema, and any write
 ANYTHING = "~"  # the family of all families
@@ -60,7 +61,7 @@ def plain_tags(tags: Iterable[str]) -> list[str]:
 
 
 def key_tag(key: str) -> str:
-    return "#" + key
+    return KEY + key
 
 
 def filter_tag(name: str) -> str:
@@ -126,7 +127,7 @@ def families_of(tag: str) -> Tags:
         return ("~" + unsplit(tag),)
     if kind == DATA:
         return ("~" + whole_table(tag),)
-    name = tag[1:] if kind == "#" else tag[1:].replace("%3A", ":")
+    name = tag[1:] if kind == KEY else tag[1:].replace("%3A", ":")
     function, bracket, _ = name.partition("(")
     if bracket:  # a default key, whose arguments follow
         return (f"~{kind}{function}",)

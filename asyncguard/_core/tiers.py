@@ -21,7 +21,7 @@ from asyncguard._core.scheduling import Alarms, together
 from asyncguard._core.stats.records import FILTER, MEMORY, OTHER_VARIANT, STORE, Cause
 from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import REJECTED, Change, Reply, Store, Unknown
-from asyncguard._core.tags import OddNames, filter_tag, is_data, named_tables
+from asyncguard._core.tags import OddNames, is_data, named_tables
 from asyncguard._core.variants import Origin, Terms
 from asyncguard._options import CacheOptions
 from asyncguard._tokens import tick
@@ -213,15 +213,16 @@ class Tiers(Struct, frozen=True, eq=False):
             return True
         sent = self.store.send(changes)  # first, so that the store works while we do
         now, filters, tables = self.clock.now(), [], []
-        for kind, name, _, _, settle in changes:
-            if kind == "members":
-                filters.append(filter_tag(name))
+        for change in changes:
+            kind, name, _, _, settle = change
+            if kind == "members" or kind == "filter":
+                filters.append(change.tag)
                 continue
             settles_at = now + self.options.settle if settle is None else settle and now + settle
-            self.memory.invalidate(name, settles_at, is_tag=kind == "tag")
+            self.memory.invalidate(change.tag, settles_at)
             if is_table := kind == "tag" and is_data(name):
                 tables.append(name)
-            self.invalidations["key" if kind == "key" else "table" if is_table else "tag"] += 1
+            self.invalidations["table" if is_table else kind] += 1
         if tables:
             self.changed_tables.update(named_tables(tables))
         try:
@@ -229,7 +230,7 @@ class Tiers(Struct, frozen=True, eq=False):
         finally:
             # Only now: a load that begins before the bits are set may still be told that the id is absent.
             for tag in filters:
-                self.memory.invalidate(tag, 0, is_tag=True)
+                self.memory.invalidate(tag)
 
     async def is_real(self, changes: Sequence[Change]) -> bool:
         """Whether something may be stored under one of these names, which look like patterns."""

@@ -18,6 +18,8 @@ from asyncguard._tokens import new_token
 # A string up to the first is cheap to grow. A command over the second could cut a replica off.
 _MOST_APPENDED, _MOST_SET = 2 << 20, 128 << 20
 _DONE, _LOST = 0, -1
+# After an outage, other processes need this long to replay the additions that they queued.
+_GRACE = 2.0
 
 
 class RedisBitmap:
@@ -30,7 +32,7 @@ class RedisBitmap:
         self._name = name
         self._on_due = on_due
         self._last_header = b""
-        links.tier.add_filter(name, self)
+        links.tier.filters[name] = self
 
     @cached_property
     def _keys(self) -> tuple[str, ...]:
@@ -50,7 +52,7 @@ class RedisBitmap:
         pipeline = self._links.current().pipeline()
         verdicts = self.probe(pipeline, digests)
         if not await pipeline.wait():
-            self._tier.check_credentials()
+            self._tier.status.check_credentials()
         return verdicts()
 
     async def header(self) -> Header | str:
@@ -64,7 +66,7 @@ class RedisBitmap:
     async def describe(self) -> Header | str:
         header = await self.header()
         if header == AWAY:
-            self._tier.check_credentials()
+            self._tier.status.check_credentials()
         return header if isinstance(header, str) or self._is_trusted() else "Redis has only just returned"
 
     async def begin(self, outdated_ms: int | None) -> Build | Refusal:
@@ -95,7 +97,7 @@ class RedisBitmap:
         return bytes(verdicts)
 
     def _is_trusted(self) -> bool:
-        return monotonic() >= self._tier.filters_trusted_from
+        return monotonic() >= self._tier.status.back_at + _GRACE
 
 
 class _Probes:
@@ -141,7 +143,7 @@ class _Build:
         call = pipeline.run(script.BEGIN_BUILD, self._keys, args)
         await pipeline.wait()
         if call.reply is None and outdated_ms is None:
-            self._tier.check_credentials()
+            self._tier.status.check_credentials()
         if not call.reply:
             return Refusal.AWAY if call.reply is None else Refusal.BUSY
         self._start_index, journal_ms, former = call.reply

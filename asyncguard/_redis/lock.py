@@ -259,7 +259,7 @@ class RedisLock(Struct, eq=False):
 
     async def _go_without(self) -> None:
         self.guard, self.tokens, self.shard, self.settles_at = "", b"", None, math.inf
-        self.link.tier.check_credentials()
+        self.link.tier.status.check_credentials()
         await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
 
     def _on_committed(

@@ -164,7 +164,7 @@ class RedisStore:
             pipeline.reads[lock] = UNREAD
             reply = await Lookups.of(link, pipeline).one(key, (), None)
         if not pipeline.succeeded or type(reply) is Unknown:
-            self.tier.check_credentials()
+            self.tier.status.check_credentials()
             return None
         _, at, holder = (
             (pipeline.reads[lock] or b"").decode(errors="replace").removesuffix("+").partition("@")
@@ -188,12 +188,7 @@ class RedisStore:
         )
 
     def health(self) -> Health:
-        tier = self.tier
-        return Health(
-            "away" if tier.is_away or tier.away_nodes else "up" if tier.has_answered else "unused",
-            tier.outages,
-            len(tier.ledger.queued),
-        )
+        return self.tier.status.health(len(self.tier.ledger.queued))
 
     def open(self) -> None:
         self.links.current()

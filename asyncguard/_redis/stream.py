@@ -39,8 +39,8 @@ class RedisConsumer:
         return self._links.is_retired
 
     def report(self, error: Exception) -> None:
-        if not self._tier.is_away:  # an outage has its own line
-            self._tier.on_refusal(error)
+        if not self._tier.status.is_away:  # an outage has its own line
+            self._tier.status.on_refusal(error)
 
     async def receive(self, most: int, unfinished: Iterable[str]) -> list[Message]:
         """Wait briefly for messages, new or a dead consumer's. Raises if Redis is away or refuses."""

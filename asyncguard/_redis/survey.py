@@ -20,7 +20,8 @@ from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.client.wire import Wire
 from asyncguard._redis.links.messages import Question
 from asyncguard._redis.links.primaries import look_for_shards
-from asyncguard._redis.links.tier import RedisTier, without_password
+from asyncguard._redis.links.status import without_password
+from asyncguard._redis.links.tier import RedisTier
 from asyncguard._tokens import new_token
 
 _PINGS = 21

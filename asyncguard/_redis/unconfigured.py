@@ -12,7 +12,7 @@ from asyncguard._core.null_store import NullStore
 from asyncguard._core.store import Change, Member, Piece, Reply
 from asyncguard._core.tags import Tags, filter_tag
 from asyncguard._redis.links.ledger import Ledger
-from asyncguard._redis.links.tier import listed
+from asyncguard._redis.links.status import listed
 
 logger = logging.getLogger("asyncguard")
 
@@ -49,7 +49,7 @@ class Unsent:
     def take(self) -> list[Change]:
         _WAITING.pop(self, None)
         changes = self._ledger.snapshot()
-        self._ledger.unqueue(changes)
+        self._ledger.settle(changes, dict.fromkeys(changes))
         return list(changes)
 
     def report(self) -> None:

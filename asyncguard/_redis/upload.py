@@ -46,7 +46,7 @@ async def set_in_pieces(tier: RedisTier, key: str, head: bytes, body: memoryview
         finally:
             await sockets.disconnect(connection)
     except (RedisError, OSError) as error:
-        tier.on_refusal(error)
+        tier.status.on_refusal(error)
         return False
     return True
 

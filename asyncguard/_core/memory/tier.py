@@ -18,7 +18,7 @@ from asyncguard._core.entry import Entry
 from asyncguard._core.memory.copies import Copies, Copy, Owner
 from asyncguard._core.memory.history import History
 from asyncguard._core.stats.records import Cause
-from asyncguard._core.tags import EVERYTHING, is_family, key_tag
+from asyncguard._core.tags import EVERYTHING, KEY, is_family, key_tag
 from asyncguard._core.variants import Terms
 
 # What a copy costs beyond its payload, key and tags: two objects, their floats and two table slots.
@@ -252,14 +252,15 @@ class Memory:
         with self._lock:
             self._held.remove(key)
 
-    def invalidate(self, name: str, settles_at: float, *, is_tag: bool) -> None:
+    def invalidate(self, tag: str, settles_at: float = 0) -> None:
+        """The tag of a key drops its copy at once. Other copies check their tags on their next hit."""
         with self._lock:
-            forgets = self.history.record(name if is_tag else key_tag(name), settles_at)
-            if forgets or (is_tag and not is_family(name)):
+            self._record(tag, settles_at)
+            if tag[:1] == KEY:
+                self._remove_outdated(tag[1:])
+            elif not is_family(tag):
                 self._epoch = object()
-            if not is_tag:
-                self._remove_outdated(name)
-        if self._siblings is not None and not (is_tag and is_family(name)):
+        if self._siblings is not None and not is_family(tag):
             self._siblings.tell()
 
     def vouch(self, witness: object, since: int, at: float) -> None:

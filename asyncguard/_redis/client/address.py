@@ -123,8 +123,9 @@ class Address:
         return ""
 
     def __str__(self) -> str:
-        """Safe to log: no credentials."""
-        return self.dialer.settings.get("path") or ",".join(f"{h}:{p}" for h, p in self.given)
+        """Safe to log: no credentials. It tells one Redis from another, even behind the same sentinels."""
+        nodes = self.dialer.settings.get("path") or ",".join(f"{h}:{p}" for h, p in self.given)
+        return f"{nodes}/{self.service}" if self.service else nodes
 
 
 def address_of(redis: object) -> Address:

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from asyncguard._core.lifetimes import milliseconds
 from asyncguard._core.store import Change
-from asyncguard._core.tags import filter_tag, is_data, is_family, is_users
+from asyncguard._core.tags import is_data, is_family, is_users
 from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Cluster
 from asyncguard._redis.client.pipeline import Item, Pipeline
@@ -37,8 +37,7 @@ def write_changes(
             if only is None or to[0] in only:
                 calls.append(pipeline.run(script.INVALIDATE_KEY, to, (settle_ms,)))
         else:
-            if change.kind != "filter":
-                tags[change.name if change.kind == "tag" else filter_tag(change.name)] = None
+            tags[change.tag] = None
             calls += _write_wide(tier, pipeline, change, only)
     if only is None or names.data_log in only:
         data = sorted(filter(is_data, tags))

@@ -76,7 +76,7 @@ async def _deliver_together(link: Link, changes: Sequence[Change]) -> bool:
         delivery.changes.extend(changes)
         if await pipeline.wait() and not (delivery.owed and any(map(delivery.owed.get, changes))):
             return True
-    link.tier.check_credentials()
+    link.tier.status.check_credentials()
     return False
 
 

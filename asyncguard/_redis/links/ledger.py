@@ -1,6 +1,5 @@
 """Changes that Redis has not confirmed yet, and confirmed ones that a failover could lose."""
 
-import math
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -36,7 +35,8 @@ class Ledger:
     def __init__(self) -> None:
         self.queued: dict[Change, Owed] = {}
         self.held: Counter[int] = Counter()
-        self._silent_since = math.inf  # when a primary that is away was last heard, while others go on
+        self._heard_at = monotonic()  # when every primary last answered
+        self._is_one_away = False  # since then, while the others go on
         self._keys_of: Callable[[Change], frozenset[str]] | None = None
         self._recent: OrderedDict[Change, float] = OrderedDict()
         self._crowded_out: dict[Change, float] = {}
@@ -59,21 +59,16 @@ class Ledger:
                     self._put(change, former.joined(owed))
                 elif len(self.queued) < MOST_CHANGES:
                     self._put(change, owed)
-                elif owed.rest == frozenset():  # it lacks only its last stage, so no entry need go for it
-                    self._put_families(change)
+                elif owed.rest == frozenset() and len(self.queued) < 2 * MOST_CHANGES:
+                    # It lacks only its last stage, so no entry need go for it.
+                    for family in change.families():
+                        self._put(Change("tag", family), Owed())
                 else:
                     self._put(change.widened(), Owed())
-
-    def _put_families(self, change: Change) -> None:
-        for family in change.families():
-            self._put(Change("tag", family), Owed())
 
     def snapshot(self) -> dict[Change, Owed]:
         with self._lock:
             return dict(self.queued)
-
-    def unqueue(self, snapshot: Mapping[Change, Owed]) -> None:
-        self.settle(snapshot, dict.fromkeys(snapshot))
 
     def settle(self, snapshot: Mapping[Change, Owed], left: Mapping[Change, Owed | None]) -> None:
         with self._lock:
@@ -106,22 +101,18 @@ class Ledger:
                 recent.move_to_end(change)
             while recent and (len(recent) > MOST_CHANGES or next(iter(recent.values())) <= now - _RECENT):
                 oldest, when = recent.popitem(last=False)
-                if when > min(now, self._silent_since) - _RECENT:
+                if when > (self._heard_at if self._is_one_away else now) - _RECENT:
                     self._crowded_out[oldest.widened()] = when
 
-    def note_silence(self, last_heard: float) -> None:
-        self._silent_since = min(self._silent_since, last_heard)
+    def on_all_heard(self) -> None:
+        self._heard_at, self._is_one_away = monotonic(), False
 
-    def end_silence(self) -> None:
-        self._silent_since = math.inf
+    def on_one_away(self) -> None:
+        self._is_one_away = True
 
-    def all_last_heard(self, last_heard: float) -> float:
-        """When every primary was last heard, given when the link last heard them."""
-        return min(last_heard, self._silent_since)
-
-    def queue_again(self, last_heard: float) -> None:
+    def queue_again(self) -> None:
         """Another server has taken over, and may lack the last moments."""
         with self._lock:
             confirmed = (self._crowded_out | self._recent).items()
-            changes = [change for change, when in confirmed if when > last_heard - _RECENT]
+            changes = [change for change, when in confirmed if when > self._heard_at - _RECENT]
         self.queue(changes)

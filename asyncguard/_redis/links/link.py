@@ -141,11 +141,11 @@ class Link:
             )
             await self._come_up(cluster, primaries)
             while True:
+                if primaries.are_all_trusted:
+                    self.tier.ledger.on_all_heard()
                 await cluster.pause(PING_EVERY)
                 primaries.replay_soon()  # what another thread has queued
                 await primaries.look_for_others()
-                if primaries.are_all_trusted:
-                    self.tier.on_heard()
         except asyncio.CancelledError:
             # Send the releases and invalidations of the tasks that ended along with this one.
             await asyncio.sleep(0)
@@ -157,9 +157,9 @@ class Link:
             # A connection that was only cut gets one try before Redis counts as away.
             if self._cluster is None or isinstance(error, TimeoutError):
                 self._go_away()
-                self.tier.on_away(error)
+                self.tier.status.on_away(error)
             else:
-                self.tier.on_cut(error)
+                self.tier.status.on_cut(error)
         finally:
             self._cluster = self.blocking_reads = None
             self.listener.wake_all()
@@ -179,7 +179,7 @@ class Link:
         await primaries.renew_markers()
         while self._is_lone and not primaries.are_all_trusted:
             self._go_away()
-            tier.on_away(ConnectionError(TAKEN_OVER))
+            tier.status.on_away(ConnectionError(TAKEN_OVER))
             await cluster.pause(PROBE_EVERY / 5)
             await primaries.replay()
         # From here new changes wait in the pipeline. What was queued meanwhile would hold its slots.
@@ -189,7 +189,9 @@ class Link:
             raise cluster.failure
 
         # Memory has missed the messages until now, unless another loop has been listening all along.
-        tier.on_up(has_missed_messages=self._was_up or not self._links.is_listening)
+        if self._was_up or not self._links.is_listening:
+            tier.memory.clear()
+        tier.status.on_up()
         self._cluster, self.blocking_reads, self._was_up = cluster, cluster, True
         if not self.latest.is_sealed:
             cluster.submit(self.latest)
@@ -214,7 +216,11 @@ class Link:
     def _read_log(self, cluster: Cluster) -> Pipeline:
         pipeline = Pipeline(self.loop)
         log = pipeline.run_once(script.LOG_TAG, self.tier.names.tag_log, "")
-        pipeline.then(lambda _: None if log.reply is None else self.tier.on_log_read(log.reply))
+
+        def on_reply(_: Pipeline) -> None:
+            self.tier.log_position = log.reply or self.tier.log_position
+
+        pipeline.then(on_reply)
         cluster.submit(pipeline)
         return pipeline
 
@@ -243,7 +249,7 @@ class Link:
             self.reconnect(str(pipeline.refusal))
         # A refused channel has been logged already.
         elif self.listener.is_subscribed or not isinstance(pipeline.refusal, NoPermissionError):
-            self.tier.on_refusal(pipeline.refusal)
+            self.tier.status.on_refusal(pipeline.refusal)
 
     def check_reply(self, reply: object) -> None:
         """As `check_refusal`, for a command that went alone."""
@@ -254,7 +260,10 @@ class Link:
         self._go_away()
         if self._links.get(self.loop) is self:
             del self._links[self.loop]
-        self.tier.on_closed(is_listening=self._links.is_listening, was_last=not self._links)
+        if not self._links.is_listening:
+            self.tier.memory.clear()
+        if not self._links and (lost := self.tier.ledger.snapshot()):
+            self.tier.status.on_lost(lost)
 
 
 class Links(dict[asyncio.AbstractEventLoop, Link]):
@@ -277,7 +286,7 @@ class Links(dict[asyncio.AbstractEventLoop, Link]):
                 if (left := self.pop(other, None)) is not None:
                     left.hang_up()  # its loop was closed with its tasks still pending
             link = self[loop] = Link(self, loop)
-            self.tier.on_new_link()
+            self.tier.status.has_reported_loss = False
         return link
 
     def if_open(self, loop: asyncio.AbstractEventLoop) -> Link | None:

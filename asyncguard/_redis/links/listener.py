@@ -71,7 +71,7 @@ class Listener:
             self.is_subscribed = True
         except ResponseError as error:
             self.is_subscribed = False
-            self._tier.warn_once(
+            self._tier.status.warn(
                 "subscribe",
                 f"Redis refuses the channel {self._tier.names.channel} ({error}). Until its user may use it,"
                 " waiters poll, and other processes see an invalidation only after memory_ttl",
@@ -113,7 +113,7 @@ class Listener:
             self.is_subscribed = False
             await part.close()
             subscription = await self.subscribe_anywhere(cluster, primaries)
-            self._tier.on_missed_messages()
+            self._tier.memory.clear()  # it has missed messages
             self.wake_all()
 
     def _on_message(self, message: bytes) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from asyncguard._core.lifetimes import Clock
 from asyncguard._core.memory.tier import Memory
-from asyncguard._core.tags import DATA, filter_tag
+from asyncguard._core.tags import DATA, filter_tag, key_tag
 from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import Item, Pipeline
 from asyncguard._redis.names import Names
@@ -132,9 +132,9 @@ class Channel:
         if message.sender != self._sender:
             settles_at = self._clock.now() + message.settle if message.settle else 0
             for key in message.keys:
-                self._memory.invalidate(key, settles_at, is_tag=False)
+                self._memory.invalidate(key_tag(key), settles_at)
             for tag in message.tags:
-                self._memory.invalidate(tag, 0 if tag.startswith(_UNSETTLED) else settles_at, is_tag=True)
+                self._memory.invalidate(tag, 0 if tag.startswith(_UNSETTLED) else settles_at)
             for key in message.released:
                 self._memory.drop(key)
         if message.number:

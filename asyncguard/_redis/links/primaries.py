@@ -77,7 +77,7 @@ class Primaries:
         self._adopt(ranges)
         attempts = dict(self._kept)
         # Calls wait for this, so one that is known to be away is waited for only if no other answers.
-        for nodes in (attempts.keys() - self._tier.away_nodes, attempts):
+        for nodes in (attempts.keys() - self._tier.status.away_nodes, attempts):
             for node in nodes:
                 await cluster.unless_failed(attempts[node])
             if cluster.parts:
@@ -98,7 +98,7 @@ class Primaries:
         if (refusal := await replay(self._tier, self._cluster)) is not None:
             if self._is_lone:
                 raise refusal
-            self._tier.on_refusal(refusal)
+            self._tier.status.on_refusal(refusal)
 
     async def renew_markers(self) -> None:
         """After a `CLEAR`, and before a short script can exit: or else the next process would clear again."""
@@ -166,7 +166,8 @@ class Primaries:
 
     def _on_away(self, node: Node, error: Exception) -> None:
         if not self._is_lone:
-            self._tier.on_node_away(node, error)
+            self._tier.ledger.on_one_away()
+            self._tier.status.on_node_away(node, error)
 
     async def _vet(self, part: Part, node: Node) -> None:
         check_mode(wire := await part.wire_to(node), part.address)
@@ -184,6 +185,7 @@ class Primaries:
             part, wire, tier.names.marker_on(node, self._cluster.owners), tier.ledger
         )
         await marker.check()
+        tier.status.on_signed_in()
         tier.on_server(node, wire.info)  # which holds the slots of what this server may lack
         self._cluster.admit(part)
         self._has_news.set()
@@ -192,7 +194,7 @@ class Primaries:
         while (left := tier.distrusts_for(node)) > 0:
             self._on_away(node, ConnectionError(TAKEN_OVER))
             await part.pause(left)
-        tier.on_node_up(node)
+        tier.status.on_node_up(node)
         part.trust()
         self._on_trusted()
         while CLEAR in tier.ledger.queued:

@@ -1,42 +1,31 @@
 """The Redis tier of one cache in one process: what its links share, and what they know of the servers."""
 
-import logging
-import math
 import os
-import re
 import socket
 import threading
 from collections.abc import Callable, Collection, Sequence
 from time import monotonic
 
-from redis.exceptions import AskError, AuthenticationError, RedisError, TryAgainError
-
 from asyncguard._core.entry import pack_compressed, pack_entry
 from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
-from asyncguard._core.tags import filter_tag
 from asyncguard._core.variants import Origin
 from asyncguard._fleet.roll_call import Respondent
 from asyncguard._options import CacheOptions
 from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node
-from asyncguard._redis.client.cluster import Unreachable
 from asyncguard._redis.client.pipeline import Pipeline
 from asyncguard._redis.held_tags import TagHolder
 from asyncguard._redis.links.ledger import Ledger
 from asyncguard._redis.links.messages import Channel
 from asyncguard._redis.links.restarts import CLEAR
+from asyncguard._redis.links.status import Status
 from asyncguard._redis.lookups import Bitmap, KnownTags
 from asyncguard._redis.names import Names
 
-logger = logging.getLogger("asyncguard")
-
-# After an outage, other processes need this long to replay the additions that they queued.
-_FILTER_GRACE = 2.0
 # A new primary may lack what other processes invalidated. They notice it within a heartbeat, and replay.
 _SUCCESSOR_GRACE = 1.5
-_WARN_EVERY = 300.0
 
 
 class RedisTier:
@@ -71,20 +60,12 @@ class RedisTier:
         self.log_position = b""  # of the tag log, when a link last came up
         self.data_position = b""  # of the data log, when a lock was last asked for
         self.known_tags = KnownTags()
-        self.has_answered = False
-        self.is_away = False
-        self.away_nodes: set[Node] = set()  # primaries of a cluster
-        self.outages = 0
-        self.last_heard = 0.0
-        self.filters_trusted_from = 0.0
+        self.status = Status()
         self.signature = f"@{socket.gethostname()}:{os.getpid()}"  # in its locks, for whoever is on call
         self.memory = memory
         self._last_reading = self._last_answered = 0.0
-        self._has_reported_loss = False
         self._servers: dict[Node, str | Node] = {}  # the run_id of each, if it tells it
         self._trusted_from: dict[Node, float] = {}
-        self._refused_credentials: str | None = None
-        self._warned: dict[str, float] = {}
         self._given, self._namespace, self._locating = address, options.namespace, threading.Lock()
         if isinstance(address, Address):
             self.locate()
@@ -94,7 +75,7 @@ class RedisTier:
         address = self._given if isinstance(self._given, Address) else self._given()
         with self._locating:
             if not self.is_located:
-                self.address = address
+                self.address = self.status.address = address
                 self.names = Names(self._namespace, address.db, address.kind == "cluster")
                 self.channel = Channel(self.names, self.memory, self.clock)
                 self.tag_holder = TagHolder(self.names)
@@ -104,7 +85,7 @@ class RedisTier:
 
     @property
     def has_unreported_changes(self) -> bool:
-        return self.is_located and bool(self.ledger.queued) and not self._has_reported_loss
+        return self.is_located and bool(self.ledger.queued) and not self.status.has_reported_loss
 
     def hand_over_to(self, successor: "RedisTier") -> bool:
         """Give it the ledger, if it is on the same Redis and namespace."""
@@ -117,41 +98,24 @@ class RedisTier:
             successor.ledger, self.ledger = self.ledger, Ledger()
         return ours == theirs
 
-    def add_filter(self, name: str, bitmap: Bitmap) -> None:
-        self.filters[name] = bitmap
-
-    def check_credentials(self) -> None:
-        if self._refused_credentials is not None:
-            raise AuthenticationError(
-                f"Redis at {self.address} refuses the user name or password that the cache was given:"
-                f" {self._refused_credentials}"
-            )
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if monotonic() > self._warned.get(topic, -math.inf) + _WARN_EVERY:
-            self._warned[topic] = monotonic()
-            logger.warning("%s", message)
-
     def on_delivered(self, changes: Sequence[Change]) -> None:
         """In whole or in part."""
         # We drop our copy; a read, on another link, gets v1 from Redis and keeps it; our change arrives.
         for change in changes:
-            name = change.name if change.kind in ("key", "tag") else filter_tag(change.name)
-            self.memory.invalidate(name, 0, is_tag=change.kind != "key")
+            self.memory.invalidate(change.tag)
 
     def on_server(self, node: Node, info: dict[str, str]) -> None:
         """Replay what a server other than those that confirmed it may lack."""
-        self._refused_credentials = None
         # Without INFO, a restart looks like any other new connection. ElastiCache Serverless gives the
         # run_id 0, whichever server answers.
         is_blind = len(info.get("run_id", "")) <= 1
         name = node if is_blind else info["run_id"]
         is_stranger = name not in list(self._servers.values())
-        if self.has_answered and (is_stranger or is_blind):
-            self.ledger.queue_again(self.ledger.all_last_heard(self.last_heard))
+        if self.status.has_answered and (is_stranger or is_blind):
+            self.ledger.queue_again()
             if is_blind:
                 self.ledger.queue(Change("filter", name) for name in self.filters)
-            if is_stranger or self.is_away or node in self.away_nodes:
+            if is_stranger or self.status.is_away or node in self.status.away_nodes:
                 self._trusted_from[node] = monotonic() + _SUCCESSOR_GRACE
         self._servers[node] = name
 
@@ -159,31 +123,11 @@ class RedisTier:
         """The others are primaries no longer. Should one become so again, it is a stranger."""
         for node in self._servers.copy().keys() - nodes:
             self._servers.pop(node, None)
-        self.away_nodes.intersection_update(nodes)
+        self.status.away_nodes.intersection_update(nodes)
 
     def distrusts_for(self, node: Node) -> float:
         """Seconds until it may be read."""
         return self._trusted_from.get(node, 0) - monotonic()
-
-    def on_node_away(self, node: Node, error: Exception) -> None:
-        last_heard = self.last_heard if self.has_answered else monotonic()
-        self.ledger.note_silence(last_heard)
-        if node not in self.away_nodes:
-            self.outages += not (self.is_away or self.away_nodes)
-            self.away_nodes.add(node)
-            logger.warning(
-                "The primary %s:%d of Redis at %s is away (%s). Calls that need it go to their loaders,"
-                " and its invalidations are queued",
-                *node,
-                self.address,
-                without_password(error),
-            )
-
-    def on_node_up(self, node: Node) -> None:
-        if node in self.away_nodes:
-            self.away_nodes.discard(node)
-            self.filters_trusted_from = monotonic() + _FILTER_GRACE
-            logger.warning("The primary %s:%d of Redis at %s is back", *node, self.address)
 
     def on_time(self, reading: float, asked: float) -> None:
         """Entries and their expiry go by Redis's clock. If that is set back, they would all last too long."""
@@ -205,73 +149,3 @@ class RedisTier:
                 self.data_position = item.reply or self.data_position
 
             pipeline.then(on_reply)
-
-    def on_log_read(self, position: bytes | None) -> None:
-        self.log_position = position or b""
-
-    def on_heard(self) -> None:
-        """From every primary."""
-        self.last_heard = monotonic()
-        self.ledger.end_silence()
-
-    def on_missed_messages(self) -> None:
-        self.memory.clear()
-
-    def on_new_link(self) -> None:
-        self._has_reported_loss = False
-
-    def on_up(self, *, has_missed_messages: bool) -> None:
-        if has_missed_messages:
-            self.on_missed_messages()
-        self.has_answered, self.last_heard = True, monotonic()
-        if self.is_away:
-            self.is_away = False
-            self.filters_trusted_from = monotonic() + _FILTER_GRACE
-            logger.warning("Redis at %s is back", self.address)
-
-    def on_away(self, error: Exception) -> None:
-        is_users_mistake = isinstance(error, AuthenticationError) and not self.has_answered
-        self._refused_credentials = without_password(error) if is_users_mistake else None
-        if not self.is_away:
-            self.is_away = True
-            self.outages += not self.away_nodes
-            logger.warning(
-                "Redis at %s is away (%s). Calls go to their loaders, and invalidations are queued",
-                self.address,
-                without_password(error) + ("" if self.has_answered else self.address.hint(error)),
-            )
-
-    def on_cut(self, error: Exception) -> None:
-        if isinstance(error, RedisError | OSError):
-            logger.debug("Reconnecting to Redis at %s (%s)", self.address, without_password(error))
-        else:
-            logger.error(
-                "Reconnecting to Redis at %s after an unexpected error", self.address, exc_info=error
-            )
-
-    def on_refusal(self, error: Exception) -> None:
-        if not isinstance(error, AskError | TryAgainError | Unreachable):
-            # Redis 6.2 begins with the script's line, which would make each line a topic of its own.
-            reason = re.sub(r"^@user_script: \d+: -?", "", without_password(error))
-            self.warn_once(
-                reason[:20], f"Redis at {self.address} refuses a command ({reason}), which costs loads"
-            )
-
-    def on_closed(self, *, is_listening: bool, was_last: bool) -> None:
-        if not is_listening:
-            self.memory.clear()
-        if was_last and (lost := self.ledger.snapshot()):
-            self._has_reported_loss = True
-            logger.error(
-                "Redis at %s has not received %d invalidation(s): %s", self.address, len(lost), listed(lost)
-            )
-
-
-def listed(changes: Collection[Change]) -> str:
-    return ", ".join(map(str, list(changes)[:20])) + (", ..." if len(changes) > 20 else "")
-
-
-def without_password(error: Exception) -> str:
-    # A server that does not know AUTH quotes its arguments.
-    text = str(error).partition(", with args beginning with")[0]
-    return " ".join(text.split()) or type(error).__name__
