@@ -188,22 +188,24 @@ class BatchRead:
 
     def _take_store_hits(self, piece: Piece, keys: list[str], places: range | list[int]) -> list[int]:
         """Gives the offsets in the piece of the other keys."""
-        tiers, policy, outer, others = self._reader.tiers, self._policy, self._outer, []
-        now = tiers.clock.now()
+        tiers, policy, since, asked_at = self._reader.tiers, self._policy, piece.since, self._asked_at
+        # A load around the caller notes how long each copy is trusted, so it cannot wait for them.
+        to_admit: list[tuple[str, Entry, Any]] | None = [] if self._outer is None else None
+        now, others = tiers.clock.now(), []
         for offset, (key, place, terms, reply) in enumerate(
             zip(keys, places, self._terms_at(places), piece.replies, strict=False)
         ):
-            found = (
-                tiers.decoded(policy, terms, key, reply, piece.since, self._asked_at)
-                if type(reply) is Entry
-                else None
-            )
+            found = None
+            if type(reply) is Entry:
+                found = tiers.decoded(policy, terms, key, reply, since, asked_at, to_admit)
             if found is None or found.entry is None or now >= found.entry.renew_at:
                 others.append(offset)
                 continue
             self._values[place] = found.value
-            if outer is not None:
-                outer.add(tiers, key, found)
+            if self._outer is not None:
+                self._outer.add(tiers, key, found)
+        if to_admit:
+            tiers.memory.admit_many(to_admit, policy, since, tiers.clock.now(), age=monotonic() - asked_at)
         policy.counters.redis_hits.add_many(len(keys) - len(others))
         return others
 

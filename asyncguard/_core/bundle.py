@@ -10,7 +10,7 @@ import asyncio
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import copy_context
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
 from time import monotonic
 from typing import Any
 
@@ -49,6 +49,7 @@ class Bundle:
         self._loads = loads
         self._context = copy_context()  # a `Load` looks there for the load around its caller
         self._requests: dict[str, Request] = {}
+        self._tags: set[str] = set()  # of all its keys
         self._flights: dict[str, Flight] = {}  # those that it still leads
         self._tokens: dict[str, bytes] = {}  # of the keys that the store has granted
         self.is_committing = False  # its caller waits for the reply
@@ -68,10 +69,13 @@ class Bundle:
         self._flights = self._reader.flights.lead_free(requests, self)
         if keys := list(self._flights):
             tags = [self._requests[key].tags for key in keys]
+            self._tags.update(*[each for each, _ in groupby(tags)])
             question = self._claim.acquire(keys, tags, min(options.lock_ttl, options.takeover))
             self._tokens = await tiers.delays.timed(question)
         if self._tokens:
             self._begin()
+        if len(self._tokens) == len(requests):
+            return []
         return [request for request in requests if request.key not in self._tokens]
 
     async def attempt(self, request: Request) -> Found | Load | None:
@@ -109,11 +113,13 @@ class Bundle:
     async def commit(self, values: Mapping[str, Any], lifetime_of: Callable[[Any], Lifetime]) -> None:
         """Store the values that depend on nothing. The other keys, and those with none, are split off."""
         tiers, duration = self._reader.tiers, self._stop()
-        if entries := self._entries(values, lifetime_of, duration):
+        if self._is_plain() and (entries := self._entries(values, lifetime_of, duration)):
             since, origin = tick(), tiers.origin
             marked = {key: origin.marked(each) for key, each in entries.items()} if origin.mark else entries
-            stored = await tiers.delays.timed(self._claim.commit(marked))
-            self._finish({key: entries[key] for key in stored}, values, since, duration)
+            for key in await tiers.delays.timed(self._claim.commit(marked)):
+                del entries[key]
+            if entries:
+                self._finish(entries, values, since, duration)
         self.split_off(self.keys)
 
     def abandon(self) -> None:
@@ -136,10 +142,7 @@ class Bundle:
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)
         policy.counters.count_loads(causes)
         tiers.odd_names.note(self._tokens)
-        tiers.odd_names.note(self._tags().difference(policy.tags))
-
-    def _tags(self) -> set[str]:
-        return set().union(*{request.tags for request in self._requests.values()})
+        tiers.odd_names.note(self._tags.difference(policy.tags))
 
     def _on_slow(self) -> None:
         """A `Load` knows how to renew its lock, and when to step aside."""
@@ -157,20 +160,26 @@ class Bundle:
             self._alarm = None
         return monotonic() - self._started
 
+    def _is_plain(self) -> bool:
+        """False if something settles, a tag has another spelling, or the watched database was replaced."""
+        tiers = self._reader.tiers
+        tags, started = chain(self._tags, map(key_tag, self._flights)), self._started + tiers.clock.offset
+        return (
+            tiers.memory.history.settles_at(tags, started) == math.inf
+            and not plain_tags(self._tags)
+            and self._began > tiers.origin.replaced_at
+        )
+
     def _entries(
         self, values: Mapping[str, Any], lifetime_of: Callable[[Any], Lifetime], duration: float
     ) -> dict[str, Entry]:
-        tiers, policy, tags = self._reader.tiers, self._policy, self._tags()
-        started = self._started + tiers.clock.offset
-        settles_at = tiers.memory.history.settles_at(chain(tags, map(key_tag, self._flights)), started)
-        if settles_at < math.inf or plain_tags(tags):
-            return {}
+        tiers, policy = self._reader.tiers, self._policy
         now, max_size = tiers.clock.now(), tiers.options.max_size
         keys = [key for key in self._flights if key in values and key not in tiers.warm_keys]
         rows, entries = list(map(values.__getitem__, keys)), {}
         payloads = (policy.codec is BUILT_IN and encode_flat_rows(rows)) or repeat(None)
         ids, shards = new_tokens(len(keys)), self._claim.shards_of(keys)
-        for key, value, payload, entry_id, shard in zip(keys, rows, payloads, ids, shards, strict=False):
+        for key, value, payload, id, shard in zip(keys, rows, payloads, ids, shards, strict=False):
             try:
                 lifetime = lifetime_of(value)
                 if payload is None and value is not None:
@@ -179,17 +188,7 @@ class Bundle:
                 continue
             request, tokens = self._requests[key], self._tokens[key]
             entry = new_entry(
-                tiers,
-                request,
-                entry_id,
-                shard,
-                payload,
-                lifetime,
-                request.tags,
-                tokens,
-                now,
-                duration,
-                math.inf,
+                tiers, request, id, shard, payload, lifetime, request.tags, tokens, now, duration, math.inf
             )
             if obstacle_to(entry, lifetime, max_size) is None:
                 entries[key] = entry
@@ -204,7 +203,7 @@ class Bundle:
         rows = zip(stored, stored.values(), map(values.__getitem__, stored), strict=True)
         policy.voids.on_stored()
         now = tiers.clock.now()
-        age = now - next(iter(stored.values())).stored_at if stored else 0
+        age = now - next(iter(stored.values())).stored_at
         tiers.memory.admit_many(rows, policy, self._began, now, age=age)
 
         def found(key: str) -> Found:

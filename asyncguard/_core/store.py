@@ -153,8 +153,8 @@ class Claim(Protocol):
     async def acquire(self, keys: list[str], tags: list[Tags], ttl: float) -> dict[str, bytes]:
         """Gives `Lock.tokens` for each key that was unused, is now ours, and has nothing that settles."""
 
-    async def commit(self, entries: dict[str, Entry]) -> list[str]:
-        """Gives the keys that are stored, CURRENT and released. The others need their `Lock.commit`."""
+    async def commit(self, entries: dict[str, Entry]) -> set[str]:
+        """Gives the keys that need their own `Lock.commit`. The others are stored, CURRENT and released."""
 
     def shards_of(self, keys: list[str]) -> list[int | None]:
         """As `Lock.shard`, for each."""

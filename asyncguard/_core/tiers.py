@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -165,9 +165,19 @@ class Tiers(Struct, frozen=True, eq=False):
         )
 
     def decoded(
-        self, policy: Policy, terms: Terms, key: str, entry: Entry, since: int, asked_at: float
+        self,
+        policy: Policy,
+        terms: Terms,
+        key: str,
+        entry: Entry,
+        since: int,
+        asked_at: float,
+        to_admit: list[tuple[str, Entry, Any]] | None = None,
     ) -> Found | None:
-        """Decode an entry from the store, and leave a copy in memory. None if it is another variant."""
+        """Decode an entry from the store, and leave a copy in memory. None if it is another variant.
+
+        A batch collects its new copies in `to_admit`, and admits them together.
+        """
         if entry.variant != terms.variant or entry.version != terms.version or self.origin.mark:
             if (suited := _suited(self.origin.unmarked(entry), terms)) is None:
                 return None
@@ -189,6 +199,8 @@ class Tiers(Struct, frozen=True, eq=False):
             entry = terms.trim(entry, value)
         if copy is not None:
             memory.confirm(key, copy, entry, since, now, arrived - asked_at)
+        elif to_admit is not None:
+            to_admit.append((key, entry, value))
         elif memory.is_on:
             memory.admit_many(((key, entry, value),), policy, since, now, math.inf, arrived - asked_at)
         return Found(STORE, entry, value, since, entry.id)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from operator import is_
 from typing import Any
 
@@ -178,19 +178,12 @@ class _BatchRun:
         try:
             if not isinstance(result, Mapping):
                 return await self.fail(_not_a_dict(self._loader, result))
-            # By key, so that a row under 42 answers a request for "42". Both sides are keyed anew, as the
-            # loader may have changed another argument.
-            asked = answered = self._call.keys_of(self._ids)
-            if len(result) != len(asked) or not all(map(is_, result, self._ids)):
-                answered = self._call.keys_of(list(result))
-            rows = dict(zip(answered, result.values(), strict=True))
-            unsure = _unsure(dict(zip(asked, self._ids, strict=True)), result, answered)
-            rows |= unsure
-            values = dict(zip(self._places, map(rows.get, asked), strict=True))
+            rows, unsure = _match(self._ids, result, self._call.keys_of)
+            values = dict(zip(self._places, rows, strict=True))
             self._call.read.give_all(values)
-            for key, anew in zip(self._places, asked, strict=True) if unsure else ():
-                if anew in unsure:
-                    del values[key]  # an invalidation of the row's own id would not find an entry under it
+            # An invalidation of the row's own id would not find an entry under the one that was asked for.
+            for key in compress(self._places, unsure):
+                del values[key]
             await self._store(values)
         finally:
             self.abandon()
@@ -273,10 +266,8 @@ class _DirectCall:
         """What the cached function gives where the loader has returned this."""
         if not isinstance(loaded, Mapping):
             raise _not_a_dict(self._entries.loader, loaded)
-        asked, answered = (self._entries.keys_of(*self._arguments, ids) for ids in (self._ids, list(loaded)))
-        rows = dict(zip(answered, loaded.values(), strict=True))
-        rows |= _unsure(dict(zip(asked, self._ids, strict=True)), loaded, answered)
-        return _present(self._ids, map(rows.get, asked))
+        rows, _ = _match(self._ids, loaded, partial(self._entries.keys_of, *self._arguments))
+        return _present(self._ids, rows)
 
     def bind(self, func: Callable[..., Any], ids: list[Any] | None = None) -> Callable[[], Any]:
         args, kwargs = self._entries.batch_plan.with_ids(*self._arguments, self._ids if ids is None else ids)
@@ -288,6 +279,21 @@ class _DirectCall:
     def value(self, result: Any) -> Callable[[str], Any]:
         keys = self._entries.keys_of(*self._arguments, list(result))
         return dict(zip(keys, result.values(), strict=True)).get
+
+
+def _match(
+    ids: list[Any], result: Mapping[Any, Any], keys_of: Callable[[list[Any]], list[str]]
+) -> tuple[list[Any], Iterable[bool]]:
+    """Gives each id's row in a loader's result, and whether that may have been answered under another id."""
+    rows = list(result.values())
+    if len(rows) == len(ids) and all(map(is_, result, ids)) and not any(map(is_, rows, repeat(None))):
+        return rows, ()
+    # By key, so that a row under 42 answers a request for "42". Both sides are keyed anew, as the loader
+    # may have changed another argument.
+    asked, answered = keys_of(ids), keys_of(list(result))
+    unsure = _unsure(dict(zip(asked, ids, strict=True)), result, answered)
+    by_key = dict(zip(answered, rows, strict=True)) | unsure
+    return list(map(by_key.get, asked)), map(unsure.__contains__, asked)
 
 
 def _unsure(asked: dict[str, Any], result: Mapping[Any, Any], answered: list[str]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The locks and fences of many keys, which share their two tokens and are taken and committed at once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby, repeat
 from typing import Any
 
 from asyncguard._core.entry import Entry
@@ -20,101 +21,108 @@ _YES = ord("1")
 
 
 class RedisClaim:
+    """The core's `Claim` has the contract."""
+
     def __init__(self, links: Links) -> None:
         self._links = links
         self._link = links.current()
         self._lock_token, self._fence_token = new_token() + links.tier.signature, new_token()
-        self._names: dict[str, tuple[str, str, str]] = {}
-        self._tags: dict[str, tuple[Tags, int]] = {}  # each with its shard
+        self._keys: list[str] = []
+        self._names: list[tuple[str, ...]] = []  # of their entries, of their locks and of their fences
+        self._tags: dict[str, Tags] = {}
+        self._shards: dict[str, int] = {}  # on a cluster
+        self._tokens: dict[str, bytes] = {}  # of the keys that were granted
         self._maybe_held: set[str] = set()
-        self._tokens: dict[str, bytes] = {}
         self._asked_at = 0.0
-        self._claiming: Pipeline | None = None
+        self._claiming: Pipeline | None = None  # until that is answered
 
     async def acquire(self, keys: list[str], tags: list[Tags], ttl: float) -> dict[str, bytes]:
-        pipeline, names = self._link.pipeline(), self._link.tier.names
-        self._names = dict(zip(keys, map(names.entry_lock_fence, keys), strict=True))
-        shards = (
-            [0] * len(keys) if names.shards == 1 else [names.shard(each[0]) for each in self._names.values()]
-        )
-        self._tags = dict(zip(keys, zip(tags, shards, strict=True), strict=True))
-        self._asked_at = self._link.tier.clock.now()
+        tier, pipeline = self._link.tier, self._link.pipeline()
+        self._name(keys)
+        self._tags, self._asked_at = dict(zip(keys, tags, strict=True)), tier.clock.now()
+        if tier.names.shards > 1:
+            self._shards = dict(zip(keys, map(tier.names.shard, self._names[0]), strict=True))
         if pipeline.succeeded is None:
             self._maybe_held = set(keys)  # a command may still run after its caller is cancelled
-        held = self._hold(pipeline, keys, 0)
-        if self._link.tier.origin.mark:
-            self._link.tier.read_data_position(pipeline)
+        if tier.origin.mark:
+            tier.read_data_position(pipeline)
         args = (milliseconds(ttl), FENCE_MS)
-        parts = [self._run(pipeline, script.CLAIM_MANY, keys[part], args) for part in self._parts(len(keys))]
+        claims = [self._run(pipeline, script.CLAIM_MANY, part, args) for part in self._parts()]
+        holds = self._hold_tags(pipeline, keys, 0)
         self._claiming = pipeline
         await pipeline.wait()
         self._claiming = None
-        plain = {
-            group: each.tokens
-            for group, each in held.items()
-            if each.tokens is not None and not each.is_in_doubt and each.settles_in == math.inf
-        }
-        for some, item in parts:
-            if item.reply is not None:
-                self._maybe_held -= set(some).difference(_done(some, item))
-        self._tokens = {
-            key: plain[group] for part in parts for key in _done(*part) if (group := self._tags[key]) in plain
-        }
+
+        for some, held in holds:
+            if held.tokens is not None and not held.is_in_doubt and held.settles_in == math.inf:
+                self._tokens.update(zip(some, repeat(held.tokens)))
+        for some, item in claims:
+            for key in _left_out(some, item):
+                self._tokens.pop(key, None)
+                if item.reply is not None:
+                    self._maybe_held.discard(key)
         return self._tokens
 
-    async def commit(self, entries: dict[str, Entry]) -> list[str]:
-        pipeline, keys = self._link.pipeline(), list(entries)
+    async def commit(self, entries: dict[str, Entry]) -> set[str]:
+        pipeline = self._link.pipeline()
+        if (keys := list(entries)) != self._keys:
+            self._name(keys)
         stored = list(map(self._link.tier.pack, entries.values()))
         lives_ms = [math.ceil((entry.kept_until - entry.stored_at) * 1000) for entry in entries.values()]
-        parts = [
-            self._run(pipeline, script.COMMIT_MANY, keys[part], (*stored[part], *lives_ms[part]))
-            for part in self._parts(len(keys), max(map(len, stored)))
+        commits = [
+            self._run(pipeline, script.COMMIT_MANY, part, (*stored[part], *lives_ms[part]))
+            for part in self._parts(max(map(len, stored)))
         ]
-        held = self._hold(pipeline, keys, max(lives_ms) / 1000)
+        holds = self._hold_tags(pipeline, keys, max(lives_ms) / 1000)
         await pipeline.wait()
-        tokens, tags = self._tokens, self._tags
-        return [key for part in parts for key in _done(*part) if held[tags[key]].tokens == tokens[key]]
+        outdated = {key for some, held in holds if held.tokens != self._tokens[some[0]] for key in some}
+        return outdated.union(*[_left_out(some, item) for some, item in commits])
 
     def shards_of(self, keys: list[str]) -> list[int | None]:
-        return (
-            [self._tags[key][1] for key in keys] if self._link.tier.names.shards > 1 else [None] * len(keys)
-        )
+        return list(map(self._shards.get, keys))
 
     def lock(self, key: str) -> RedisLock:
         names, may_be_held = self._link.tier.names.entry_lock_fence(key), key in self._maybe_held
         lock = RedisLock(self._links, self._link, key, names, self._lock_token, may_be_held, self._claiming)
         if key in self._tokens:
             lock.verdict, lock.guard, lock.asked_at = CURRENT, self._fence_token, self._asked_at
-            lock.tags, lock.tokens, lock.shard = (
-                self._tags[key][0],
-                self._tokens[key],
-                self.shards_of([key])[0],
-            )
+            lock.tags, lock.tokens, lock.shard = self._tags[key], self._tokens[key], self._shards.get(key)
         return lock
 
-    def _parts(self, count: int, largest: int = 1) -> list[slice]:
+    def _name(self, keys: list[str]) -> None:
+        """Make these the keys that the next commands are about."""
+        self._keys = keys
+        self._names = list(zip(*map(self._link.tier.names.entry_lock_fence, keys), strict=True))
+
+    def _parts(self, largest_entry: int = 1) -> Iterator[slice]:
         """What goes in one command. Where there are shards, each key has a slot of its own."""
-        tier = self._link.tier
-        size = (
-            1 if tier.names.shards > 1 or tier.address.sharding.is_hidden else max(1, _MOST_BYTES // largest)
-        )
-        return [slice(start, start + size) for start in range(0, count, size)]
+        has_shards = self._shards or self._link.tier.address.sharding.is_hidden
+        size = 1 if has_shards else max(1, _MOST_BYTES // largest_entry)
+        return (slice(start, start + size) for start in range(0, len(self._keys), size))
 
     def _run(
-        self, pipeline: Pipeline, what: script.Script, keys: list[str], args: Sequence[Any]
+        self, pipeline: Pipeline, what: script.Script, part: slice, args: Sequence[Any]
     ) -> tuple[list[str], Item]:
-        entries, locks, fences = zip(*map(self._names.__getitem__, keys), strict=True)
-        return keys, pipeline.run(
-            what, entries + locks + fences, (self._lock_token, self._fence_token, *args)
-        )
+        entries, locks, fences = self._names
+        names = entries[part] + locks[part] + fences[part]
+        return self._keys[part], pipeline.run(what, names, (self._lock_token, self._fence_token, *args))
 
-    def _hold(self, pipeline: Pipeline, keys: list[str], life: float) -> dict[tuple[Tags, int], HeldTags]:
+    def _hold_tags(
+        self, pipeline: Pipeline, keys: list[str], life: float
+    ) -> list[tuple[list[str], HeldTags]]:
+        """For each run of keys with the same tags and shard. Usually all of them are one run."""
         hold = self._link.tier.tag_holder.hold
-        return {group: hold(pipeline, *group, life) for group in set(map(self._tags.__getitem__, keys))}
+        return [
+            (list(some), hold(pipeline, tags, shard or 0, life))
+            for tags, alike in groupby(keys, self._tags.__getitem__)
+            for shard, some in groupby(alike, self._shards.get)
+        ]
 
 
-def _done(keys: list[str], item: Item) -> list[str]:
-    """The keys that a script has dealt with."""
+def _left_out(keys: list[str], item: Item) -> list[str]:
+    """The keys that a script has not dealt with."""
     if item.reply == b"1" * len(keys):
+        return []
+    if item.reply is None or len(item.reply) != len(keys):
         return keys
-    return [key for key, answer in zip(keys, item.reply or b"", strict=False) if answer == _YES]
+    return [key for key, answer in zip(keys, item.reply, strict=True) if answer != _YES]

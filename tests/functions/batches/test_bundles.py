@@ -148,6 +148,18 @@ async def test_a_caller_does_not_wait_for_an_id_that_is_invalidated(here, db, by
     assert await one(ODD_ONE) == "new"
 
 
+async def test_nothing_is_stored_of_a_watched_database_that_was_replaced_during_the_load(redis, db):
+    async with Cache(redis.url, memory_bytes=0) as cache:
+        many, origin = Subject(cache, db).many(), cache._engine.origin
+        origin.note("watch", "former")
+        hold, batch = await held(db, many(IDS))
+        origin.note("watch", "restored")
+        db.value = "new"
+        hold.release()
+        await batch
+        assert await many(IDS) == dict.fromkeys(IDS, "new")
+
+
 async def test_a_load_that_outlasts_lock_ttl_keeps_its_locks(here, there, db):
     hold, batch = await held(db, here.many(lock_ttl=0.6, version=1)(IDS[:20]))
     other = asyncio.create_task(there.one(lock_ttl=0.6, version=1)(10))
