@@ -80,11 +80,12 @@ def test_the_other_worker_is_stale_for_at_most_memory_ttl(server, tmp_path):
     [
         ("pass", "pass", "None old"),
         ("pass", "row.refresh(1)", "added new"),
+        ("pass", "cache.sync.set('row:1', 'new', ttl=60)", "added new"),
         ("pass", "ids.sync.add(2)", "added new"),
         ("os.environ['PYTEST_XDIST_WORKER'] = f'gw{is_writer}'", "cache.sync.clear()", "None old"),
         ("import pathlib; pathlib.Path.mkdir = lambda *_: open('/', 'w')", "pass", "added new"),
     ],
-    ids=["no write", "refresh", "filter", "xdist", "no writable folder"],
+    ids=["no write", "refresh", "set", "filter", "xdist", "no writable folder"],
 )
 def test_what_counts_as_a_write(script, setup, write, read):
     assert script(WRITE_AND_READ.format(setup=setup, write=write)).stdout.strip() == read

@@ -115,7 +115,7 @@ class Decorators:
             has_late_tags=plan.result_tags is not None,
             trim=LifetimeRule(options).trim,
             audit=filter_of(self._engine, options.bloom),
-            default_version=code_version(func),
+            default_version=code_version(func, plan.ignored),
         )
         return Loader(self._engine, self._databases, self._engine.register(policy), options, plan.result_tags)
 

@@ -60,6 +60,49 @@ def test_it_is_the_same_under_any_hash_seed():
         assert printed == code_version(defined(SOURCE))
 
 
+DEFAULTS = """
+from datetime import date, timedelta
+from decimal import Decimal
+from http import HTTPStatus
+def load(id={}, *, limit={}): pass
+"""
+
+
+def test_each_edit_of_an_ignored_default_gives_another_version():
+    defaults = ["10", "20", "10.0", "'10'", "None", "(1, 2)", "(2, 1)", "frozenset('ab')", "frozenset('ac')"]
+    defaults += ["HTTPStatus.OK", "HTTPStatus.GONE", "Decimal(10)", "timedelta(1)", "date(2020, 1, 1)"]
+    versions = {code_version(defined(DEFAULTS.format(1, each)), ["limit"]) for each in defaults}
+    assert len(versions) == len(defaults)
+
+
+def test_a_default_counts_neither_in_the_key_nor_without_a_stable_text():
+    edits = [(1, "object()"), (2, "object()"), (1, "[id(object())]"), (1, "lambda: 0")]
+    loads = [defined(DEFAULTS.format(*edit)) for edit in edits]
+    assert len({code_version(load, ["limit"]) for load in loads}) == 1
+
+
+def test_defaults_are_the_same_in_any_process():
+    source = DEFAULTS.format(1, "(frozenset('abcdef'), frozenset([object(), 'a']), HTTPStatus.OK, print)")
+    program = (
+        f"{source}from asyncguard._functions.code_version import *\nprint(code_version(load, ['limit']))"
+    )
+    for seed in "12":
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+        assert printed == code_version(defined(source), ["limit"]) + "\n"
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+async def test_an_edited_default_is_not_served_the_old_value(on_redis, is_batch):
+    async def answer(limit):
+        async with on_redis() as cache:
+            load = defined(f"async def load(id{'s' * is_batch}, limit={limit}):\n    return {{1: limit}}")
+            decorator = cache.cached_many if is_batch else cache.cached
+            return await decorator(key="top:{id}", ignore="limit", ttl=60)(load)([1] if is_batch else 1)
+
+    assert [await answer(10), await answer(20)] == [{1: 10}, {1: 20}]
+
+
 def test_it_is_that_of_the_code_under_wrappers():
     load = defined(SOURCE)
     traced = functools.wraps(load)(lambda id: load(id))
