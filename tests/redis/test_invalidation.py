@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from asyncguard import Cache
+from asyncguard._core.store import Change
 from tests.redis.app import INVALIDATIONS, App, running
 from tests.support import Event, Worker, eventually
 
@@ -217,3 +218,22 @@ async def test_an_invalidation_and_a_refresh_in_one_batch_both_reach_other_proce
         assert [await refresh, await invalidation] == ["new", True]
         for id in (1, 2):
             await other.comes_to_read(id, "new", within=2)
+
+
+async def test_a_dropped_filter_takes_the_copies_that_were_built_on_its_rejections(redis):
+    async with running(redis.url) as writer, running(redis.url, memory_bytes=1 << 20, memory_ttl=600) as app:
+        ids = app.cache.bloom("ids", capacity=1000, error_rate=1e-6)
+        await ids.rebuild([1])
+
+        @app.cache.cached(ttl=600, bloom=ids)
+        async def user(id: int) -> int | None:
+            return id
+
+        @app.cache.cached(ttl=600)
+        async def exists(id: int) -> bool:
+            return await user(id) is not None
+
+        assert [await exists(2), await exists(2)] == [False, False]
+        # As a watched commit does that adds too many ids to list.
+        assert await writer.cache._engine.tiers.change([Change("filter", "ids")])
+        await eventually(lambda: exists(2))

@@ -248,6 +248,17 @@ async def test_a_full_queue_for_the_families_clears_nothing(own, monkeypatch):
         assert await loads_for(app, [kept, *changed]) == 0
 
 
+async def test_the_queue_is_bounded_where_each_key_is_a_family_of_its_own(own, monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_CHANGES", 3)
+    node = own.node_of(FAMILIES)
+    keys = [f"user:{'x' * length}:profile" for length in range(1, 40)]
+    keys = [key for key in keys if own.node_of(f"asyncguard:{key}") is not node]
+    async with running(own.url) as app:
+        node.kill()
+        assert not any([await app.cache.invalidate(key) for key in keys])
+        assert app.cache.stats().queued <= 2 * 3 + 1 < len(keys)
+
+
 async def test_copies_are_dropped_when_the_node_of_the_subscription_dies(own):
     def listeners(node):
         return node.client.pubsub_numsub("asyncguard:messages:0")[0][1]

@@ -72,6 +72,15 @@ async def test_a_dead_sentinel_is_no_outage(lasting, own_redis, caplog):
         assert logged(caplog) == []
 
 
+async def test_another_master_of_the_same_sentinels_is_another_redis(lasting, caplog):
+    url = lasting.url.removesuffix("0") + "2"
+    async with running(url.replace(f"/{lasting.name}/", "/unknown/"), state="away") as app:
+        assert await app.update(1) is False
+        app.cache.configure(url)
+        assert app.cache.stats().queued == 0
+        await eventually(lambda: any("/unknown has not received 1 " in line for line in logged(caplog)))
+
+
 async def test_sentinels_have_credentials_of_their_own(lasting):
     for each in lasting.sentinels:
         each.client.execute_command("ACL", "SETUSER", "watcher", "on", ">secret", "+@all")
