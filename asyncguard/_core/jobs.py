@@ -17,7 +17,7 @@ logger = logging.getLogger("asyncguard")
 
 T = TypeVar("T")
 
-_PATIENCE_AT_SHUTDOWN = 5.0
+_SHUTDOWN_TIMEOUT = 5.0
 
 
 class Job:
@@ -105,7 +105,7 @@ class Jobs:
     async def stop(self) -> None:
         """Cancel all the work, in any loop, and wait until it has let go of the app's resources."""
         self.home, self.are_stopped, self.are_waiting = None, True, False
-        deadline = monotonic() + 2 * _PATIENCE_AT_SHUTDOWN
+        deadline = monotonic() + 2 * _SHUTDOWN_TIMEOUT
         cancelled: set[asyncio.Task[Any]] = set()
         # Again and again, as a job may spawn once more before its cancellation arrives.
         while tasks := {task for task in self._tasks.copy() if task.get_loop().is_running()}:
@@ -155,7 +155,7 @@ async def in_thread(function: Callable[[], T], stop: Callable[[], None] | None =
     except asyncio.CancelledError:
         if stop is not None:
             stop()
-        await asyncio.wait([running], timeout=_PATIENCE_AT_SHUTDOWN)
+        await asyncio.wait([running], timeout=_SHUTDOWN_TIMEOUT)
         raise
 
 

@@ -16,7 +16,6 @@ from asyncguard._core.scheduling import together
 from asyncguard._core.stats.records import Unstored
 from asyncguard._core.store import Change, Member
 from asyncguard._core.tags import Tags
-from asyncguard._core.variants import Terms
 from asyncguard._functions.detach import LoadStopped, run_detached, should_detach
 from asyncguard._functions.effects import Effects
 from asyncguard._functions.entries import Entries
@@ -38,141 +37,147 @@ class CachedBatch(Entries):
         return self._wrapper(unverified=self._wrapper(None))
 
     def _wrapper(self, unverified: Callable[..., Any] | None) -> Callable[..., Any]:
+        # joblib sends these to a worker with all that they name, so they must name no loader or portal.
         async def cached(*args: Any, **kwargs: Any) -> Any:
-            engine, choices = self.engine, self.join(args, kwargs)
-            if not self.loader.is_in_use(choices) and not await self.loader.is_in_use_after_asking(choices):
-                direct = _DirectCall(self, args, kwargs)
-                self.loader.count_bypass(choices, len(direct.keys))
-                return direct.result(await direct.call(direct.keys) if direct.keys else {})
+            engine, loader, choices = self.engine, self.loader, self.join(args, kwargs)
+            call = _Call(self, args, kwargs)
+            if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
+                loader.count_bypass(choices, len(ids := list(call.id_by_key().values())))
+                return call.result_of(await call.pass_to(self.func, ids) if ids else {})
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
-                again = _DirectCall(self, args, kwargs)
-                return await verified(self.loader, again, again.bind(unverified))
-            call = _BatchCall(self, args, kwargs, choices, lambda key: None)
+                return await verified(loader, call, partial(call.pass_to, unverified))
+            read = call.begin_read(choices, lambda key: None)
             try:
-                while not call.read.is_complete and (run := await call.advance()):
+                while not read.is_complete and (run := await call.advance(read)):
                     is_detached = self.plan.takes_only_values and should_detach(engine, run, call.arguments())
                     await (run_detached(engine, run) if is_detached else run_async(run))
             except LoadStopped:
-                args, kwargs = self.batch_plan.with_ids(args, kwargs, call.ids)
-                return await cached(*args, **kwargs)
+                return await call.pass_to(cached)
             finally:
-                call.read.close()
-            return call.result()
+                read.close()
+            return _present(call.ids, read.values())
 
         def cached_blocking(*args: Any, **kwargs: Any) -> Any:
-            engine, choices = self.engine, self.join(args, kwargs)
-            if not self.loader.is_in_use(choices) and not self.loader.is_in_use_after_asking_blocking(
-                choices
-            ):
-                direct = _DirectCall(self, args, kwargs)
-                self.loader.count_bypass(choices, len(direct.keys))
-                return direct.result(
-                    self.loader.call_uncached_blocking(direct.call, direct.keys) if direct.keys else {}
+            engine, loader, choices = self.engine, self.loader, self.join(args, kwargs)
+            call = _Call(self, args, kwargs)
+            if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
+                loader.count_bypass(choices, len(ids := list(call.id_by_key().values())))
+                return call.result_of(
+                    loader.call_uncached_blocking(call.pass_to, self.func, ids) if ids else {}
                 )
             if engine.partitions_or_verifies and unverified and is_chosen(engine, self.policy):
-                again = _DirectCall(self, args, kwargs)
-                return verified_blocking(self.loader, again, again.bind(unverified))
-            call = _BatchCall(
-                self, args, kwargs, choices, partial(Blocked().patience, engine.reader, self.policy)
-            )
-            if not call.read.is_complete:
-                self._complete_blocking(call)
-            return call.result()
+                return verified_blocking(loader, call, partial(call.pass_to, unverified))
+            read = call.begin_read(choices, partial(Blocked().patience, engine.reader, self.policy))
+            if not read.is_complete:
+                self._complete_blocking(call, read)
+            return _present(call.ids, read.values())
 
         return cached if self.is_async else cached_blocking
 
-    def _complete_blocking(self, call: "_BatchCall") -> None:
+    def _complete_blocking(self, call: "_Call", read: BatchRead) -> None:
         try:
-            while run := run_engine(self.engine, call.advance(), _abandon):
+            while run := run_engine(self.engine, call.advance(read), _abandon):
                 run_blocking(self.engine, run)
         finally:
-            PORTAL.call_soon(call.read.close)
-
-    def keys_of(self, args: Args, kwargs: Kwargs, ids: list[Any]) -> list[str]:
-        keys, prefix = self.batch_plan.keys(args, kwargs, ids), self.engine.prefix()
-        return [prefix + key for key in keys] if prefix else keys
+            PORTAL.call_soon(read.close)
 
     def changes(self, args: Args, kwargs: Kwargs) -> list[Change]:
         spread = self.batch_plan.spread(args, kwargs)
         return [change for arguments in spread for change in Entries.changes(self, *arguments)]
 
 
-class _BatchCall:
+class _Call:
     """One call, and the arguments that each of its ids would have in a call of its own."""
 
-    def __init__(
-        self,
-        entries: CachedBatch,
-        args: Args,
-        kwargs: Kwargs,
-        choices: Choices,
-        patience: Callable[[str], float | None],
-    ) -> None:
+    def __init__(self, entries: CachedBatch, args: Args, kwargs: Kwargs) -> None:
         self.entries = entries
-        self.ids = entries.batch_plan.ids(args, kwargs)
+        self.ids = entries.batch_plan.ids(args, kwargs)  # once, as they may come from a generator
         self._args = args
         self._kwargs = kwargs
-        self._has_looked = False
-        may_vary = entries.plan.key_and_variant or choices or entries.loader.chosen_terms
-        terms = self._terms(choices) if may_vary and self.ids else None
-        self.read = BatchRead(entries.engine.reader, entries.policy, self.keys_of(self.ids), terms, patience)
-
-    async def advance(self) -> "_BatchRun | None":
-        """The next call of the loader, if one is needed."""
-        try:
-            if not self._has_looked:
-                self._has_looked, plan = True, self.entries.plan
-                await self.read.look(self._tags if plan.tags else None, self._member if plan.member else None)
-            loads, bundles = await self.read.advance()
-        except BaseException:
-            self.read.on_failure()
-            raise
-        return _BatchRun(self, loads, bundles) if loads else None
-
-    def result(self) -> dict[Any, Any]:
-        return _present(self.ids, self.read.values())
 
     def keys_of(self, ids: list[Any]) -> list[str]:
-        return self.entries.keys_of(self._args, self._kwargs, ids)
+        keys = self.entries.batch_plan.keys(self._args, self._kwargs, ids)
+        return [prefix + key for key in keys] if (prefix := self.entries.engine.prefix()) else keys
 
-    def with_ids(self, ids: list[Any]) -> tuple[Args, Kwargs]:
-        return self.entries.batch_plan.with_ids(self._args, self._kwargs, ids)
-
-    def single(self, place: int) -> tuple[Args, Kwargs]:
-        return self.entries.batch_plan.with_id(self._args, self._kwargs, self.ids[place])
+    def single(self, id: Any) -> tuple[Args, Kwargs]:
+        return self.entries.batch_plan.with_id(self._args, self._kwargs, id)
 
     def arguments(self) -> tuple[Any, ...]:
         """All but the list of ids, of which the loader gets a copy."""
-        args, kwargs = self.single(0)
+        args, kwargs = self.single(self.ids[0])
         return (args, *kwargs.values())
 
-    def _terms(self, choices: Choices) -> list[Terms]:
-        if self.entries.plan.variant_depends_on_id:
-            return [self.entries.terms(*self.single(place), choices) for place in range(len(self.ids))]
-        return [self.entries.terms(*self.single(0), choices)] * len(self.ids)
+    def pass_to(self, func: Callable[..., Any], ids: list[Any] | None = None) -> Any:
+        """Make the same call of another function, or for some of the ids."""
+        ids = self.ids if ids is None else ids
+        args, kwargs = self.entries.batch_plan.with_ids(self._args, self._kwargs, ids)
+        return func(*args, **kwargs)
+
+    # Through the cache.
+
+    def begin_read(self, choices: Choices, alone_after: Callable[[str], float | None]) -> BatchRead:
+        entries, ids, terms = self.entries, self.ids, None
+        if entries.plan.variant_depends_on_id:
+            terms = [entries.terms(*self.single(id), choices) for id in ids]
+        elif ids and (entries.plan.key_and_variant or choices or entries.loader.chosen_terms):
+            terms = [entries.terms(*self.single(ids[0]), choices)] * len(ids)
+        return BatchRead(entries.engine.reader, entries.policy, self.keys_of(ids), terms, alone_after)
+
+    async def advance(self, read: BatchRead) -> "_BatchRun | None":
+        """The next call of the loader, if one is needed."""
+        plan = self.entries.plan
+        loads, bundles = await read.advance(
+            self._tags if plan.tags else None, self._member if plan.member else None
+        )
+        return _BatchRun(self, read, loads, bundles) if loads else None
 
     def _tags(self, place: int) -> Tags:
-        return self.entries.tags(*self.single(place))
+        return self.entries.tags(*self.single(self.ids[place]))
 
     def _member(self, place: int) -> Member | None:
-        return self.entries.member(*self.single(place))
+        return self.entries.member(*self.single(self.ids[place]))
+
+    # Past the cache: as that is not in use, or to verify its hits.
+
+    def id_by_key(self) -> dict[str, Any]:
+        first_ids: dict[str, Any] = {}
+        for key, id in zip(self.keys_of(self.ids), self.ids, strict=True):
+            first_ids.setdefault(key, id)
+        return first_ids
+
+    @property
+    def requests(self) -> list[Request]:
+        return [self.entries.request(key, *self.single(id), READ) for key, id in self.id_by_key().items()]
+
+    def load(self, keys: list[str]) -> Any:
+        return self.pass_to(self.entries.func, list(map(self.id_by_key().__getitem__, keys)))
+
+    def values_in(self, result: Any) -> dict[str, Any]:
+        return dict(zip(self.keys_of(list(result)), result.values(), strict=True))
+
+    def result_of(self, loaded: Any) -> dict[Any, Any]:
+        """What the cached function gives where the loader has returned this."""
+        if not isinstance(loaded, Mapping):
+            raise _not_a_dict(self.entries.loader, loaded)
+        rows, _ = _match(self.ids, loaded, self.keys_of)
+        return _present(self.ids, rows)
 
 
 class _BatchRun:
     """One call of the loader, for the ids that have fallen to this caller."""
 
-    def __init__(self, call: _BatchCall, loads: list[Load], bundles: list[Bundle]) -> None:
+    def __init__(self, call: _Call, read: BatchRead, loads: list[Load], bundles: list[Bundle]) -> None:
         self.loads = loads  # it grows, as keys are split off the bundles
         self._bundles = bundles
         self._call = call
+        self._answers = read.answers
         self._loader = call.entries.loader
-        self._places = call.read.places_of(loads, bundles)
+        self._places = read.places_of(loads, bundles)
         self._ids = [call.ids[place] for place in self._places.values()]
-        self.effects = Effects(self._loader.databases, call.entries.func, *call.single(0))
+        self.effects = Effects(self._loader.databases, call.entries.func, *call.single(call.ids[0]))
 
     def call(self) -> Any:
-        args, kwargs = self._call.with_ids(self._ids)
-        return self._call.entries.func(*args, **kwargs)
+        return self._call.pass_to(self._call.entries.func, self._ids)
 
     async def commit(self, result: Any) -> None:
         try:
@@ -180,7 +185,7 @@ class _BatchRun:
                 return await self.fail(_not_a_dict(self._loader, result))
             rows, unsure = _match(self._ids, result, self._call.keys_of)
             values = dict(zip(self._places, rows, strict=True))
-            self._call.read.give_all(values)
+            self._answers.update(values)
             # An invalidation of the row's own id would not find an entry under the one that was asked for.
             for key in compress(self._places, unsure):
                 del values[key]
@@ -196,8 +201,8 @@ class _BatchRun:
             key = load.request.home
             try:
                 if key in values:
-                    arguments = call.single(self._places[key])
-                    call.read.give(load, await loader.commit(load, values[key], *arguments, self.effects))
+                    arguments = call.single(call.ids[self._places[key]])
+                    self._answers[key] = await loader.commit(load, values[key], *arguments, self.effects)
                 else:
                     await load.refuse(Unstored.OTHER_ID, None)
             except Exception as error:  # from `ttl` or a tag, which is no reason to lose the other rows
@@ -233,52 +238,17 @@ class _BatchRun:
         for load, former in formers.items():
             if former is None:
                 raise error
-            self._call.read.give(load, former.value)
+            self._answers[load.request.home] = former.value
 
     def answer(self, values: list[Any]) -> None:
         for load, value in zip(self.loads, values, strict=True):
-            self._call.read.give(load, value)
+            self._answers[load.request.home] = value
 
     def abandon(self) -> None:
         for load in self.loads:
             load.abandon()
         for bundle in self._bundles:
             bundle.abandon()
-
-
-class _DirectCall:
-    """A call of the loader that goes past the cache: as that is not in use, or to verify its hits."""
-
-    def __init__(self, entries: CachedBatch, args: Args, kwargs: Kwargs) -> None:
-        self._entries, self._arguments = entries, (args, kwargs)
-        self._ids = entries.batch_plan.ids(args, kwargs)  # once, as they may come from a generator
-        self._id_of: dict[str, Any] = {}
-        for key, id in zip(entries.keys_of(args, kwargs, self._ids), self._ids, strict=True):
-            self._id_of.setdefault(key, id)
-        self.keys = list(self._id_of)
-
-    @property
-    def requests(self) -> list[Request]:
-        entries, single = self._entries, partial(self._entries.batch_plan.with_id, *self._arguments)
-        return [entries.request(key, *single(id), READ) for key, id in self._id_of.items()]
-
-    def result(self, loaded: Any) -> dict[Any, Any]:
-        """What the cached function gives where the loader has returned this."""
-        if not isinstance(loaded, Mapping):
-            raise _not_a_dict(self._entries.loader, loaded)
-        rows, _ = _match(self._ids, loaded, partial(self._entries.keys_of, *self._arguments))
-        return _present(self._ids, rows)
-
-    def bind(self, func: Callable[..., Any], ids: list[Any] | None = None) -> Callable[[], Any]:
-        args, kwargs = self._entries.batch_plan.with_ids(*self._arguments, self._ids if ids is None else ids)
-        return partial(func, *args, **kwargs)
-
-    def call(self, keys: list[str]) -> Any:
-        return self.bind(self._entries.func, [self._id_of[key] for key in keys])()
-
-    def value(self, result: Any) -> Callable[[str], Any]:
-        keys = self._entries.keys_of(*self._arguments, list(result))
-        return dict(zip(keys, result.values(), strict=True)).get
 
 
 def _match(

@@ -1,9 +1,9 @@
 """`cache.get_or_load`: loads whose key and options come with each call."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncguard._bloom.public import filter_of
 from asyncguard._bounded import BoundedDict
@@ -15,8 +15,6 @@ from asyncguard._core.limits.limit import FunctionLimit
 from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
-from asyncguard._core.store import Member
-from asyncguard._core.tags import Tags
 from asyncguard._core.variants import Terms
 from asyncguard._functions.effects import held_by
 from asyncguard._functions.loader import Loader, SingleRun, run_async
@@ -26,6 +24,8 @@ from asyncguard._keys import text_key
 from asyncguard._options import LoadOptions, Ttl
 from asyncguard._tokens import tick
 from asyncguard._verify.check import is_chosen
+
+Names: TypeAlias = str | Iterable[str]
 
 _MOST_POLICIES = 1024
 
@@ -41,93 +41,34 @@ class GetOrLoad:
         self._learnt: set[object] = set()
         self._lifetimes_differ = False  # between calls that share a policy, and so its copies in memory
 
-    async def get(
-        self,
-        key: str,
-        func: Any,
-        ttl: Ttl,
-        tags: str | Iterable[str],
-        id: object,
-        options: Mapping[str, Any],
-        may_verify: bool = True,
-    ) -> Any:
-        if (
-            self._engine.partitions_or_verifies
-            and may_verify
-            and (chosen := self._choose(key, func, ttl, tags, id, options))
-        ):
-            loader, again, tags = chosen
-            return await verified(loader, again, partial(self.get, key, func, ttl, tags, id, options, False))
-        loader, key, make = self._recall(key, func, ttl, tags, options)
+    def get(
+        self, key: str, func: Any, ttl: Ttl, tags: Names, id: object, options: Mapping[str, Any]
+    ) -> Coroutine[Any, Any, Any]:
+        loader, key, make, is_verified = self._recall(key, func, ttl, tags, options)
         if make:
-            return make() if loader.not_found is None else loader.answer(make())
-        all_tags, member, choices = self._describe(loader, func, tags, id)
-        if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
-            loader.count_bypass(choices)
-            return loader.answer(await loader.call_uncached(func))
-        terms = loader.terms_under(choices, loader.terms)
-        found = await self._engine.reader.get(Request(loader.policy, key, all_tags, member, tick(), terms))
-        if isinstance(found, Found):
-            return loader.answer(found.value)
-        return loader.answer(await run_async(SingleRun(loader, found, func, (), {})))
+            return _answer(loader, make)
+        request, choices = self._request(loader, key, func, tags, id)
+        if is_verified:
+            read = partial(_read, loader, request, choices, func)
+            return verified(loader, OneAgain(request, func), read)
+        return _read(loader, request, choices, func)
 
     def get_blocking(
-        self,
-        key: str,
-        func: Any,
-        ttl: Ttl,
-        tags: str | Iterable[str],
-        id: object,
-        options: Mapping[str, Any],
-        may_verify: bool = True,
+        self, key: str, func: Any, ttl: Ttl, tags: Names, id: object, options: Mapping[str, Any]
     ) -> Any:
-        if (
-            self._engine.partitions_or_verifies
-            and may_verify
-            and (chosen := self._choose(key, func, ttl, tags, id, options))
-        ):
-            loader, again, tags = chosen
-            return verified_blocking(
-                loader, again, partial(self.get_blocking, key, func, ttl, tags, id, options, False)
-            )
-        loader, key, make = self._recall(key, func, ttl, tags, options)
+        loader, key, make, is_verified = self._recall(key, func, ttl, tags, options)
         if make:
             return loader.answer(make())
-        all_tags, member, choices = self._describe(loader, func, tags, id)
-        if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
-            loader.count_bypass(choices)
-            return loader.answer(loader.call_uncached_blocking(func))
-        request = Request(
-            loader.policy, key, all_tags, member, tick(), loader.terms_under(choices, loader.terms)
-        )
-        return loader.answer(loader.get_blocking(request, func, (), {}))
-
-    def _choose(
-        self, key: str, func: Any, ttl: Ttl, tags: str | Iterable[str], id: object, options: Mapping[str, Any]
-    ) -> tuple[Loader, OneAgain, list[str]] | None:
-        """If `verify` chooses the call. Gives its tags back, as they may come from a generator."""
-        engine = self._engine
-        if not engine.options.verify or not callable(func):
-            return None
-        loader = self._loader(ttl, options)
-        if not is_chosen(engine, loader.policy):
-            return None
-        names = [] if not tags else [tags] if isinstance(tags, str) else list(tags)
-        all_tags, member, choices = self._describe(loader, func, names, id)
-        terms = loader.terms_under(choices, loader.terms)
-        request = Request(loader.policy, engine.prefix() + text_key(key), all_tags, member, tick(), terms)
-        return loader, OneAgain(request, func), names
-
-    def _loader(self, ttl: Ttl, options: Mapping[str, Any]) -> Loader:
-        try:
-            return self._loaders(ttl, **options)
-        except TypeError:
-            return self._make_loader(ttl, **options)  # an option is unhashable, or wrong
+        request, choices = self._request(loader, key, func, tags, id)
+        if is_verified:
+            read = partial(_read_blocking, loader, request, choices, func)
+            return verified_blocking(loader, OneAgain(request, func), read)
+        return _read_blocking(loader, request, choices, func)
 
     def _recall(
         self, key: str, func: Any, ttl: Ttl, tags: object, options: Mapping[str, Any]
-    ) -> tuple[Loader, str, Callable[[], Any] | None]:
-        """Give the whole key, and a function that makes the answer if memory has it."""
+    ) -> tuple[Loader, str, Callable[[], Any] | None, bool]:
+        """Give the whole key, a function that makes the answer if memory has it, and whether to verify."""
         engine = self._engine
         if not callable(func):
             if inspect.iscoroutine(func):
@@ -135,21 +76,26 @@ class GetOrLoad:
             raise TypeError(
                 f"loader must be a function, as in lambda: fetch(42), not a {type(func).__name__}"
             )
-        loader = self._loader(ttl, options)
+        try:
+            loader = self._loaders(ttl, **options)
+        except TypeError:  # an option is unhashable, or wrong
+            loader = self._make_loader(ttl, **options)
         given, terms = self._databases.join_before_a_hit(held_by(func)), loader.terms
         if (frame := FRAME.get()) is not None or given:
             terms = loader.terms_under(loader.choices(given), terms)
         key = text_key(key) if engine.partition is None else engine.prefix() + text_key(key)
+        if engine.partitions_or_verifies and is_chosen(engine, loader.policy):
+            return loader, key, None, True
         # With tags, the read path checks that the entry carries them.
         if tags or (self._lifetimes_differ and self._is_too_old(loader, key, terms)):
-            return loader, key, None
+            return loader, key, None, False
         if (
             make := engine.memory.hit_variant(key, loader.policy, terms)
             if frame is None
             else engine.recall(frame, key, loader.policy, terms)
         ):
             loader.count_memory_hit()
-        return loader, key, make
+        return loader, key, make, False
 
     def _is_too_old(self, loader: Loader, key: str, terms: Terms) -> bool:
         """Whether a call with a longer `ttl` has left a copy that this one must not take."""
@@ -158,17 +104,23 @@ class GetOrLoad:
         trimmed = loader.lifetimes.trim(entry, None)
         return trimmed is not entry and trimmed.renew_at <= self._engine.clock.now()
 
-    def _describe(
-        self, loader: Loader, func: Any, tags: str | Iterable[str], id: object
-    ) -> tuple[Tags, Member | None, Choices]:
+    def _request(
+        self, loader: Loader, key: str, func: Any, tags: Names, id: object
+    ) -> tuple[Request, Choices]:
         policy = loader.policy
         filter = filter_of(self._engine, policy.options.bloom)
         if (id is None) != (filter is None):
             raise TypeError("get_or_load needs both bloom= and member=, the id to look up in it, or neither")
         self._learn(func)
         choices = loader.choices(self._databases.join_transactions(held_by(func)))
-        own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
-        return policy.tags + own_tags, None if filter is None else filter.member(id), choices
+        all_tags = policy.tags + (
+            self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
+        )
+        member, terms = (
+            None if filter is None else filter.member(id),
+            loader.terms_under(choices, loader.terms),
+        )
+        return Request(policy, key, all_tags, member, tick(), terms), choices
 
     def _make_loader(self, ttl: Ttl, **given: Any) -> Loader:
         options = LoadOptions.given("get_or_load", ttl, given)
@@ -188,3 +140,23 @@ class GetOrLoad:
         if code is not None and code not in self._learnt:
             learn_return_type(func)
             self._learnt.add(code)
+
+
+async def _answer(loader: Loader, make: Callable[[], Any]) -> Any:
+    return make() if loader.not_found is None else loader.answer(make())
+
+
+async def _read(loader: Loader, request: Request, choices: Choices, func: Any) -> Any:
+    if not loader.is_in_use(choices) and not await loader.is_in_use_after_asking(choices):
+        loader.count_bypass(choices)
+        return loader.answer(await loader.call_uncached(func))
+    if isinstance(found := await loader.engine.reader.get(request), Found):
+        return loader.answer(found.value)
+    return loader.answer(await run_async(SingleRun(loader, found, func, (), {})))
+
+
+def _read_blocking(loader: Loader, request: Request, choices: Choices, func: Any) -> Any:
+    if not loader.is_in_use(choices) and not loader.is_in_use_after_asking_blocking(choices):
+        loader.count_bypass(choices)
+        return loader.answer(loader.call_uncached_blocking(func))
+    return loader.answer(loader.get_blocking(request, func, (), {}))

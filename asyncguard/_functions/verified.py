@@ -17,10 +17,10 @@ class Again(Protocol):
     @property
     def requests(self) -> list[Request]: ...
 
-    def call(self, keys: list[str]) -> Any: ...
+    def load(self, keys: list[str]) -> Any: ...
 
-    def value(self, result: Any) -> Callable[[str], Any]:
-        """Gives each key's value in what the loader has returned."""
+    def values_in(self, result: Any) -> dict[str, Any]:
+        """By key, in what the loader has returned."""
 
 
 class OneAgain:
@@ -28,11 +28,11 @@ class OneAgain:
         self.requests = [request]
         self._load = load
 
-    def call(self, keys: list[str]) -> Any:
+    def load(self, keys: list[str]) -> Any:
         return self._load()
 
-    def value(self, result: Any) -> Callable[[str], Any]:
-        return lambda key: result
+    def values_in(self, result: Any) -> dict[str, Any]:
+        return {self.requests[0].key: result}
 
 
 async def verified(loader: Loader, again: Again, answer: Callable[[], Awaitable[Any]]) -> Any:
@@ -45,9 +45,9 @@ async def verified(loader: Loader, again: Again, answer: Callable[[], Awaitable[
             if has_room:
                 result = None
                 with loader.absent_as_none():
-                    called = again.call([hit.request.home for hit in check.hits])
+                    called = again.load([hit.request.home for hit in check.hits])
                     result = await called if inspect.isawaitable(called) else called
-                _compare(check, again.value(result))
+                _compare(check, again.values_in(result))
         await check.judge()
     except BaseException:
         # A loader's timeout has cut the check short, so what it returns is not built on the hit.
@@ -66,13 +66,13 @@ def verified_blocking(loader: Loader, again: Again, answer: Callable[[], Any]) -
         if has_room:
             result = None
             with loader.absent_as_none():
-                result = again.call([hit.request.home for hit in check.hits])
-            _compare(check, again.value(result))
+                result = again.load([hit.request.home for hit in check.hits])
+            _compare(check, again.values_in(result))
     if check.differences:
         run_engine(loader.engine, check.judge())
     return loader.answer(value)
 
 
-def _compare(check: Check, value_of: Callable[[str], Any]) -> None:
+def _compare(check: Check, values: dict[str, Any]) -> None:
     for hit in check.hits:
-        check.compare(hit, value_of(hit.request.home))
+        check.compare(hit, values.get(hit.request.home))

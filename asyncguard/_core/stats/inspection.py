@@ -1,6 +1,5 @@
 """What the cache holds for one key, for `f.inspect` and the command line."""
 
-import contextlib
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -96,14 +95,15 @@ async def _describe(reader: Reader, policy: Policy, key: str, any_version: bool)
         return EntryInfo(
             key, "unreadable" if stored.is_junk else "missing", stored.lock_holder, copy is not None
         )
-    value = None
-    with contextlib.suppress(Undecodable):
-        value = policy.decode(entry, key)
+    try:
+        value, is_readable = policy.decode(entry, key), _has_our_version(tiers, policy, key, entry)
+    except Undecodable:
+        value, is_readable = None, False
     version = without_mark(entry.version)
     state: State = "fresh" if now < entry.fresh_until else "stale"
     if not stored.is_valid:
         state = "invalidated"
-    elif not any_version and not _suits(tiers, policy, key, entry):
+    elif not (is_readable or any_version):
         state = "unreadable"
     depends_on = tag_words.sources(tag for tag in entry.tags if tag != key_tag(home_of(key)))
     return EntryInfo(
@@ -134,11 +134,7 @@ def explaining(depends_on: Collection[str], remarks: Iterable[str]) -> tuple[str
     return tuple(remark for remark in remarks if remark.partition(": ")[0] in tables)
 
 
-def _suits(tiers: Tiers, policy: Policy, key: str, entry: Entry) -> bool:
-    try:
-        policy.decode(entry, key)
-    except Undecodable:
-        return False
+def _has_our_version(tiers: Tiers, policy: Policy, key: str, entry: Entry) -> bool:
     copy = tiers.memory.copies.get(key)  # which has no mark
     ours = entry if copy is not None and copy.entry is entry else tiers.origin.unmarked(entry)
     return ours is not None and policy.terms.accepts(ours.version)
