@@ -68,13 +68,26 @@ class _Lowering:
         if classes <= self.unchecked:
             return items
         cls = classes.pop()
-        if cls is datetime and not classes and all(map(_is_timestamp, items)):
+        if not classes and (lowered := self._lower_alike(items, cls, depth)) is not None:
+            return lowered
+        return [self.lower(item, depth) for item in items]
+
+    def _lower_alike(self, items: list[Any], cls: type, depth: int) -> Any:
+        """For items of one class. None if each has to be lowered by itself."""
+        if cls is dict:
+            return items if depth < MAX_DEPTH and _are_flat(items, self.unchecked) else None
+        if cls is datetime and all(map(_is_timestamp, items)):
             return items
-        if not classes and len(items) > 1 and cls not in NATIVE and cls is not list and cls is not dict:
+        if len(items) > 1 and cls not in NATIVE and cls is not list:
             tag, shape = TABLE.add(cls)
             if columns := shape.columns(items):
                 return Ext(MANY, _pack([tag, *[self.lower(column, depth) for column in columns]]))
-        return [self.lower(item, depth) for item in items]
+        return None
+
+
+def _are_flat(rows: list[dict[Any, Any]], scalars: frozenset[type]) -> bool:
+    """Whether they hold only these types. It calls into Python for no row."""
+    return scalars.issuperset(map(type, chain.from_iterable(chain(map(dict.values, rows), rows))))
 
 
 def _is_native(value: Any) -> bool:
@@ -153,7 +166,6 @@ def encode_flat_rows(values: list[Any]) -> list[bytes] | None:
     if set(map(type, values)) != {dict}:
         return None
     try:
-        keys_and_items = chain.from_iterable(chain(values, map(dict.values, values)))
-        return list(map(_pack, values)) if NATIVE.issuperset(map(type, keys_and_items)) else None
+        return list(map(_pack, values)) if _are_flat(values, NATIVE) else None
     except Exception:  # such as for a huge integer
         return None

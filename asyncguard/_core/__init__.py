@@ -4,14 +4,15 @@ Four files tell the path of a call. Read them in order:
 
     read.py      look the key up, or else follow or lead a flight
     flight.py    the callers that want one key, and what happens when their leader is cancelled
-    lead.py      how a leader wins the lock
-    load.py      one run of a loader, its commit, and what happens when it is invalidated meanwhile
+    load.py      one run of a loader, and how it ends if there is no value
+    commit.py    how its value is stored, and what happens when it was invalidated meanwhile
 
 Look up the others as you meet them:
 
     all that Redis is asked     store.py
+    a lock that is taken        lead.py
     a call                      request.py; for many keys, batch.py and bundle.py
-    what is stored              entry.py, storing.py, lifetimes.py, tags.py, variants.py
+    what is stored              entry.py, lifetimes.py, tags.py, variants.py
     a cache and its functions   engine.py, policy.py, tiers.py, null_store.py, jobs.py
     tools for asyncio           scheduling.py
     folders with a job each     context/, limits/, memory/, stats/

@@ -15,20 +15,20 @@ from time import monotonic
 from typing import Any
 
 from asyncguard._codec import BUILT_IN, encode_flat_rows
+from asyncguard._core.commit import new_entry, obstacle_to
 from asyncguard._core.context.nesting import enclosing_dependencies
 from asyncguard._core.entry import Entry
 from asyncguard._core.flight import Flight, Shared
 from asyncguard._core.lifetimes import Lifetime
 from asyncguard._core.limits.slots import Slot
 from asyncguard._core.limits.throttle import SHORTEST_WASTE
-from asyncguard._core.load import Load, renewal_pause
+from asyncguard._core.load import Load
 from asyncguard._core.policy import Policy
 from asyncguard._core.read import Reader
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.scheduling import Alarm
 from asyncguard._core.stats.records import FLIGHT, Cause
 from asyncguard._core.store import Claim
-from asyncguard._core.storing import new_entry, obstacle_to
 from asyncguard._core.tags import key_tag, plain_tags
 from asyncguard._threads import call_soon
 from asyncguard._tokens import new_tokens, tick
@@ -64,13 +64,13 @@ class Bundle:
 
     async def claim(self, requests: list[Request]) -> list[Request]:
         """Gives the requests that are not plain after all. `attempt` each."""
-        tiers, options = self._reader.tiers, self._policy.options
+        tiers = self._reader.tiers
         self._requests = {request.key: request for request in requests}
         self._flights = self._reader.flights.lead_free(requests, self)
         if keys := list(self._flights):
             tags = [self._requests[key].tags for key in keys]
             self._tags.update(*[each for each, _ in groupby(tags)])
-            question = self._claim.acquire(keys, tags, min(options.lock_ttl, options.takeover))
+            question = self._claim.acquire(keys, tags, self._policy.lock_ttl)
             self._tokens = await tiers.delays.timed(question)
         if self._tokens:
             self._begin()
@@ -136,7 +136,7 @@ class Bundle:
 
     def _begin(self) -> None:
         tiers, policy = self._reader.tiers, self._policy
-        pause, now = renewal_pause(policy, policy.options.takeover), monotonic()
+        pause, now = policy.first_renewal, monotonic()
         causes = list(map(tiers.memory.why_missing, self._tokens))
         self._began, self._started, self._renew_at, self._cause = tick(), now, now + pause, causes[0]
         self._alarm = tiers.alarms.set(self.loop, pause, self, self._on_slow)

@@ -133,23 +133,20 @@ class Flights(dict[str, Flight]):
         flight = self.get(request.key)
         return flight is not None and not flight.terms.is_like(request.terms)
 
-    def join(
-        self, request: Request, may_have_value: bool, waits: bool
-    ) -> tuple[Flight, Waiter[Outcome] | None] | None:
-        """Give a new flight to lead, or the flight and a waiter; None if the caller will not wait for it."""
+    def start(self, request: Request, may_have_value: bool) -> Flight | None:
+        """A new flight for the caller to lead, unless the key has one."""
         new = Flight(request.key, request.terms, monotonic(), may_have_value)
-        while (flight := self.setdefault(request.key, new)) is not new:
-            if not waits:
+        return new if self.setdefault(request.key, new) is new else None
+
+    def join(self, request: Request) -> tuple[Flight, Waiter[Outcome]] | None:
+        """None if the flight has ended meanwhile in another thread, or loads another variant."""
+        with self._mutex:
+            if (flight := self.get(request.key)) is None or not flight.terms.is_like(request.terms):
                 return None
-            if not flight.terms.is_like(request.terms):  # Aside, there is nowhere else to go.
-                return (new, None) if request.is_aside else None
-            with self._mutex:
-                if self.get(request.key) is flight:  # or else it has ended in another thread
-                    waiter: Waiter[Outcome] = Waiter()
-                    flight.waiters = flight.waiters or {}
-                    flight.waiters[waiter] = None
-                    return flight, waiter
-        return new, None
+            waiter: Waiter[Outcome] = Waiter()
+            flight.waiters = flight.waiters or {}
+            flight.waiters[waiter] = None
+            return flight, waiter
 
     def lead_free(self, requests: list[Request], leader: Leader) -> dict[str, Flight]:
         """Start a flight for each key that has none."""

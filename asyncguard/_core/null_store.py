@@ -44,7 +44,7 @@ class NullLock:
     has_committed = False
 
     async def acquire(
-        self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
+        self, mode: Mode, seen: bytes | str | None, ttl: float, tags: Tags, expects_more_tags: bool
     ) -> None:
         pass
 
@@ -61,7 +61,7 @@ class NullLock:
         pass
 
     def commit(
-        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], announce: bool, waits: bool
     ) -> None:
         on_verdict(LOCAL)
 
@@ -74,6 +74,7 @@ class NullLock:
 
 class NullStore:
     data_position = b""
+    is_crowded = False
 
     def __init__(self) -> None:
         self._filters: dict[str, Members] = {}

@@ -74,7 +74,9 @@ class Policy:
     misses: Misses
     borrowing: Borrowing
     voids: Voids
+    lock_ttl: float  # of a new lock
     renew_every: float  # the lock of a running load
+    first_renewal: float
     codec: Codec
     copy: bool
     limit: FunctionLimit[Slot]
@@ -98,6 +100,7 @@ class Policy:
     ) -> "Policy":
         """Each of `scopes` names a set of entries that this policy's belong to, the narrowest last."""
         version = default_version if options.version is None else ascii(str(options.version))[1:-1]
+        renew_every = min(options.lock_ttl / 3, _LONGEST_BETWEEN_RENEWALS)
         return cls(
             name,
             options,
@@ -110,7 +113,9 @@ class Policy:
             misses=Misses(),
             borrowing=Borrowing(),
             voids=Voids(),
-            renew_every=min(options.lock_ttl / 3, _LONGEST_BETWEEN_RENEWALS),
+            lock_ttl=min(options.lock_ttl, options.takeover),
+            renew_every=renew_every,
+            first_renewal=min(renew_every, options.takeover),
             codec=options.codec or BUILT_IN,
             copy=options.copy,
             limit=limit or FunctionLimit(name, options.max_loads),

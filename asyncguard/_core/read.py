@@ -10,7 +10,7 @@
              '--- another process holds it --> wait, look again --> Found, or ask again
 
 Asking for the lock also tells what the store holds. So while a function often misses, its calls skip the
-look in the store, and a miss waits for one trip.
+look in the store, and a miss waits for one trip. The calls of a crowd share their trips, and always look.
 
 A caller that has a value to serve, however stale, never waits for another's load. It serves that value,
 or it gets the `Load`, which its feature may run in the background. Any other wait lasts until the
@@ -20,7 +20,7 @@ caller's `Deadlines`; under `stale_if_error`, only until the load seems to hang.
 import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import cast
+from typing import Any
 
 from asyncguard._codec import Undecodable
 from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, innermost_slot, refuse_recursion
@@ -39,10 +39,9 @@ from asyncguard._core.flight import (
 from asyncguard._core.jobs import Jobs
 from asyncguard._core.lead import win_lock
 from asyncguard._core.limits.limit import Limit
-from asyncguard._core.limits.waiting import NEVER, Deadlines, Waiting
+from asyncguard._core.limits.waiting import Deadlines, Waiting
 from asyncguard._core.load import Load
 from asyncguard._core.request import NOTHING, READ, UNSEEN, Found, Request
-from asyncguard._core.scheduling import Waiter
 from asyncguard._core.stats.records import FILTER, FLIGHT, OTHER_VARIANT
 from asyncguard._core.store import (
     FORCE,
@@ -85,7 +84,9 @@ class Reader:
                 reply = await tiers.store.look(request.key, request.tags, request.member)
                 found = tiers.found_in(request, reply, request.began, asked_at)
             if found is None or not (
-                tiers.clock.now() < found.entry.renew_at if found.entry else _is_turned_away(request, found)
+                tiers.clock.now() < found.entry.renew_at
+                if found.entry
+                else found.source is FILTER and _is_turned_away(request)
             ):
                 result = await self.read(
                     request, found, self.waiting.deadlines(policy, alone_after), needs_slot
@@ -129,9 +130,7 @@ class Reader:
         on_wait: Callable[[], None] = _ignore,
     ) -> Awaitable[Found | Load]:
         """As `get`, but its caller counts the answer. `found` saves the first look."""
-        reading = cast(
-            "Awaitable[Found | Load]", self.attempt(request, found, deadlines, needs_slot, on_wait)
-        )
+        reading: Any = self.attempt(request, found, deadlines, needs_slot, on_wait)
         return self._unless_starving(reading, request, deadlines) if TRANSACTIONS.get() else reading
 
     async def attempt(
@@ -145,21 +144,24 @@ class Reader:
         """As `read`. With no `deadlines`, it gives None where it would have waited for another's load."""
         at_home = request
         while True:
-            is_plain_miss = (found is NOTHING or found is UNSEEN) and not request.policy.variants.are_many
-            if found is None or not is_plain_miss or request.key in self.flights:
+            is_nothing = found is UNSEEN or found is NOTHING
+            if (
+                found is None
+                or not is_nothing
+                or request.key in self.flights
+                or request.policy.variants.are_many
+            ):
                 request, found, is_answer = await self._look(at_home, found)
                 if is_answer:
                     return found
-            result: Found | Load | None
-            if type(joined := self._join(request, found, deadlines)) is not tuple:
-                result = cast("Found | None", joined)
-            elif joined[1] is None:
-                load = self._lead(request, found, joined[0], needs_slot)
+            if FRAME.get() is not None and not found.is_servable(self.tiers.clock.now()):
+                refuse_recursion(self.tiers, request)
+            may_have_value = found.hides_errors(self.tiers.clock.now()) if found.entry else found is UNSEEN
+            if (flight := self.flights.start(request, may_have_value)) is not None:
+                load = self._lead(request, found, flight, needs_slot)
                 result = await win_lock(load, LOCK, self.waiting, deadlines, on_wait)
             else:
-                result = await self._follow(
-                    request, found, joined[0], joined[1], deadlines or NEVER, needs_slot, on_wait
-                )
+                result = await self._follow(request, found, deadlines, needs_slot, on_wait)
             if result is not None or deadlines is None:
                 return result
             request, found = at_home, None
@@ -231,10 +233,11 @@ class Reader:
             return NOTHING if self.flights.is_first_load(key) else tiers.recall(request)
         if key in tiers.memory.copies and tiers.may_recall(key):
             return tiers.recall(request)
-        # The caller must not queue for a slot that a hit does not need, or lock what a filter would reject.
-        if policy.misses.are_likely and request.member is None and request.purpose is READ:
-            return UNSEEN if policy.limit.has_room and self.waiting.cache_limit.has_room else None
-        return None
+        if not policy.misses.are_likely or request.member is not None or request.purpose is not READ:
+            return None  # It must not lock what a filter would reject.
+        # Nor must it queue for a slot that a hit does not need. In a crowd, a trip costs less than the work.
+        has_room = policy.limit.has_room and self.waiting.cache_limit.has_room
+        return UNSEEN if has_room and not tiers.store.is_crowded else None
 
     async def _look(self, request: Request, found: Found | None) -> tuple[Request, Found, bool]:
         """Also says whether what it has found answers the call."""
@@ -247,20 +250,7 @@ class Reader:
             found.is_resting(now) and found.hides_errors(now)
         ):
             return request, found.as_answer(now), True
-        return request, found, is_new and _is_turned_away(request, found)
-
-    def _join(
-        self, request: Request, found: Found, deadlines: Deadlines | None
-    ) -> tuple[Flight, Waiter[Outcome] | None] | Found | None:
-        """The flight to lead or to follow. A caller that will not follow gets its stale value, if any."""
-        is_servable, may_have_value = False, found is UNSEEN
-        if found.entry is not None:
-            now = self.tiers.clock.now()
-            is_servable, may_have_value = found.is_servable(now), found.hides_errors(now)
-        if not is_servable and FRAME.get() is not None:
-            refuse_recursion(self.tiers, request)
-        joined = self.flights.join(request, may_have_value, deadlines is not None and not is_servable)
-        return joined or (found.as_answer(now) if is_servable else None)
+        return request, found, is_new and found.source is FILTER and _is_turned_away(request)
 
     def _lead(self, request: Request, found: Found, flight: Flight, needs_slot: bool) -> Load:
         slot = self.waiting.slot(request.policy, needs_slot)
@@ -275,17 +265,22 @@ class Reader:
         self,
         request: Request,
         found: Found,
-        flight: Flight,
-        waiter: Waiter[Outcome],
-        deadlines: Deadlines,
+        deadlines: Deadlines | None,
         needs_slot: bool,
         on_wait: Callable[[], None],
     ) -> Found | Load | None:
         """Wait for the leader, or take its place. None says to look again."""
-        policy, limited = (
-            request.policy,
-            self.waiting.for_flight(deadlines, request.policy, found, flight.began_at),
-        )
+        if found.is_servable(now := self.tiers.clock.now()):
+            return found.as_answer(now)
+        if deadlines is None:
+            return None
+        if request.is_aside and self.flights.has_other_variant(request):  # There is nowhere else to go.
+            load = self._lead(request, found, Flight(request.key, request.terms, monotonic()), needs_slot)
+            return await win_lock(load, LOCK, self.waiting, deadlines, on_wait)
+        if (joined := self.flights.join(request)) is None:
+            return None
+        (flight, waiter), policy = joined, request.policy
+        limited = self.waiting.for_flight(deadlines, policy, found, flight.began_at)
         # A load that is not going to wait must not lend its place: it would run on beside the borrower.
         inside = innermost_slot() if limited.first > monotonic() else None
         on_wait()
@@ -326,9 +321,9 @@ def require_asyncio() -> None:
         ) from None
 
 
-def _is_turned_away(request: Request, found: Found) -> bool:
-    """Whether the filter has rejected the id, and the call ends here. Now and then one is audited."""
-    if found.source is not FILTER or (audit := request.policy.audit) is None or request.member is None:
+def _is_turned_away(request: Request) -> bool:
+    """Whether the call ends with the filter's rejection. Now and then one is audited."""
+    if (audit := request.policy.audit) is None or request.member is None:
         return False
     return not audit.lets_through(request.key, request.tags, request.member)
 

@@ -59,23 +59,21 @@ class Waiter(Generic[T]):
 
 
 class Alarm:
-    __slots__ = ("_callbacks", "due", "loop", "room")
+    __slots__ = ("callbacks", "due", "loop")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, delay: float) -> None:
         self.loop = loop
         self.due = monotonic() + delay
-        self.room = _MOST_CALLBACKS
-        self._callbacks: dict[object, Callable[[], None]] = {}
+        self.callbacks: dict[object, Callable[[], None]] = {}  # by owner
         loop.call_later(delay, self._ring, context=Context())
 
     def cancel(self, owner: object) -> None:
-        if self._callbacks.pop(owner, None) is not None:
-            self.room += 1
+        self.callbacks.pop(owner, None)
 
     def _ring(self) -> None:
         self.due = 0
-        for owner in list(self._callbacks):
-            if (callback := self._callbacks.pop(owner, None)) is not None:
+        for owner in list(self.callbacks):
+            if (callback := self.callbacks.pop(owner, None)) is not None:
                 callback()
 
 
@@ -86,19 +84,23 @@ class Alarms:
         self._latest: Alarm | None = None
 
     def set(
-        self, loop: asyncio.AbstractEventLoop, delay: float, owner: object, callback: Callable[[], None]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        delay: float,
+        owner: object,
+        callback: Callable[[], None],
+        early: float = 0,
     ) -> Alarm:
-        """Call back after `delay`, or up to 10 ms later. In `loop`, which is running."""
+        """Call back in the running `loop` after `delay`: up to 10 ms later, or up to `early` sooner."""
         alarm = self._latest
         if (
             alarm is None
             or alarm.loop is not loop
-            or not alarm.room
-            or not 0 <= alarm.due - monotonic() - delay <= _MOST_LATE
+            or len(alarm.callbacks) >= _MOST_CALLBACKS
+            or not -early <= alarm.due - monotonic() - delay <= _MOST_LATE
         ):
             alarm = self._latest = Alarm(loop, delay + _MOST_LATE)
-        alarm._callbacks[owner] = callback
-        alarm.room -= 1
+        alarm.callbacks[owner] = callback
         return alarm
 
 

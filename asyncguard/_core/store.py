@@ -111,9 +111,12 @@ class Lock(Protocol):
     has_committed: bool  # the store has answered `commit`
 
     async def acquire(
-        self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
+        self, mode: Mode, seen: bytes | str | None, ttl: float, tags: Tags, expects_more_tags: bool
     ) -> Denial | None:
-        """None if the load may begin. `seen` is the id of the entry that the caller found wanting, if any."""
+        """None if the load may begin. `seen` is the id of the entry that the caller found wanting, if any.
+
+        It is None if the caller has not looked. Then the entry is read too.
+        """
 
     async def wait(self, seconds: float) -> None:
         """After `Held`, until the lock may have been released."""
@@ -128,7 +131,7 @@ class Lock(Protocol):
         """Guard these tags too, which must still hold these tokens. `verdict` is what is known of them."""
 
     def commit(
-        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], announce: bool, waits: bool
     ) -> Awaitable[object] | None:
         """In one step: store the entry if the fence stands, and release the lock.
 
@@ -213,6 +216,10 @@ class Health(NamedTuple):
 
 
 class Store(Protocol):
+    @property
+    def is_crowded(self) -> bool:
+        """Whether many callers share each trip. Then this process is busy, and hardly waits for one."""
+
     def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
         """An entry is valid if it has all of `tags`, and none of its own tags was invalidated."""
 

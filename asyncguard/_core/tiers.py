@@ -134,16 +134,18 @@ class Tiers(Struct, frozen=True, eq=False):
         since, copy = tick(), self.memory.get(request.key)
         return None if copy is None else _found_in_copy(request, copy, copy.entry, since)
 
-    def cause_of_load(self, request: Request, former: Found, is_away: bool) -> Cause:
+    def cause_of_load(self, request: Request, former: Found, is_away: bool) -> tuple[Cause, int | None]:
+        """Also gives the checksum of the copy that an invalidation has dropped, if that is the cause."""
         if request.purpose is not READ:
-            return "refresh"
+            return "refresh", None
         if is_away:
-            return "Redis away"
+            return "Redis away", None
         if former.entry is not None:
-            return "expired"
-        cause = self.memory.why_missing(request.key)
-        # The store had an entry, which its tags have outdated.
-        return "invalidated" if former.entry_id and former.source is not OTHER_VARIANT else cause
+            return "expired", None
+        checksum, cause = self.memory.outdated_checksum(request.key), self.memory.why_missing(request.key)
+        if former.entry_id and former.source is not OTHER_VARIANT:
+            cause = "invalidated"  # The store had an entry, which its tags have outdated.
+        return cause, checksum if cause == "invalidated" else None
 
     def may_recall(self, key: str) -> bool:
         """Whether memory has a copy that `look` could give, if the store has nothing or is away."""

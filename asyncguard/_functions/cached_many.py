@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncguard._core.batch import BatchRead
 from asyncguard._core.bundle import Bundle
+from asyncguard._core.commit import refuse
 from asyncguard._core.context.choices import Choices
 from asyncguard._core.limits.throttle import USED
 from asyncguard._core.load import Load
@@ -204,7 +205,7 @@ class _BatchRun:
                     arguments = call.single(call.ids[self._places[key]])
                     self._answers[key] = await loader.commit(load, values[key], *arguments, self.effects)
                 else:
-                    await load.refuse(Unstored.OTHER_ID, None)
+                    await refuse(load, Unstored.OTHER_ID, None)
             except Exception as error:  # from `ttl` or a tag, which is no reason to lose the other rows
                 errors.append(error)
 
@@ -215,7 +216,6 @@ class _BatchRun:
 
         self.loads[0].stop(USED, "loaded")
         read = self.loads[0].dependencies
-        assert read is not None
         if read.needs_sealing:  # once, as all the loads share the result
             await read.seal()
         plain = values if read.is_empty and not self.effects.obstacle() else {}

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from asyncguard._codec import Unencodable
+from asyncguard._core.commit import commit_given
 from asyncguard._core.context.choices import Choices
 from asyncguard._core.context.nesting import FRAME
 from asyncguard._core.engine import Engine
@@ -58,7 +59,7 @@ async def store(
         await engine.tiers.change([policy.invalidation(request.key)])
         return False
     load = await engine.reader.refresh(request, needs_slot=False)
-    return await load.commit_given(value, payload, lifetime, late_tags, data_tags)
+    return await commit_given(load, value, payload, lifetime, late_tags, data_tags)
 
 
 class GetAndSet:

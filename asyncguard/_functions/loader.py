@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from msgspec.structs import replace
 
 from asyncguard._bounded import BoundedDict
+from asyncguard._core.commit import commit, refuse
 from asyncguard._core.context.choices import (
     Choices,
     ChosenTerms,
@@ -201,18 +202,18 @@ class Loader:
         self, load: Load, value: Any, args: Args, kwargs: Kwargs, effects: Effects | None = None
     ) -> Any:
         if effects is not None and effects.before and (obstacle := effects.obstacle()):
-            await load.refuse(Unstored.UNENCODABLE, obstacle)
+            await refuse(load, Unstored.UNENCODABLE, obstacle)
             return value
         try:
             lifetime = self.lifetimes.of(value)
             tags = self.tags_of(value, load.request.key, args, kwargs) if self._result_tags else ()
         except TooManyTags as error:
-            await load.refuse(Unstored.TOO_MANY_TAGS, error)
+            await refuse(load, Unstored.TOO_MANY_TAGS, error)
             return value
         except Exception as error:
             disown(error)
             return await self.fail(load, error)
-        await load.commit(value, lifetime, tags, waits=False)
+        await commit(load, value, lifetime, tags, waits=False)
         return value
 
     async def fail(self, load: Load, error: Exception) -> Any:

@@ -8,6 +8,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, only_reads
+from asyncguard._core.flight import Failed
 from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.load import Load
 from asyncguard._core.request import NOTHING, Found, Request
@@ -177,7 +178,7 @@ class Visit:
                 if type(result) is Found or not section.hints.failures.status_for(request.key, self._scope):
                     return result
                 # While we looked in the store, one more load has failed, and the page is now paused.
-                result.call_off(AppFailed("the page keeps failing"))
+                result.release_waiters(Failed(AppFailed("the page keeps failing"), None))
             except AppOverloaded:  # The core counts only the waits that it ends itself.
                 section.policy.counters.count_shed()
                 raise

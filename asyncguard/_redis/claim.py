@@ -54,8 +54,8 @@ class RedisClaim:
         self._claiming = None
 
         for some, held in holds:
-            if held.tokens is not None and not held.is_in_doubt and held.settles_in == math.inf:
-                self._tokens.update(zip(some, repeat(held.tokens)))
+            if (tokens := held.tokens(pipeline)) and not tokens.is_in_doubt and tokens.settles_in == math.inf:
+                self._tokens.update(zip(some, repeat(tokens.joined)))
         for some, item in claims:
             for key in _left_out(some, item):
                 self._tokens.pop(key, None)
@@ -75,7 +75,10 @@ class RedisClaim:
         ]
         holds = self._hold_tags(pipeline, keys, max(lives_ms) / 1000)
         await pipeline.wait()
-        outdated = {key for some, held in holds if held.tokens != self._tokens[some[0]] for key in some}
+        outdated: set[str] = set()
+        for some, held in holds:
+            if (tokens := held.tokens(pipeline)) is None or tokens.joined != self._tokens[some[0]]:
+                outdated.update(some)
         return outdated.union(*[_left_out(some, item) for some, item in commits])
 
     def shards_of(self, keys: list[str]) -> list[int | None]:

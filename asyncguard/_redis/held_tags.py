@@ -1,7 +1,13 @@
-"""The tokens of a load's tags: read or created, and kept alive for as long as its entry needs them."""
+"""The tokens of a load's tags: read or created, and kept alive for as long as its entry needs them.
+
+Every load has the same few broad tags. So a script holds those only now and then, for that much longer, and
+in between they are merely read.
+"""
 
 import math
+from itertools import takewhile
 from time import monotonic
+from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -13,76 +19,93 @@ from asyncguard._redis.names import Names
 # Fences and tags outlive the lock, so that a loader that blocks its event loop is still stored.
 LOAD_ALLOWANCE = 240
 _HOLD_EVERY = 15
-_NOT_HELD = (b"", 0)
+
+_Holding: TypeAlias = tuple[Tags, int, int]  # the tags, their shard, and the milliseconds that they last
 
 
-class TagHolder(dict[tuple[str, int], tuple[bytes, float]]):
-    """Every load has the same few broad tags. So a script holds one only now and then, for that much
-    longer, and in between it is merely read. By name and life: the token, and until when that will do.
-    """
-
-    def __init__(self, names: Names) -> None:
-        self._names = names
-
-    def hold(self, pipeline: Pipeline, tags: Tags, shard: int, life: float = 0) -> "HeldTags":
-        # Rounded up to a power of two, so that the loads of a pipeline share one.
-        life_ms = 1000 << int((life if life > LOAD_ALLOWANCE else LOAD_ALLOWANCE) + _HOLD_EVERY).bit_length()
-        held: HeldTags | None = pipeline.gathered.get(identity := (tags, shard, life_ms))
-        if held is not None:
-            return held
-        held = pipeline.gathered[identity] = HeldTags(self, tags, self._names.tags(tags, shard), life_ms, [])
-        now = held.asked_at = monotonic()
-        for name in held.names:
-            token, until = self.get((name, life_ms), _NOT_HELD)
-            if now < until:
-                pipeline.reads[name] = UNREAD
-                held.answers.append(token)
-            else:
-                hold = script.HOLD_PIN if tags[len(held.answers)][0] == "#" else script.HOLD_TAG
-                held.answers.append(pipeline.run_once(hold, name, life_ms))
-        pipeline.then(held.on_replies)
-        return held
-
-
-class HeldTags(Struct, eq=False):
-    """The last three fields are set once its pipeline is done."""
-
-    holder: TagHolder
-    tags: Tags
-    names: list[str]
-    life_ms: int
-    answers: list[Item | bytes]  # for each tag, its script's; or the token that a read should find
-    asked_at: float = 0
-    tokens: bytes | None = None  # None if Redis is away or full
+class Tokens(NamedTuple):
+    joined: bytes
     settles_in: float = math.inf
     is_in_doubt: bool = False  # a token that was only read has changed, and nothing holds the new one
 
-    def on_replies(self, pipeline: Pipeline) -> None:
-        if not pipeline.succeeded:
-            return
-        tokens = b""
-        for at, answer in enumerate(self.answers):
-            if type(answer) is bytes and pipeline.reads[self.names[at]] == answer:
-                tokens += answer
-            elif (token := self._token(at, answer, pipeline)) is not None:
-                tokens += token
-            else:
-                return
-        self.tokens = tokens
 
-    def _token(self, at: int, answer: Item | bytes, pipeline: Pipeline) -> bytes | None:
-        name = self.names[at]
-        if isinstance(answer, bytes):
-            if pipeline.reads[name] is UNREAD:
-                return None
-            self.is_in_doubt = True
-            self.holder.pop((name, self.life_ms), None)
-            return pipeline.reads[name] or b""
-        if not answer.reply:
+class HeldTags(Protocol):
+    def tokens(self, pipeline: Pipeline) -> Tokens | None:
+        """Once the pipeline is done. None if Redis is away or full."""
+
+
+class TagHolder:
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._lately: dict[_Holding, _HeldLately] = {}
+
+    def hold(self, pipeline: Pipeline, tags: Tags, shard: int, life: float = 0) -> HeldTags:
+        # Rounded up to a power of two, so that loads share one.
+        life_ms = 1000 << int((life if life > LOAD_ALLOWANCE else LOAD_ALLOWANCE) + _HOLD_EVERY).bit_length()
+        lately = self._lately.get((tags, shard, life_ms))
+        if lately is not None and monotonic() < lately.until:
+            pipeline.reads |= lately.unread
+            return lately
+        return self._hold_by_script(pipeline, (tags, shard, life_ms), life)
+
+    def _hold_by_script(self, pipeline: Pipeline, holding: _Holding, life: float) -> HeldTags:
+        tags, shard, life_ms = holding
+        broad = tuple(takewhile(is_broad, tags))
+        first, rest = None, tags
+        if 0 < len(broad) < len(tags):
+            first, rest = self.hold(pipeline, broad, shard, life), tags[len(broad) :]
+        names = self._names.tags(rest, shard)
+        items = [
+            pipeline.run_once(script.HOLD_PIN if tag[0] == "#" else script.HOLD_TAG, name, life_ms)
+            for tag, name in zip(rest, names, strict=True)
+        ]
+        held = _HeldNow(first, items)
+        if broad and first is None and holding not in pipeline.gathered:
+            pipeline.gathered[holding], until = held, monotonic() + _HOLD_EVERY
+
+            def remember(pipeline: Pipeline) -> None:
+                if (tokens := held.tokens(pipeline)) is not None and tokens.settles_in == math.inf:
+                    values = {name: item.reply[0] for name, item in zip(names, items, strict=True)}
+                    self._lately[holding] = _HeldLately(values, dict.fromkeys(names, UNREAD), tokens, until)
+
+            pipeline.then(remember)
+        return held
+
+
+class _HeldLately(Struct):
+    """Broad tags, which a read should find unchanged."""
+
+    values: dict[str, bytes]  # by name, like the next
+    unread: dict[str, bytes | None]
+    former: Tokens
+    until: float
+
+    def tokens(self, pipeline: Pipeline) -> Tokens | None:
+        if not pipeline.succeeded:
             return None
-        token: bytes = answer.reply[0]
-        if (settle_ms := answer.reply[1]) >= 0:
-            self.settles_in = min(self.settles_in, settle_ms / 1000)
-        elif is_broad(self.tags[at]):
-            self.holder[name, self.life_ms] = token, self.asked_at + _HOLD_EVERY
-        return token
+        if self.values.items() <= pipeline.reads.items():
+            return self.former
+        values = [pipeline.reads[name] for name in self.values]
+        if any(value is UNREAD for value in values):
+            return None
+        self.until = 0
+        return Tokens(b"".join(filter(None, values)), is_in_doubt=True)
+
+
+class _HeldNow(Struct):
+    first: HeldTags | None  # the broad tags, if there are others too
+    items: list[Item]
+
+    def tokens(self, pipeline: Pipeline) -> Tokens | None:
+        first = Tokens(b"") if self.first is None else self.first.tokens(pipeline)
+        if first is None or not pipeline.succeeded:
+            return None
+        joined, settles_in, is_in_doubt = first
+        for item in self.items:
+            if not item.reply:
+                return None
+            token, settle_ms = item.reply
+            joined += token
+            if settle_ms >= 0:
+                settles_in = min(settles_in, settle_ms / 1000)
+        return Tokens(joined, settles_in, is_in_doubt)

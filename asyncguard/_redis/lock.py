@@ -28,7 +28,7 @@ from asyncguard._core.tags import Tags, families_of, is_broad, key_tag
 from asyncguard._redis import script
 from asyncguard._redis.client.cluster import Unanswered, Unreachable
 from asyncguard._redis.client.pipeline import Item, Pipeline
-from asyncguard._redis.held_tags import LOAD_ALLOWANCE, HeldTags
+from asyncguard._redis.held_tags import LOAD_ALLOWANCE, HeldTags, Tokens
 from asyncguard._redis.links.link import Link, Links
 from asyncguard._redis.lookups import Lookups, Wanted, ask_for
 from asyncguard._tokens import new_token, split_tokens, tick
@@ -37,6 +37,7 @@ FENCE_MS = b"%d" % (LOAD_ALLOWANCE * 1000)
 _WARM_TAG_SECONDS = 30 * 86400
 # The bits of what renew.lua, commit.lua and release.lua return.
 _FENCE_STANDS, _HAS_WAITERS = 1, 2
+_NEW_FENCE = 1  # what claim.lua returns for a key that was unused
 # Messages wake a waiter. It polls in case one is lost, or if it may not subscribe.
 _POLL, _POLL_UNSUBSCRIBED = 1.5, 0.05
 
@@ -72,45 +73,35 @@ class RedisLock(Struct, eq=False):
         return successor
 
     async def acquire(
-        self, mode: Mode, seen: bytes | str, ttl: float, tags: Tags, expects_more_tags: bool
+        self, mode: Mode, seen: bytes | str | None, ttl: float, tags: Tags, expects_more_tags: bool
     ) -> Denial | None:
         link = self.link = self.links.current()
         # Those who ask after a wait may be the keys of one batch, which must hear together.
-        tier, pipeline = link.tier, link.pipeline(is_urgent=not (self._asked or self.may_be_held))
+        tier, pipeline = link.tier, link.pipeline(not (self._asked or self.may_be_held))
         if tier.names.shards > 1:
             self.shard = tier.names.shard(self.names[0])
         # Always a new guard: with an old one, a fence that an invalidation removed could come back.
         self.guard, self.tags, self._asked, self.asked_at = new_token(), tags, tick(), tier.clock.now()
-        claim = pipeline.run(
-            script.CLAIM,
-            self.names,
-            (self.token, self.guard, seen, math.ceil(ttl * 1000), FENCE_MS, mode._value_),
-        )
+        args = (self.token, self.guard, seen or b"", math.ceil(ttl * 1000), FENCE_MS, mode._value_)
+        claim = pipeline.run(script.CLAIM, self.names, args)
         held = tier.tag_holder.hold(pipeline, tags, self.shard or 0)
-        wanted = None if seen else ask_for(tier, pipeline, self.key, tags)
+        wanted = ask_for(tier, pipeline, self.key, tags) if seen is None else None
         if tier.origin.mark:
             tier.read_data_position(pipeline)
         if expects_more_tags:
             self._log = pipeline.run_once(script.LOG_TAG, tier.names.tag_log, "")
         # Whether it runs or not, as a command may still run after its caller is cancelled.
-        was_held, was_sent, self.may_be_held, self.claiming = (
-            self.may_be_held,
-            not pipeline.is_sealed,
-            True,
-            pipeline,
-        )
+        was_held, was_sent = self.may_be_held, not pipeline.is_sealed
+        self.may_be_held, self.claiming = True, pipeline
         await link.send(pipeline).wait()
-        self.claiming = None
+        self.claiming, reply = None, claim.reply
 
-        if claim.reply is None or (type(claim.reply) is list and claim.reply[0] != b"fence"):
+        if reply != _NEW_FENCE and not self._join_fence(reply, mode):
             is_answered = pipeline.succeeded and not isinstance(pipeline.refusal, Unanswered)
             self.may_be_held = was_held or (was_sent and not is_answered)
-            return await self._denial(claim.reply, pipeline, wanted, mode)
-        if held.is_in_doubt:
-            held = await self._hold_again(held)
-        if not self._take_fence(claim.reply, held, mode):
-            self.release()
-            await self._go_without()
+            return await self._denial(reply, pipeline, wanted, mode)
+        if not self._take_fence(tokens := held.tokens(pipeline)):
+            await self._hold_again(tokens)
         return None
 
     async def wait(self, seconds: float) -> None:
@@ -134,10 +125,10 @@ class RedisLock(Struct, eq=False):
         renewal = pipeline.run(
             script.RENEW, self.names[1:], (self.token, self.guard, milliseconds(lock_ttl), FENCE_MS)
         )
-        held, tokens = self._hold(pipeline, self.tags), self.tokens
+        held, tokens = self.link.tier.tag_holder.hold(pipeline, self.tags, self.shard or 0), self.tokens
 
         def on_reply(_: Pipeline) -> None:
-            if _verdict(renewal, held, tokens) is OUTDATED and not self.has_committed:
+            if _verdict(renewal, held.tokens(pipeline), tokens) is OUTDATED and not self.has_committed:
                 self.verdict = OUTDATED
                 if_outdated()
 
@@ -150,12 +141,11 @@ class RedisLock(Struct, eq=False):
         tier = self.link.tier
         # A load that did not expect them has only the position of some earlier moment, which errs safely.
         position = tier.log_position if self._log is None else self._log.reply
-        pipeline, asked_at = self.link.pipeline(), tier.clock.now()
-        held = self._hold(pipeline, tags)
-        await pipeline.wait()
-        if not self._take_tokens(held, asked_at):
+        asked_at = tier.clock.now()
+        if (tokens := await self._hold_now(tags)) is None:
             self.verdict = AWAY
             return
+        self._take_tokens(tokens, asked_at)
         self.tags, self._has_more_tags = self.tags + tags, True
         # An invalidation writes the log and then the token. We read the token and then the log. So if we
         # hold its new token, we also see it in the log.
@@ -181,22 +171,24 @@ class RedisLock(Struct, eq=False):
         self.verdict = verdict
 
     def commit(
-        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], *, announce: bool, waits: bool
+        self, entry: Entry | None, on_verdict: Callable[[Verdict], None], announce: bool, waits: bool
     ) -> Awaitable[object] | None:
         if not self.guard:
             on_verdict(AWAY)
             return None
         link, tier = self.link, self.link.tier
-        pipeline = link.pipeline(is_urgent=True)
-        stored, expiry, tag_life = _packed(entry if self.verdict is CURRENT else None, tier.pack)
-        args = (self.token, self.guard, stored, expiry, self._former)
+        expiry: int | str
+        stored, expiry, life = b"", 0, 0.0
+        if entry is not None and self.verdict is CURRENT:
+            stored, life = tier.pack(entry), entry.kept_until - entry.stored_at
+            expiry, life = ("", _WARM_TAG_SECONDS) if entry.warm else (math.ceil(life * 1000), life)
+        pipeline, args = link.pipeline(True), (self.token, self.guard, stored, expiry, self._former)
         item = pipeline.run(script.COMMIT, self.names, args, len(stored))
-        held = tier.tag_holder.hold(pipeline, self.tags, self.shard or 0, tag_life)
+        held = tier.tag_holder.hold(pipeline, self.tags, self.shard or 0, life)
         if self._has_more_tags:
             tier.known_tags.note(self.names[0], tier.names.tags(self.tags, self.shard or 0))
-        families = families_of(key_tag(self.key)) if self._refreshed_scope else ()
-        calls = tier.channel.announce(pipeline, keys=[self.key], families=families) if announce else ()
-        pipeline.then(partial(self._on_committed, item, calls, held, self.verdict, announce, on_verdict))
+        announced = self._announce(pipeline) if announce else None
+        pipeline.then(partial(self._on_committed, item, held, announced, self.verdict, on_verdict))
         link.send(pipeline)
         return pipeline.wait() if waits else pipeline.wait_until_written()
 
@@ -210,35 +202,44 @@ class RedisLock(Struct, eq=False):
             else:  # The claim may have to be sent again, and must not be overtaken.
                 self.claiming.then(lambda _: self._send_release(link, rest, has_failed))
 
-    def _take_fence(self, reply: int | list[Any], held: HeldTags, mode: Mode) -> bool:
-        """False if Redis is too full to hold the tags."""
-        if type(reply) is list:  # there was a fence already
-            _, self.guard, settle_ms, entry_id = reply
-            if mode is FORCE:
-                self._former, self._refreshed_scope = entry_id, [*filter(is_broad, self.tags)][-1]
-            if settle_ms >= 0:
-                self.settles_at = self.asked_at + settle_ms / 1000 + self.link.tier.settle_lead
-        if not self._take_tokens(held, self.asked_at) or (self._log is not None and self._log.reply is None):
+    def _join_fence(self, reply: list[Any] | None, mode: Mode) -> bool:
+        """Whether the lock is ours, and there was a fence already."""
+        if reply is None or reply[0] != b"fence":
             return False
+        _, self.guard, settle_ms, entry_id = reply
+        if mode is FORCE:
+            self._former, self._refreshed_scope = entry_id, [*filter(is_broad, self.tags)][-1]
+        if settle_ms >= 0:
+            self.settles_at = self.asked_at + settle_ms / 1000 + self.link.tier.settle_lead
+        return True
+
+    def _take_fence(self, tokens: Tokens | None) -> bool:
+        if tokens is None or tokens.is_in_doubt or (self._log is not None and self._log.reply is None):
+            return False
+        self._take_tokens(tokens, self.asked_at)
         self.verdict = CURRENT
         return True
 
-    def _take_tokens(self, held: HeldTags, asked_at: float) -> bool:
-        if held.tokens is None:
-            return False
-        self.tokens += held.tokens
-        if held.settles_in < math.inf:
-            settles_at = asked_at + held.settles_in + self.link.tier.settle_lead
-            self.tags_settle_at = min(self.tags_settle_at, settles_at)
-        return True
+    async def _hold_again(self, tokens: Tokens | None) -> None:
+        """A broad tag was invalidated or lost since it was last held. Or Redis is too full to hold it."""
+        while tokens is not None and tokens.is_in_doubt:
+            self.asked_at = self.link.tier.clock.now()
+            tokens = await self._hold_now(self.tags)
+        if not self._take_fence(tokens):
+            self.release()
+            await self._go_without()
 
-    async def _hold_again(self, held: HeldTags) -> HeldTags:
-        """A broad tag was invalidated or lost since it was last held."""
-        while held.is_in_doubt and held.tokens is not None:
-            pipeline = self.link.pipeline()
-            held, self.asked_at = self._hold(pipeline, self.tags), self.link.tier.clock.now()
-            await pipeline.wait()
-        return held
+    def _take_tokens(self, tokens: Tokens, asked_at: float) -> None:
+        self.tokens += tokens.joined
+        if tokens.settles_in < math.inf:
+            settles_at = asked_at + tokens.settles_in + self.link.tier.settle_lead
+            self.tags_settle_at = min(self.tags_settle_at, settles_at)
+
+    async def _hold_now(self, tags: Tags) -> Tokens | None:
+        pipeline = self.link.pipeline()
+        held = self.link.tier.tag_holder.hold(pipeline, tags, self.shard or 0)
+        await pipeline.wait()
+        return held.tokens(pipeline)
 
     async def _denial(
         self, reply: Any, pipeline: Pipeline, wanted: Wanted | None, mode: Mode
@@ -262,20 +263,25 @@ class RedisLock(Struct, eq=False):
         self.link.tier.status.check_credentials()
         await asyncio.sleep(0)  # those who missed in the same turn join before the load begins
 
+    def _announce(self, pipeline: Pipeline) -> Sequence[Item]:
+        """Gives the changes of the key's families, which only a refresh makes."""
+        families = families_of(key_tag(self.key)) if self._refreshed_scope else ()
+        return self.link.tier.channel.announce(pipeline, keys=[self.key], families=families)
+
     def _on_committed(
         self,
         item: Item,
-        family_calls: Sequence[Item],
         held: HeldTags,
+        announced: Sequence[Item] | None,
         so_far: Verdict,
-        is_announced: bool,
         on_verdict: Callable[[Verdict], None],
         pipeline: Pipeline,
     ) -> None:
-        verdict = _verdict(item, held, self.tokens)
-        if item.reply != _FENCE_STANDS and not is_announced:
-            self._wake_waiters(self.link, item)
-        if self._refreshed_scope and any(call.reply is None for call in family_calls):
+        verdict = _verdict(item, held.tokens(pipeline), self.tokens)
+        if announced is None:
+            if item.reply != _FENCE_STANDS:
+                self._wake_waiters(self.link, item)
+        elif self._refreshed_scope and any(call.reply is None for call in announced):
             verdict = AWAY
         if verdict is not AWAY:
             self.has_committed, self.may_be_held = True, False
@@ -300,21 +306,8 @@ class RedisLock(Struct, eq=False):
         if item.reply is not None and item.reply & _HAS_WAITERS:
             link.tier.channel.announce(link.pipeline(), released=[self.key])
 
-    def _hold(self, pipeline: Pipeline, tags: Tags) -> HeldTags:
-        return self.link.tier.tag_holder.hold(pipeline, tags, self.shard or 0)
 
-
-def _packed(entry: Entry | None, pack: Callable[[Entry], bytes]) -> tuple[bytes, int | str, float]:
-    """An entry's bytes, its expiry in milliseconds if it has one, and the seconds that its tags must last."""
-    if entry is None:
-        return b"", 0, 0
-    if entry.warm:
-        return pack(entry), "", _WARM_TAG_SECONDS
-    life = entry.kept_until - entry.stored_at
-    return pack(entry), math.ceil(life * 1000), life
-
-
-def _verdict(item: Item, held: HeldTags, tokens: bytes) -> Verdict:
-    if item.reply is None or held.tokens is None:
+def _verdict(item: Item, now: Tokens | None, before: bytes) -> Verdict:
+    if item.reply is None or now is None:
         return AWAY
-    return CURRENT if item.reply & _FENCE_STANDS and held.tokens == tokens else OUTDATED
+    return CURRENT if item.reply & _FENCE_STANDS and now.joined == before else OUTDATED

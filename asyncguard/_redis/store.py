@@ -27,6 +27,10 @@ class RedisStore:
         self.links = Links(tier)
         self._successor: RedisStore | None = None
 
+    @property
+    def is_crowded(self) -> bool:
+        return self.links.is_crowded
+
     def look(self, key: str, tags: Tags, member: Member | None) -> Awaitable[Reply]:
         link = self.links.current()
         if not (pipeline := link.latest).is_sealed and Lookups in pipeline.gathered:  # one of a crowd
@@ -100,9 +104,9 @@ class RedisStore:
         pipeline = self.links.current().pipeline()
         held = self.tier.tag_holder.hold(pipeline, tags, 0)
         await pipeline.wait()
-        if held.tokens is None:
+        if (tokens := held.tokens(pipeline)) is None:
             return None
-        return await self.hold(tags) if held.is_in_doubt else split_tokens(held.tokens)
+        return await self.hold(tags) if tokens.is_in_doubt else split_tokens(tokens.joined)
 
     @property
     def data_position(self) -> bytes:
@@ -118,12 +122,12 @@ class RedisStore:
         held = self.tier.tag_holder.hold(pipeline, tags, 0)
         read = pipeline.send(log, b"EVAL", script.READ_DATA_LOG.source, 1, log, position, last=True)
         await pipeline.wait()
-        if held.tokens is None or read.reply is None:
+        if (tokens := held.tokens(pipeline)) is None or read.reply is None:
             return None
         if type(read.reply) is not list or not all(type(name) is bytes for name in read.reply):
-            return split_tokens(held.tokens), lambda tag: True
+            return split_tokens(tokens.joined), lambda tag: True
         changed = {name.decode(errors="replace") for name in read.reply}
-        return split_tokens(held.tokens), lambda tag: tag in changed or " " + whole_table(tag) in changed
+        return split_tokens(tokens.joined), lambda tag: tag in changed or " " + whole_table(tag) in changed
 
     @property
     def identity(self) -> str:

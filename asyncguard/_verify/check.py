@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import inf
 from types import FrameType
 from typing import Any
 
+from msgspec import Struct
+
 from asyncguard._core.context.dependencies import Dependencies
-from asyncguard._core.context.nesting import FRAME, Frame, Running, leave
+from asyncguard._core.context.nesting import FRAME, Frame, leave
 from asyncguard._core.engine import Engine
+from asyncguard._core.limits.slots import Slot
 from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import together
+from asyncguard._core.tiers import Tiers
 from asyncguard._secrets import masked
 from asyncguard._tokens import random_share, tick
 from asyncguard._verify.compare import same, where
@@ -36,6 +40,18 @@ def is_chosen(engine: Engine, policy: Policy) -> bool:
     if not (share and policy.options.track and engine.is_in_use()):
         return False
     return bool(_CHECKED.get()) or random_share() < share
+
+
+class _SecondLoad(Struct):
+    """To the calls inside it, it is a load like any other."""
+
+    tiers: Tiers
+    request: Request
+    slot: Slot
+    dependencies: Dependencies
+    began: int
+    batch_keys: Collection[str] = ()
+    is_detached: bool = False
 
 
 class Check:
@@ -83,7 +99,7 @@ class Check:
             return
         request, outer = self.hits[0].request, _CHECKED.get()
         read = Dependencies(self._tiers, self._loop, has_tokens=False)
-        frame, checked = Frame(Running(self._tiers, request, (), slot, read, tick())), outer or set()
+        frame, checked = Frame.inside(_SecondLoad(self._tiers, request, slot, read, tick())), outer or set()
         checked.update(hit.entry.id for hit in self.hits)
         entered, noted = FRAME.set(frame), _CHECKED.set(checked)
         try:
@@ -92,7 +108,7 @@ class Check:
             logger.debug("the second load of %s raised %s", request.policy.name, type(error).__name__)
         finally:
             slot.give_back()
-            frame.close()
+            frame.load = None
             if not outer:
                 checked.clear()
             leave(entered)

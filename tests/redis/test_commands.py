@@ -40,9 +40,9 @@ async def test_commands_per_operation(cluster, monkeypatch):
                 await get(1)
             costs[name] = miss, hit_among_misses, await cost(get(1))
         assert costs == {
-            "plain": ((2, 13), (1, 4), (0, 2)),
-            "tagged": ((4, 21), (2, 8), (0, 3)),
-            "late": ((6, 29), (2, 9), (0, 3)),
+            "plain": ((2, 12), (1, 4), (0, 2)),
+            "tagged": ((4, 19), (2, 8), (0, 3)),
+            "late": ((6, 27), (2, 9), (0, 3)),
         }
         assert await cost(guarded(5000)) == (1, 6)
         assert await cost(plain.invalidate(1)) == (2, 6)

@@ -5,8 +5,9 @@ A context variable holds it, so child tasks and worker threads see it too.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from contextvars import Context, ContextVar, Token
+from contextvars import ContextVar, Token
 from operator import attrgetter
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -26,36 +27,31 @@ _IS_OPEN = attrgetter("is_open")
 HOLDER: ContextVar[Slot | None] = ContextVar("asyncguard holder", default=None)
 
 
-class Running(Struct, frozen=True, eq=False):
+class Running(Protocol):
     """A load, as the calls inside it see it."""
 
     tiers: Tiers
     request: Request
     batch_keys: Collection[str]
     slot: Slot
-    dependencies: Dependencies
     began: int  # a tick
-    is_detached: bool = False  # it may outlive its caller
+    is_detached: bool  # it may outlive its caller
+
+    @property
+    def dependencies(self) -> Dependencies: ...
 
 
-class Frame:
+class Frame(Struct, eq=False):
     """One level of nesting. A task may outlive the load in which it began, and its frame is then empty."""
 
-    __slots__ = ("bypassed", "load", "outer")
+    load: Running | None = None
+    outer: "Frame | None" = None
+    bypassed: tuple[object, ...] = ()  # the caches, also those of the outer frames
 
-    def __init__(self, load: Running | None, bypassed: object = None) -> None:
-        outer = self.outer = FRAME.get()
-        self.load = load
-        self.bypassed: tuple[object, ...] = () if outer is None else outer.bypassed
-        if bypassed is not None:
-            self.bypassed += (bypassed,)
-
-    def forget_outer_loads(self) -> None:
-        """None of them waits for this one, so its sessions and writes say nothing about theirs."""
-        self.outer = None
-
-    def close(self) -> None:
-        self.load = None
+    @classmethod
+    def inside(cls, load: Running | None, *bypassed: object) -> "Frame":
+        outer = FRAME.get()
+        return cls(load, outer, (*outer.bypassed, *bypassed) if outer else bypassed)
 
     def loads(self) -> Iterator[Running]:
         """The innermost first."""
@@ -73,7 +69,7 @@ class Frame:
 
 FRAME: ContextVar[Frame | None] = ContextVar("asyncguard frame", default=None)
 # A hit tests nothing but whether there is a frame. So a caller with a transaction has at least this one.
-_OUTERMOST = Context().run(Frame, None)
+_OUTERMOST = Frame()
 
 
 def leave(entered: Token[Frame | None]) -> None:
@@ -174,7 +170,7 @@ def always() -> bool:
 
 @contextmanager
 def bypassing(cache: object) -> Iterator[None]:
-    token = FRAME.set(Frame(None, cache))
+    token = FRAME.set(Frame.inside(None, cache))
     try:
         yield
     finally:

@@ -9,6 +9,7 @@ from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asyncguard._core.commit import commit
 from asyncguard._core.context.nesting import HOLDER, innermost_slot
 from asyncguard._core.lifetimes import is_client_error
 from asyncguard._core.limits.slots import Slot
@@ -82,8 +83,8 @@ class PageLoad:
         if (load := self._take_load()) is None:
             return False
         tags = self.section.engine.tags(stored.tags, of_key=self._key)
-        return await load.commit(
-            stored, stored.lifetime(freshness), tags, is_absent=self._is_absent(stored.status)
+        return await commit(
+            load, stored, stored.lifetime(freshness), tags, is_absent=self._is_absent(stored.status)
         )
 
     async def keep_private(self, status: int, reason: str, path: str) -> None:
@@ -100,7 +101,7 @@ class PageLoad:
             load.release_waiters()
         else:
             note = Unshared(reason)
-            await load.commit(note, note.lifetime(self._found.value), is_absent=self._is_absent(status))
+            await commit(load, note, note.lifetime(self._found.value), is_absent=self._is_absent(status))
 
     async def fail(self, status: int, asker: Asker, reason: str | None = None) -> None:
         """The app has answered one of `FAILED`, which is not stored for `reason`, or has raised."""

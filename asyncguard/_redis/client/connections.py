@@ -47,14 +47,14 @@ class Connections:
     def route_to(self, owners: list[Node]) -> None:
         self.owners, self.primaries = owners, set(owners)
 
-    def submit(self, pipeline: Pipeline, *, awaits_flush: bool = False) -> None:
+    def submit(self, pipeline: Pipeline, awaits_flush: bool = False) -> None:
         """Send the pipeline in the next turn of the loop, or at `flush`. Until then it may grow."""
         if self.failure is not None:
             pipeline.finish(False)
             return
         self._unstarted.append(pipeline)
+        pipeline.unfinished = self._unfinished
         self._unfinished.add(pipeline)
-        pipeline.then(self._unfinished.discard)
         if not awaits_flush:
             self._wake_sender()
 

@@ -69,6 +69,8 @@ class Item(Struct, eq=False):
 class Pipeline(Struct, eq=False):
     loop: asyncio.AbstractEventLoop
     is_alone: Callable[[], bool] = bool  # whether the server has nothing else of ours to work on
+    on_refusal: "Callable[[Pipeline], None] | None" = None
+    unfinished: "set[Pipeline] | None" = None  # which it leaves as it finishes
     callers: int = 1
     is_sealed: bool = False
     is_written: bool = False  # all of it has gone to the operating system
@@ -185,12 +187,17 @@ class Pipeline(Struct, eq=False):
         if self.succeeded is not None:
             return
         self.is_sealed, self.succeeded = True, succeeded
-        for callback in self._callbacks:
-            try:
-                callback(self)
-            except Exception as error:
-                self._recover(callback, error)
-        self._callbacks.clear()
+        if self.unfinished is not None:
+            self.unfinished.discard(self)
+        if self.refusal is not None and self.on_refusal is not None:
+            self._callbacks.insert(0, self.on_refusal)
+        if self._callbacks:
+            for callback in self._callbacks:
+                try:
+                    callback(self)
+                except Exception as error:
+                    self._recover(callback, error)
+            self._callbacks.clear()
         if self._waiters:
             self.wake(self._waiters, (self.succeeded,))
         if self._until_written:

@@ -28,6 +28,7 @@ from asyncguard._threads import call_soon
 
 _LAST_ROUNDS = 3  # a release is followed by its message, but a task that goes on reading never ends
 _MOST_DEFERRED = 10_000
+_CROWD = 8
 
 
 class Link:
@@ -58,7 +59,7 @@ class Link:
         """A cluster's pipelines are too many commands to gain by splitting a crowd."""
         return self._cluster is not None and self._cluster.is_idle and self._cluster.sole is not None
 
-    def pipeline(self, *, is_urgent: bool = False) -> Pipeline:
+    def pipeline(self, is_urgent: bool = False) -> Pipeline:
         """The pipeline that leaves next, at the end of the turn. If Redis is away, it has failed already.
 
         An urgent caller adds its commands and calls `send`. If it is alone they leave at once.
@@ -66,16 +67,14 @@ class Link:
         if not (latest := self.latest).is_sealed:
             latest.callers += 1
             return latest
-        pipeline = self.latest = Pipeline(self.loop, self._is_lone_server_idle)
-        cluster = self._cluster
+        pipeline = self.latest = Pipeline(self.loop, self._is_lone_server_idle, self.check_refusal)
+        cluster, self._links.is_crowded = self._cluster, latest.callers >= _CROWD
         if self.is_away or (cluster is not None and isinstance(cluster.failure, TimeoutError)):
             pipeline.finish(False)
-        else:
-            pipeline.then(self.check_refusal)
-            if cluster is not None and cluster.failure is None:
-                # Callers that came together last time probably will again, and are worth a turn's wait.
-                is_alone = latest.callers == 1 and (latest.succeeded is not None or not latest.is_awaited)
-                cluster.submit(pipeline, awaits_flush=is_urgent and is_alone)
+        elif cluster is not None and cluster.failure is None:
+            # Callers that came together last time probably will again, and are worth a turn's wait.
+            is_alone = latest.callers == 1 and (latest.succeeded is not None or not latest.is_awaited)
+            cluster.submit(pipeline, is_urgent and is_alone)
         return pipeline
 
     @property
@@ -271,6 +270,7 @@ class Links(dict[asyncio.AbstractEventLoop, Link]):
 
     def __init__(self, tier: RedisTier) -> None:
         self.tier = tier
+        self.is_crowded = False  # the pipeline that left last
         self.is_retired = False  # `configure` has replaced the tier: any new link is away, and ends at once
 
     @property

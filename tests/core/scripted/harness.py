@@ -10,6 +10,7 @@ import contextvars
 from types import SimpleNamespace
 
 from asyncguard._core.batch import BatchRead
+from asyncguard._core.commit import commit
 from asyncguard._core.engine import Engine
 from asyncguard._core.entry import Entry
 from asyncguard._core.lifetimes import Clock, LifetimeRule
@@ -153,9 +154,9 @@ class Core:
         async def get_many(caller):
             read = BatchRead(self._engine.reader, self._policy, list(keys), None, lambda key: None)
 
-            async def commit(load):
+            async def store(load):
                 read.give(load, value := rows.get(load.request.key))
-                await load.commit(value, self._lifetimes.of(value))
+                await commit(load, value, self._lifetimes.of(value))
 
             try:
                 if not read.is_complete:
@@ -163,7 +164,7 @@ class Core:
                 while loads := (await read.advance())[0]:
                     try:
                         rows, _ = await caller.run_loader(loads)
-                        await together(loads, commit)
+                        await together(loads, store)
                     finally:
                         for load in loads:
                             load.abandon()
@@ -198,7 +199,7 @@ class Core:
         except BaseException:
             load.abandon()
             raise
-        await load.commit(value, self._lifetimes.of(value), self._engine.tags(late_tags), waits=self._waits)
+        await commit(load, value, self._lifetimes.of(value), self._engine.tags(late_tags), waits=self._waits)
         return value
 
     # The store

@@ -10,6 +10,7 @@ from asyncguard._tokens import tick
 
 class ScriptedStore:
     data_position = b""
+    is_crowded = False
 
     def __init__(self):
         self._questions = []
@@ -82,7 +83,7 @@ class ScriptedLock:
     async def add_tags(self, tags):
         await self._store.ask("add_tags", self._key, tags=tags)
 
-    def commit(self, entry, on_verdict, *, announce, waits):
+    def commit(self, entry, on_verdict, announce, waits):
         if self.verdict in (Verdict.AWAY, Verdict.LOCAL):  # it has no fence to ask
             return on_verdict(self.verdict)
 
