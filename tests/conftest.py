@@ -1,7 +1,10 @@
+import compileall
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +22,25 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Hundreds of processes import these. Under PYTHONDONTWRITEBYTECODE, each would compile them again."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("asyncguard", "examples", "tests/support"):
+            compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests stay to the end. A collector that went over them would stall a test for long."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

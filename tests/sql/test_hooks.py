@@ -61,7 +61,7 @@ PRIVATE_NAMES = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """A copy of SQLAlchemy, and a function that renames one name all through it."""
     folder = tmp_path_factory.mktemp("release")

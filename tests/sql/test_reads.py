@@ -152,7 +152,7 @@ class Database:
         }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def postgres_forum(postgres):
     engine = create_engine(postgres.url(name := postgres.new_database(), "psycopg"))
     with engine.begin() as connection:

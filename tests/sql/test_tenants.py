@@ -51,8 +51,9 @@ SCHEMA = """
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def url(postgres):
+    """Once for the server, which keeps the roles. A worker may leave this module and come back to it."""
     name = postgres.new_database()
     postgres.execute(name, SCHEMA)
     for each in TENANTS:
