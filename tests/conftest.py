@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from asyncguard import Cache
 from asyncguard._sync.portal import LOADERS, PORTAL
 from tests.support import RedisCluster, RedisServer, SentinelSet
+from tests.support.clock import SkippingClock
 
 settings.register_profile(
     "quick",
@@ -27,7 +28,7 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """Hundreds of processes import these. Under PYTHONDONTWRITEBYTECODE, each would compile them again."""
     if not hasattr(config, "workerinput"):
-        for folder in ("asyncguard", "examples", "tests/support"):
+        for folder in ("asyncguard", "examples", "tests"):
             compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=2)
 
 
@@ -40,6 +41,7 @@ def pytest_collection():
     finally:
         gc.collect()
         gc.freeze()
+        gc.set_threshold(10_000)
         gc.enable()
 
 
@@ -89,6 +91,11 @@ def _close_portals_links():
     yield
     LOADERS.end_tasks()
     PORTAL.end_tasks()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return SkippingClock(monkeypatch)
 
 
 @pytest.fixture

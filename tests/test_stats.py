@@ -97,7 +97,7 @@ async def test_a_cache_that_is_switched_off_counts_its_calls():
 
 
 @pytest.mark.parametrize("batch", [False, True], ids=["one", "batch"])
-async def test_why_each_load_ran(new_cache, batch):
+async def test_why_each_load_ran(new_cache, batch, clock):
     cache, ttl = new_cache(settle=0), 60
     options = {"key": "row:{id}", "tags": "rows", "ttl": lambda _: ttl}
 
@@ -119,10 +119,11 @@ async def test_why_each_load_ran(new_cache, batch):
     assert await cause_after(asyncio.sleep(0)) == ["cold"]
     assert await cause_after(many.invalidate([1, 2])) == ["invalidated"]
     assert await cause_after(cache.invalidate_tags("rows")) == ["invalidated"]
-    ttl = 0.2
+    ttl = 20
     assert await cause_after(many.clear()) == ["invalidated"]
     ttl = 60
-    assert await cause_after(asyncio.sleep(0.21)) == ["expired"]
+    clock.skip(20)
+    assert await cause_after(asyncio.sleep(0)) == ["expired"]
     assert cache.stats().invalidations == {"key": 2, "tag": 2}
 
 

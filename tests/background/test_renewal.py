@@ -10,14 +10,14 @@ from tests.support.subjects import promptly
 TTL, LOAD, DURATION = 2, 0.08, 10
 
 
-async def test_one_reader_renews_an_entry_while_the_rest_get_the_current_value(simple, db):
-    get, slow = simple.one(ttl=1.6, jitter=0), db.hold()
+async def test_one_reader_renews_an_entry_while_the_rest_get_the_current_value(simple, db, clock):
+    get, slow = simple.one(ttl=60, jitter=0, lock_ttl=60, takeover=60), db.hold()
     first = asyncio.create_task(get(1))
     await slow.entered()
-    await asyncio.sleep(0.27)  # a load this long is renewed half way through its life
+    clock.skip(10)  # a load this long is renewed half way through its life
     slow.release()
     await first
-    await asyncio.sleep(0.81)
+    clock.skip(30)
     db.value, hold = "new", db.hold()
     renewing = asyncio.create_task(get(1))
     await hold.entered()

@@ -123,7 +123,7 @@ async def test_a_4xx_in_the_background_reaches_a_later_caller(simple, db):
     get = await expired(simple.one(ttl=BRIEF, stale_while_revalidate=60))
     db.error = Refused()
     with pytest.raises(Refused):
-        await serves(get, 1, "never", within=3)
+        await serves(get, 1, "never")
 
 
 async def test_each_hidden_error_is_logged_and_counted(subject, cache, db, caplog):

@@ -110,7 +110,7 @@ async def test_a_value_that_cannot_be_stored_ends_the_former(simple, cache, db, 
     get = simple.one()
     await warmed(get, every=0.05)
     db.value = value
-    await serves(get, 1, value, within=3)
+    await serves(get, 1, value)
 
 
 @pytest.mark.parametrize("way", ["key", "tag"])
@@ -162,10 +162,10 @@ async def test_the_reloads_of_many_keys_are_spread_over_the_period(cache):
         return id
 
     for id in times:
-        get.keep_warm(id, every=1)
-    await eventually(lambda: all(len(seen) > 1 for seen in times.values()))
+        get.keep_warm(id, every=3)
+    await eventually(lambda: all(len(seen) > 1 for seen in times.values()), within=10)
     seconds = [seen[1] for seen in times.values()]
-    assert max(sum(0 <= other - one < 0.1 for other in seconds) for one in seconds) <= 8
+    assert max(sum(0 <= other - one < 0.3 for other in seconds) for one in seconds) <= 8
 
 
 async def keep(url, every, stop):

@@ -1,7 +1,6 @@
 """A value goes when what it was built from goes."""
 
 import asyncio
-import time
 from contextlib import suppress
 from contextvars import copy_context
 
@@ -155,31 +154,29 @@ async def test_nothing_is_kept_of_an_inner_call_that_is_not(cache, kind, fault):
 
 
 @pytest.mark.parametrize("window", ["stale_while_revalidate", "stale_if_error"])
-async def test_what_is_built_on_a_stale_value_ends_with_it(cache, window):
-    prices = Prices(cache, ttl=lambda value: 0.05 if value == 1 else 60, **{window: 0.6})
+async def test_what_is_built_on_a_stale_value_ends_with_it(cache, window, clock):
+    prices = Prices(cache, ttl=lambda value: 1 if value == 1 else 60, **{window: 20})
     outer = Outer(cache, prices.first)
     await prices.first()
-    loaded = time.monotonic()
-    await asyncio.sleep(0.06)
+    clock.skip(1)
     prices.value = LookupError()
     assert await outer.is_stored(1)
     prices.value = 2
-    await asyncio.sleep(loaded + 0.7 - time.monotonic())
+    clock.skip(20)
     assert await outer.is_stored(2)
 
 
 @pytest.mark.parametrize("where", CACHES[:4])
 @pytest.mark.parametrize("change", ["key", "tag"])
-async def test_what_is_built_on_a_lagging_replica_ends_with_settle(request, where, change):
-    async with open_cache(where, request.getfixturevalue, settle=0.4) as cache:
+async def test_what_is_built_on_a_lagging_replica_ends_with_settle(request, where, change, clock):
+    async with open_cache(where, request.getfixturevalue, settle=20) as cache:
         prices = Prices(cache)
         outer = Outer(cache, Outer(cache, prices.first, key="card"), "page")
         assert await outer.is_stored(1)
         await invalidate(cache, prices, change, 1)
-        ends = time.monotonic() + 0.45
         assert await outer.is_loaded(1)
         prices.value = 2
-        await asyncio.sleep(ends - time.monotonic())
+        clock.skip(20.05)
         assert await outer() == "2"
 
 
@@ -202,11 +199,11 @@ async def test_an_outer_load_that_outlasts_settle_keeps_nothing_of_it(request):
 
 @pytest.mark.parametrize("when", ["during the load", "afterwards"])
 @pytest.mark.parametrize("is_reloaded", [False, True])
-async def test_expiry_of_the_inner_value_leaves_the_outer_alone(cache, when, is_reloaded):
-    prices = Prices(cache, ttl=0.15)
+async def test_expiry_of_the_inner_value_leaves_the_outer_alone(cache, when, is_reloaded, clock):
+    prices = Prices(cache, ttl=20)
 
     async def expire():
-        await asyncio.sleep(0.17)
+        clock.skip(20)
         if is_reloaded:
             await prices.first()
             assert prices.loads == 2
@@ -242,12 +239,12 @@ async def test_renewal_of_a_warm_inner_value_leaves_the_outer_alone(cache):
     assert await outer() == "2"
 
 
-async def test_an_inner_call_on_another_cache_bounds_the_lifetime(cache):
-    prices = Prices(Cache(), ttl=lambda value: 0.3 if value == 1 else 60)
+async def test_an_inner_call_on_another_cache_bounds_the_lifetime(cache, clock):
+    prices = Prices(Cache(), ttl=lambda value: 20 if value == 1 else 60)
     outer = Outer(cache, prices.first)
     assert await outer.is_stored(1)
     prices.value = 2
-    await asyncio.sleep(0.31)
+    clock.skip(20)
     assert await outer.is_stored(2)
 
 

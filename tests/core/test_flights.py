@@ -13,6 +13,7 @@ import uvloop
 from asyncguard import Cache
 from tests.core.gate import Gate, start
 from tests.support import Proxy, eventually
+from tests.support.waiting import PATIENCE
 
 
 def cached_gate(cache, **options):
@@ -93,8 +94,8 @@ async def test_cancelling_all_at_any_phase_leaves_no_task_or_lock(redis, turns, 
             target.cancel()
         await asyncio.wait(callers)
         await get(2)  # its commands follow those of the cancelled callers
-        await eventually(lambda: not bookkeeping(redis) and asyncio.all_tasks() <= before, within=2)
-        async with asyncio.timeout(1):
+        await eventually(lambda: not bookkeeping(redis) and asyncio.all_tasks() <= before, within=PATIENCE)
+        async with asyncio.timeout(PATIENCE):
             assert await get(1) == "row"
 
 
@@ -106,9 +107,9 @@ async def test_cancelling_all_during_the_load_releases_the_lock(redis):
         assert bookkeeping(redis)
         for caller in callers:
             caller.cancel()
-        await eventually(lambda: not bookkeeping(redis), within=2)
+        await eventually(lambda: not bookkeeping(redis), within=PATIENCE)
         gate.open("row")
-        async with asyncio.timeout(1):
+        async with asyncio.timeout(PATIENCE):
             assert await get(1) == "row"
 
 

@@ -10,25 +10,23 @@ from hypothesis import strategies as st
 from asyncguard import Cache
 from asyncguard._core.lifetimes import Lifetime, expiry_times
 from tests.core.gate import Gate
-from tests.support import Worker, eventually
+from tests.support import Worker
 
 
-async def test_a_missing_row_is_cached_for_null_ttl(cache):
+async def test_a_missing_row_is_cached_for_null_ttl(cache, clock):
     loads = []
 
-    @cache.cached(ttl=60, null_ttl=1, jitter=0)
+    @cache.cached(ttl=60, null_ttl=20, jitter=0)
     async def get(id):
-        loads.append(time.monotonic())
+        loads.append(id)
 
     assert await asyncio.gather(*[get(1) for _ in range(50)]) == [None] * 50
+    clock.skip(15)
     assert [await get(1) for _ in range(50)] == [None] * 50
     assert len(loads) == 1
-
-    async def loaded_again():
-        return await get(1) or len(loads) == 2
-
-    await eventually(loaded_again)
-    assert 0.99 < loads[1] - loads[0] < 1.5
+    clock.skip(5)
+    assert await get(1) is None
+    assert len(loads) == 2
 
 
 async def test_null_ttl_is_at_most_ttl(redis):

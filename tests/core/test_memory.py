@@ -32,14 +32,14 @@ async def test_a_hit_sends_nothing_and_awaits_nothing(redis):
             raise AssertionError("the hit was suspended")
 
 
-async def test_a_key_that_was_flushed_is_served_for_at_most_memory_ttl(redis):
-    async with Cache(redis.url, memory_ttl=0.5) as cache:
+async def test_a_key_that_was_flushed_is_served_for_at_most_memory_ttl(redis, clock):
+    async with Cache(redis.url, memory_ttl=20) as cache:
         get, loads = rows(cache)
         await get(1)
         redis.client.flushall()
         await get(1)
         assert loads == [1]
-        await asyncio.sleep(0.5)
+        clock.skip(20)
         await get(1)
         assert loads == [1, 1]
 

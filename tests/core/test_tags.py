@@ -4,7 +4,6 @@ import time
 from contextvars import ContextVar
 
 from asyncguard import Cache
-from tests.support import eventually
 
 
 async def test_an_entry_that_lacks_the_readers_result_tags_is_a_miss(cache):
@@ -51,20 +50,25 @@ async def test_a_batch_loader_may_change_an_argument_that_is_in_the_key(cache):
         assert await get([1, 2], ["name"]) == {1: "row", 2: "row"}
 
 
-async def test_an_invalidation_costs_a_hot_key_one_load_at_once_and_one_when_it_settles(redis):
+async def test_an_invalidation_costs_a_hot_key_one_load_at_once_and_one_when_it_settles(redis, clock):
     loads = []
-    async with Cache(redis.url, settle=0.5) as cache:
+    async with Cache(redis.url, settle=20) as cache:
 
-        @cache.cached(ttl=60)
+        @cache.cached(ttl=600)
         async def get():
-            loads.append(time.monotonic())
+            loads.append(1)
             return "row"
 
         await get.invalidate()
-        end = time.monotonic() + 1
-
-        async def read_to_the_end():
-            return await get() and time.monotonic() > end
-
-        await eventually(read_to_the_end)
+        began = time.monotonic()
+        await get()
+        life = (await get.inspect()).life_left + time.monotonic() - began
+        # The fence ends first, or the second load would fall under it too.
+        (fence,) = redis.client.keys("*:fence:*")
+        assert redis.client.pttl(fence) / 1000 + 0.015 < life
+        assert ([await get() for _ in range(50)], len(loads)) == (["row"] * 50, 1)
+        redis.client.delete(fence)
+        for _ in range(50):
+            clock.skip(2.5)
+            await get()
     assert len(loads) == 2

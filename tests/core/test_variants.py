@@ -8,6 +8,7 @@ import pytest
 from asyncguard import Cache
 from tests.support import eventually
 from tests.support.counts import total
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture(params=["memory and redis", "redis", "cluster"])
@@ -304,7 +305,7 @@ async def test_two_releases_keep_their_own_values_warm(worker):
         return values == [f"a {rows[1]}", f"b {rows[1]}"]
 
     for rows[1] in range(3):
-        await eventually(are_reloaded, within=3)
+        await eventually(are_reloaded, within=PATIENCE)
 
 
 async def test_a_variant_that_nobody_keeps_warm_expires(cache):

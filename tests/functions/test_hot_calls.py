@@ -1,6 +1,5 @@
 """A call that is made often is answered by its arguments, with no key. Every promise must still hold."""
 
-import asyncio
 import functools
 import gc
 import inspect
@@ -118,10 +117,10 @@ async def test_every_invalidation_reaches_a_hot_call(new_cache, how, is_async):
         assert await heat(get, 7) == await heat(get, "7") == [2]
 
 
-async def test_a_hot_call_expires():
-    get = counting(Cache(), ttl=0.5)
+async def test_a_hot_call_expires(clock):
+    get = counting(Cache(), ttl=20)
     [before] = [await get(1) for _ in range(OFTEN)][-1]
-    await asyncio.sleep(0.6)
+    clock.skip(20)
     assert await get(1) == [before + 1]
 
 

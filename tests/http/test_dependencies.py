@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, Response
 
 from asyncguard import CacheMiddleware, Rule
-from tests.http.support import expiry
 from tests.support import eventually
+from tests.support.counts import total
 from tests.support.nesting import CACHES, Outer, Prices, invalidate, open_cache, text_of
 
 
@@ -39,11 +39,11 @@ class Revalidating:
         await response(scope, receive, send)
 
 
-async def expired_page(app, origin):
+async def expired_page(app, origin, clock):
     assert [await text_of(app, "/p") for _ in range(2)] == ["1", "1"]
     assert origin.statuses == [200]
     origin.headers["cache-control"] = "max-age=60"
-    await expiry(1)
+    clock.skip(20)
 
 
 @pytest.mark.parametrize(
@@ -51,11 +51,11 @@ async def expired_page(app, origin):
     list(zip(CACHES, ["key", "tag", "key", "clear", "tag"], strict=True)),
     indirect=["cache"],
 )
-async def test_a_304_keeps_the_dependencies(cache, change):
+async def test_a_304_keeps_the_dependencies(cache, change, clock):
     prices = Prices(cache)
-    origin = Revalidating(prices, "max-age=1")
+    origin = Revalidating(prices, "max-age=20")
     app = CacheMiddleware(origin, cache, [Rule("/{name}")])
-    await expired_page(app, origin)
+    await expired_page(app, origin, clock)
     assert [await text_of(app, "/p") for _ in range(2)] == ["1", "1"]
     assert origin.statuses == [200, 304]
     prices.value = 2
@@ -64,15 +64,15 @@ async def test_a_304_keeps_the_dependencies(cache, change):
 
 
 @pytest.mark.parametrize("cache", ["no redis", "redis"], indirect=True)
-async def test_a_304_does_not_revive_a_page_that_was_dropped_while_it_queued(cache):
+async def test_a_304_does_not_revive_a_page_that_was_dropped_while_it_queued(cache, clock):
     prices = Prices(cache)
-    origin = Revalidating(prices, "max-age=1")
+    origin = Revalidating(prices, "max-age=20")
     app = CacheMiddleware(origin, cache, [Rule("/{name}", max_loads=1)])
-    await expired_page(app, origin)
+    await expired_page(app, origin, clock)
     busy = asyncio.create_task(text_of(app, "/busy"))
     await eventually(lambda: "busy" in origin.statuses)
     queued = asyncio.create_task(text_of(app, "/p"))
-    await asyncio.wait([queued], timeout=0.05)
+    await eventually(lambda: total(cache, "queued"))
     prices.value = 2
     await prices.get.invalidate(1)
     origin.busy.set()

@@ -105,18 +105,18 @@ def needs_a_header(request):
 
 @pytest.mark.parametrize("max_loads", [1, 100])
 @pytest.mark.parametrize("is_framework", [False, True])
-async def test_a_500_that_only_the_anonymous_call_gets(cache, caplog, is_framework, max_loads):
+async def test_a_500_that_only_the_anonymous_call_gets(cache, caplog, is_framework, max_loads, clock):
     origin, began = Origin(needs_a_header), monotonic()
     app = cached(
         Starlette(routes=[Route("/", origin)]) if is_framework else origin, cache, max_loads=max_loads
     )
     names = [f"user{number}" for number in range(200)]
     for pause in (0, 1):
-        await expiry(pause)
+        clock.skip(pause)
         replies = await asyncio.gather(*(visit(app, "/", {"user-agent": name}) for name in names))
         replies += [await visit(app, "/", {"user-agent": name}) for name in names]
         assert [reply.text for reply in replies] == names * 2
-    assert origin.calls - 800 <= 1 + monotonic() - began
+    assert origin.calls - 800 <= 1 + (monotonic() - began + 1)  # one more a second, of which one was skipped
     (record,) = caplog.records
     assert "vary" in record.message
 

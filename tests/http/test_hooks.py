@@ -7,7 +7,7 @@ from litestar import Litestar, Request, Response, get
 from litestar.middleware import DefineMiddleware
 
 from asyncguard import Cache, CacheMiddleware, Rule
-from tests.http.support import expiry, visit
+from tests.http.support import visit
 
 
 class Shop:
@@ -32,10 +32,10 @@ class Shop:
         self.app = Litestar([page], middleware=[middleware], before_send=[close], logging_config=None)
 
 
-async def test_a_reload(cache):
-    shop = Shop(cache, {"cache-control": "max-age=1"}, stale_while_revalidate=60)
+async def test_a_reload(cache, clock):
+    shop = Shop(cache, {"cache-control": "max-age=20"}, stale_while_revalidate=60)
     await visit(shop.app)
-    await expiry(1)
+    clock.skip(20)
     assert (await visit(shop.app)).outcome.startswith("hit")
     assert shop.closed == [(1, 200), (2, 200)]
 
@@ -46,10 +46,10 @@ async def test_a_call_that_is_discarded(cache):
     assert shop.closed == [(1, 200), (2, 200)]
 
 
-async def test_a_call_that_hangs_keeps_its_session_until_it_ends(cache):
-    shop = Shop(cache, {"cache-control": "max-age=1"}, stale_if_error=60)
+async def test_a_call_that_hangs_keeps_its_session_until_it_ends(cache, clock):
+    shop = Shop(cache, {"cache-control": "max-age=20"}, stale_if_error=60)
     await visit(shop.app)
-    await expiry(1)
+    clock.skip(20)
     shop.may_answer.clear()
     await asyncio.wait_for((reply := visit(shop.app)).answered.wait(), 5)
     assert shop.closed == [(1, 200)]

@@ -186,7 +186,7 @@ async def test_a_response_that_has_started_is_not_replaced(cache, headers):
 
 @pytest.mark.parametrize("is_away", [False, True])
 @pytest.mark.parametrize("ttl", [0.1, None])
-async def test_a_fill_that_hangs_serves_the_stale_page_and_is_stored(own_redis, is_away, ttl):
+async def test_a_fill_that_hangs_serves_the_stale_page_and_is_stored(own_redis, is_away, ttl, clock):
     async def listening(scope, receive, send):
         """As a streaming response does, it hears that its client has left."""
 
@@ -202,7 +202,7 @@ async def test_a_fill_that_hangs_serves_the_stale_page_and_is_stored(own_redis, 
         origin = Origin(headers=None if ttl else {"cache-control": "max-age=1"})
         app = cached(listening, cache, ttl=ttl, stale_if_error=60)
         await get(app, "/1")
-        await expiry(ttl or 1)
+        clock.skip(ttl or 1)
         if is_away:
             own_redis.kill()
         origin.open.clear()

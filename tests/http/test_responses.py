@@ -1,7 +1,6 @@
 """What a client sees of RFC 9111 and RFC 5861."""
 
 import asyncio
-import time
 
 import pytest
 from starlette.exceptions import HTTPException
@@ -97,11 +96,11 @@ async def test_with_no_rules_the_app_gives_the_lifetime(cache):
     assert (hit.text, hit.headers.getlist("age")) == ("3", ["10"])
 
 
-async def test_a_page_is_cached_again_once_it_can_be_shared(cache):
+async def test_a_page_is_cached_again_once_it_can_be_shared(cache, clock):
     app = cached(origin := Origin(headers={"set-cookie": "a=b"}), cache)
     await get(app, "/")
     origin.headers = None
-    await expiry(1)
+    clock.skip(1)
     assert [(await get(app, "/")).text for _ in range(2)] == ["2", "2"]
 
 
@@ -296,7 +295,7 @@ async def test_no_stale_response_hides_a_refusal(cache):
 
 
 @pytest.mark.parametrize("window", [0, 60])
-async def test_a_304_for_another_etag_does_not_renew_the_former_body(cache, window):
+async def test_a_304_for_another_etag_does_not_renew_the_former_body(cache, window, clock):
     version = "old"
 
     def by_date_alone(request):
@@ -305,10 +304,10 @@ async def test_a_304_for_another_etag_does_not_renew_the_former_body(cache, wind
             return Response(None, 304, headers)
         return Response(version, 200, headers)
 
-    app = cached(Origin(by_date_alone), cache, ttl=0.1, stale_while_revalidate=window)
+    app = cached(Origin(by_date_alone), cache, ttl=20, stale_while_revalidate=window)
     await get(app, "/")
     version = "new"
-    await expiry()
+    clock.skip(20)
     assert [(await get(app, "/")).text for _ in range(2)] == ["old" if window else "new", "new"]
 
 
@@ -330,11 +329,10 @@ async def test_a_request_that_reaches_the_app_is_no_hit_in_the_statistics(cache,
         assert (counts.memory_hits, counts.redis_hits, counts.merged, counts.stale) == (0, 0, 0, 0)
 
 
-async def test_a_page_that_stays_private_is_checked_less_often(cache):
+async def test_a_page_that_stays_private_is_checked_less_often(cache, clock):
     app = cached(Origin(headers={"cache-control": "private"}), cache, ttl=60)
-    end = time.monotonic() + 3.5
-    while time.monotonic() < end:
+    for _ in range(35):
         await get(app, "/")
-        await asyncio.sleep(0.02)
+        clock.skip(0.1)
     (stats,) = cache.stats().loaders.values()
     assert stats.unstored["private"] == 2  # the first request, and the check after a second

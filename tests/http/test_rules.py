@@ -19,10 +19,10 @@ async def test_the_first_matching_rule_applies_and_other_paths_pass_untouched(ca
     assert (await get(app, "/a/" + "9" * 5000)).outcome == 'fwd=bypass; detail="path"'
 
 
-async def test_null_ttl(cache):
-    app = CacheMiddleware(Origin(status=404), cache, [Rule("/", ttl=60, null_ttl=0.3)])
+async def test_null_ttl(cache, clock):
+    app = CacheMiddleware(Origin(status=404), cache, [Rule("/", ttl=60, null_ttl=20)])
     assert await texts(app, "/", "/") == "11"
-    await expiry(0.3)
+    clock.skip(20)
     assert await texts(app, "/") == "2"
 
 

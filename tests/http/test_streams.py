@@ -10,6 +10,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
 from asyncguard import CacheMiddleware, Rule
+from asyncguard._http.filling import fill, hints
 from tests.http.support import Origin, expiry, get, waiting
 from tests.support import eventually
 
@@ -116,7 +117,7 @@ async def test_a_failing_background_task_is_still_raised(cache):
     assert (await get(app, "/")).outcome == "hit"
 
 
-async def test_long_polls(cache):
+async def test_long_polls(cache, monkeypatch):
     app = CacheMiddleware(origin := Origin(), cache)
     origin.open.clear()
     polls = [get(app, "/poll?after=1") for _ in range(3)] + [get(app, f"/{number}") for number in range(150)]
@@ -125,9 +126,10 @@ async def test_long_polls(cache):
     await asyncio.gather(*polls)
 
     # Now that the path is known, not even a new cursor makes anybody wait.
+    monkeypatch.setattr(hints, "_WAIT_FOR_A_NEW_PAGE", 600)
     origin.open.clear()
     polls = [get(app, "/poll?after=2") for _ in range(3)]
-    await eventually(lambda: origin.calls == 156, within=0.9)
+    await eventually(lambda: origin.calls == 156)
     origin.open.set()
     assert len({reply.text for reply in await asyncio.gather(*polls)}) == 3
 
@@ -158,13 +160,16 @@ async def test_a_slow_page_that_is_known_to_be_shared_is_waited_for(cache):
 
 
 @pytest.mark.parametrize(("media_type", "detail"), [("text/event-stream", "stream"), ("text/plain", "slow")])
-async def test_an_endless_response_flows_to_each_client_until_it_leaves(cache, media_type, detail):
+async def test_an_endless_response_flows_to_each_client_until_it_leaves(
+    cache, media_type, detail, monkeypatch
+):
+    if detail == "stream":  # which is told by its type, and not by time
+        monkeypatch.setattr(hints, "_WAIT_FOR_A_NEW_PAGE", 600)
+        monkeypatch.setattr(fill, "_HOLD", 600)
     origin = Origin(lambda request: StreamingResponse(chunks("a", asyncio.Event()), media_type=media_type))
     app = CacheMiddleware(origin, cache, [Rule("/", ttl=60, max_loads=1)])
     crowd = [get(app, "/") for _ in range(5)]
-    await eventually(
-        lambda: all(visitor.body == b"a" for visitor in crowd), within=0.9 if detail == "stream" else 5
-    )
+    await eventually(lambda: all(visitor.body == b"a" for visitor in crowd))
     for visitor in crowd:
         visitor.left.set()
     assert {reply.outcome for reply in await asyncio.gather(*crowd)} == {f'fwd=uri-miss; detail="{detail}"'}

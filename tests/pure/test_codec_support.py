@@ -204,7 +204,7 @@ def children(value):
         return sorted(value, key=repr)
     if isinstance(value, pydantic.BaseModel):
         return list(value.__getstate__().values())
-    return [getattr(value, name, None) for name in getattr(value, "__match_args__", ())]
+    return [getattr(value, name, None) for name in getattr(type(value), "__match_args__", ())]
 
 
 def exactly(value):

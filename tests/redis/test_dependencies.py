@@ -1,7 +1,6 @@
 """Dependencies between processes, in an outage, and what they cost."""
 
 import asyncio
-import time
 
 import msgspec
 import pytest
@@ -59,18 +58,17 @@ async def test_another_process_drops_its_copy(request, where, change, count):
         await eventually(is_new)
 
 
-async def test_nesting_does_not_stretch_memory_ttl_in_an_outage(request):
-    async with open_cache("redis away", request.getfixturevalue, memory_ttl=0.6) as cache:
+async def test_nesting_does_not_stretch_memory_ttl_in_an_outage(request, clock):
+    async with open_cache("redis away", request.getfixturevalue, memory_ttl=30) as cache:
         prices = Prices(cache)
         card = Outer(cache, prices.first, key="card")
         page = Outer(cache, card, "page")
         await prices.first()
-        ends = time.monotonic() + 0.6
         prices.value = 2  # by another process, which cannot tell us
-        await asyncio.sleep(0.2)
+        clock.skip(10)
         assert await card.is_stored(1)
         assert await page.is_stored(1)
-        await asyncio.sleep(ends + 0.01 - time.monotonic())
+        clock.skip(20)
         assert await page.is_stored(2)
 
 

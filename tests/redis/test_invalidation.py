@@ -9,6 +9,7 @@ from asyncguard import Cache
 from asyncguard._core.store import Change
 from tests.redis.app import INVALIDATIONS, App, running
 from tests.support import Event, Worker, eventually
+from tests.support.waiting import PATIENCE
 
 MEMORY = pytest.mark.parametrize("memory_bytes", [0, 1 << 20], ids=["memory off", "memory on"])
 
@@ -84,17 +85,16 @@ async def test_an_invalidated_value_is_not_served_as_a_stale_one(redis, how):
 
 
 @pytest.mark.parametrize("kind", INVALIDATIONS)
-async def test_a_commit_that_follows_its_invalidation_shows_within_settle(redis, kind):
-    options = {"settle": 0.4, "memory_bytes": 1 << 20}
+async def test_a_commit_that_follows_its_invalidation_shows_within_settle(redis, kind, clock):
+    options = {"settle": 20, "memory_bytes": 1 << 20}
     async with (
         running(redis.url, **options) as handler,
         running(redis.url, handler.rows, **options) as reader,
     ):
         await INVALIDATIONS[kind](handler)
-        settled = asyncio.create_task(asyncio.sleep(0.4))
         assert [await reader.get(1), await handler.get(1)] == ["old", "old"]
         handler.rows[1] = "new"
-        await settled
+        clock.skip(20)
         assert [await reader.get(1), await handler.get(1)] == ["new", "new"]
 
 
@@ -123,17 +123,20 @@ async def test_a_message_lost_with_its_connection_leaves_no_copy_behind(own_redi
         own_redis.client.client_kill_filter(_type="pubsub")
         app.rows[1] = "new"
         own_redis.client.delete("asyncguard:row:1")
-        await app.comes_to_read(1, "new", within=1)
+        await app.comes_to_read(1, "new", within=PATIENCE)
 
 
 async def test_junk_on_the_channel_is_ignored(redis):
-    async with running(redis.url, memory_bytes=1 << 20) as app, running(redis.url, app.rows) as other:
+    async with (
+        running(redis.url, memory_bytes=1 << 20, memory_ttl=600) as app,
+        running(redis.url, app.rows) as other,
+    ):
         await app.get(1)
         (channel,) = redis.client.pubsub_channels()
         for junk in (b"", b"junk", b"\x92\xa1a\x01", b"\x92\xa1a\x91\xa1\xff"):
             redis.client.publish(channel, junk)
         await other.update(1)
-        await app.comes_to_read(1, "new", within=2)
+        await app.comes_to_read(1, "new", within=PATIENCE)
         assert app.cache.stats().outages == 0
 
 
@@ -217,7 +220,7 @@ async def test_an_invalidation_and_a_refresh_in_one_batch_both_reach_other_proce
         resume.set()
         assert [await refresh, await invalidation] == ["new", True]
         for id in (1, 2):
-            await other.comes_to_read(id, "new", within=2)
+            await other.comes_to_read(id, "new", within=PATIENCE)
 
 
 async def test_a_dropped_filter_takes_the_copies_that_were_built_on_its_rejections(redis):

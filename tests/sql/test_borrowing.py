@@ -216,11 +216,11 @@ async def test_a_session_that_the_loader_leaves_open_is_its_callers(cache, engin
 
 
 async def test_a_loader_with_its_own_session_still_reloads_in_the_background(
-    cache, database, engine, role_of
+    cache, database, engine, role_of, clock
 ):
     may_go_on = asyncio.Event()
 
-    @cache.cached(ttl=0.1, stale_while_revalidate=60)
+    @cache.cached(ttl=20, stale_while_revalidate=60)
     async def role():
         await may_go_on.wait()
         async with AsyncSession(engine) as session:
@@ -231,14 +231,14 @@ async def test_a_loader_with_its_own_session_still_reloads_in_the_background(
     await role()
     may_go_on.clear()
     database.execute(PROMOTE_SQL)
-    await expiry()
+    clock.skip(20)
     async with AsyncSession(engine) as session:
         assert await role() == "guest"
         session.add(User(id=3, role="new"))  # which is nothing to the reload
         may_go_on.set()
 
         async def is_reloaded():
-            return (await role.inspect()).age < 0.1
+            return (await role.inspect()).age < 20
 
         await eventually(lambda: apart(is_reloaded()))
     assert await role() == "admin"

@@ -138,9 +138,8 @@ class RedisServer(Service):
         self._own_commands = Counter(config=1)
 
     def flush(self):
-        """Forget all keys, scripts and command counts."""
+        """Forget all keys and command counts."""
         self.client.flushall()
-        self.client.script_flush()
         self.reset_commands()
 
     @cached_property

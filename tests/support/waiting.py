@@ -31,5 +31,6 @@ def _pauses(predicate, within):
     deadline = time.monotonic() + within
     yield 0
     while (left := deadline - time.monotonic()) > 0:
-        yield min(left, 0.01)
+        # Most conditions come true at once, and a long wait should not keep a core busy.
+        yield min(left, 0.001 + (within - left) / 10, 0.05)
     raise AssertionError(f"{getattr(predicate, '__qualname__', predicate)} was still false after {within} s")

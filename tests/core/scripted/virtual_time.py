@@ -1,12 +1,9 @@
 """Event loops whose time moves only when a test moves it."""
 
 import asyncio
-import importlib
-import pkgutil
 import selectors
-import time
 
-import asyncguard._core
+from tests.support.clock import replace_monotonic
 
 
 class Time:
@@ -17,12 +14,7 @@ class Time:
         return self.now
 
     def rule_the_core(self, monkeypatch):
-        """Stand in for `monotonic` in every module of the core that has imported it."""
-        for found in pkgutil.walk_packages(asyncguard._core.__path__, "asyncguard._core."):
-            module = importlib.import_module(found.name)
-            for name, value in list(vars(module).items()):
-                if value is time.monotonic:
-                    monkeypatch.setattr(module, name, self)
+        replace_monotonic(monkeypatch, "asyncguard._core.", self)
 
 
 class _Selector(selectors.DefaultSelector):

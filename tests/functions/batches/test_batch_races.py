@@ -7,6 +7,7 @@ from redis import Redis
 
 from asyncguard import Cache
 from tests.support import Barrier, eventually, fleet
+from tests.support.counts import waiting
 from tests.support.subjects import Subject, becomes, promptly
 
 
@@ -115,7 +116,7 @@ async def test_the_error_of_a_load_reaches_the_batch_that_waits_for_it(simple, d
     db.error = None
     batch = asyncio.create_task(many([1, 2]))
     await becomes(many, 2, state="fresh")
-    await asyncio.sleep(0.02)  # its own load is stored, and it turns to waiting
+    await waiting(simple.cache, 1)
     hold.release()
     errors = await asyncio.gather(single, batch, return_exceptions=True)
     assert list(map(repr, errors)) == [repr(error)] * 2

@@ -8,6 +8,7 @@ from redis import Redis
 from asyncguard import Cache
 from asyncguard._core.bundle import BUNDLE_SIZE
 from tests.support import eventually
+from tests.support.counts import waiting
 from tests.support.subjects import Subject, promptly
 
 IDS = list(range(2 * BUNDLE_SIZE + 10))
@@ -100,7 +101,7 @@ async def test_an_error_reaches_those_who_wait_for_any_id_and_frees_them_all(her
     error = db.error = ValueError()
     hold, batch = await held(db, here.many(lock_ttl=60)(IDS))
     waiter = asyncio.create_task(here.one(lock_ttl=60)(ODD_ONE))
-    await asyncio.wait([waiter], timeout=0.05)
+    await waiting(here.cache, 1)
     db.error = None
     hold.release()
     errors = await asyncio.gather(batch, waiter, return_exceptions=True)
@@ -111,7 +112,8 @@ async def test_an_error_reaches_those_who_wait_for_any_id_and_frees_them_all(her
 async def test_callers_here_and_elsewhere_wait_for_the_one_load(here, there, db):
     hold, batch = await held(db, here.many()(IDS))
     others = asyncio.gather(here.one()(ODD_ONE), there.one()(ODD_ONE + 1), there.many()(IDS[-3:]))
-    await asyncio.wait([others], timeout=0.1)
+    await waiting(here.cache, 1)
+    await waiting(there.cache, 1 + 3)
     hold.release()
     assert await promptly(others) == ["old", "old", dict.fromkeys(IDS[-3:], "old")]
     assert await batch == await there.many()(IDS)
@@ -172,19 +174,19 @@ async def test_a_load_that_outlasts_lock_ttl_keeps_its_locks(here, there, db):
 async def test_a_cancelled_batch_frees_every_id(here, there, db):
     _, batch = await held(db, here.many(lock_ttl=60)(IDS))
     waiter = asyncio.create_task(here.one(lock_ttl=60)(ODD_ONE))
-    await asyncio.wait([waiter], timeout=0.05)
+    await waiting(here.cache, 1)
     batch.cancel()
     assert await promptly(waiter) == "old"
     assert len(await promptly(there.many(lock_ttl=60)(IDS))) == len(IDS)
 
 
-async def test_an_id_that_settles_is_kept_only_until_then(server, db):
-    async with Cache(server.url, settle=0.5) as other, Cache(server.url, settle=0.5) as cache:
+async def test_an_id_that_settles_is_kept_only_until_then(server, db, clock):
+    async with Cache(server.url, settle=20) as other, Cache(server.url, settle=20) as cache:
         await Subject(other, db).many().invalidate(5)
         many = Subject(cache, db).many()
         await many(IDS[:10])
         db.value = "new"
-        await asyncio.sleep(0.7)
+        clock.skip(20)
         rows = await many(IDS[:10])
         assert [id for id in rows if rows[id] == "new"] == [5]
 

@@ -125,13 +125,16 @@ async def test_an_invalidation_reaches_a_healthy_primary_while_another_is_frozen
     is_needed = how in ("function", "cache") or node in map(
         own.node_of, [FAMILIES, LOG][: 1 + (how == "tag")]
     )
-    async with running(own.url) as app, running(own.url, app.rows, memory_bytes=1 << 20) as other:
+    async with (
+        running(own.url) as app,
+        running(own.url, app.rows, memory_bytes=1 << 20, memory_ttl=600) as other,
+    ):
         await other.get(1)
         node.freeze()
         app.rows[1] = "new"
         assert await INVALIDATIONS[how](app) is not is_needed
         assert await app.get(1) == "new"
-        await other.comes_to_read(1, "new", within=3)  # sooner than its memory_ttl
+        await other.comes_to_read(1, "new", within=PATIENCE)
         node.thaw()
         await delivered(app)
 
@@ -399,7 +402,7 @@ async def test_a_caller_cancelled_during_its_claim_leaves_no_lock(own):
         await get.inspect(id)  # a release that did not wait has run by now
         log.client.execute_command("CLIENT UNPAUSE")
         await eventually(lambda: node.commands()["getrange"], within=PATIENCE)
-        await eventually(lambda: not node.client.keys("asyncguard:lock:*"), within=2)
+        await eventually(lambda: not node.client.keys("asyncguard:lock:*"), within=PATIENCE)
 
 
 @pytest.mark.parametrize(("kind", "fault"), [(History, "frozen"), (NestedHistory, "killed")])

@@ -3,9 +3,10 @@ import inspect
 from contextlib import AsyncExitStack
 
 import pytest
+from sqlalchemy import text
 
 from asyncguard._sql.watch.postgres import follower
-from asyncguard.sqlalchemy import uninstall
+from asyncguard.sqlalchemy import install, uninstall
 from tests.support.postgres_server import PgBouncer
 
 from .app import DRIVERS, USERS, App, Database, engine_for
@@ -38,14 +39,16 @@ def _shared_database(postgres):
 @pytest.fixture
 def database(_shared_database):
     """Emptied, which is several times as quick as a new one."""
-    database = _shared_database
-    database.install(uninstall)
-    for (schema,) in database.execute(_SCHEMAS):
-        database.execute(f"DROP SCHEMA {schema} CASCADE")
-    database.execute("CREATE SCHEMA public; GRANT USAGE ON SCHEMA public TO PUBLIC")
-    database.execute(USERS)
-    database.install()
-    return database
+    _shared_database.install(_start_afresh)
+    return _shared_database
+
+
+def _start_afresh(connection):
+    uninstall(connection)
+    for schema in connection.scalars(text(_SCHEMAS)).all():
+        connection.exec_driver_sql(f"DROP SCHEMA {schema.replace('%', '%%')} CASCADE")
+    connection.exec_driver_sql(f"CREATE SCHEMA public; GRANT USAGE ON SCHEMA public TO PUBLIC; {USERS}")
+    install(connection)
 
 
 @pytest.fixture(params=DRIVERS)

@@ -256,11 +256,11 @@ async def test_a_writer_does_not_invalidate_a_second_time(start, database):
 
 
 @alone
-async def test_a_value_needs_no_settle(start, on_redis):
-    app = await start(cache=on_redis(settle=0.2))
+async def test_a_value_needs_no_settle(start, on_redis, clock):
+    app = await start(cache=on_redis(settle=20))
     await app.write(RENAME)
     await app.read(NAME)
-    await asyncio.sleep(0.3)
+    clock.skip(21)
     assert [await app.read(NAME), app.loads] == ["Ann", 1]
 
 

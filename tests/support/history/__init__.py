@@ -196,7 +196,7 @@ class History:
             with suppress(LoadFailed):
                 if self.is_calm:
                     await self._read(cache, name, id)
-                    await asyncio.sleep(0.002)  # What a calm waits for is time, and not operations.
+                    await asyncio.sleep(0.01)  # What a calm waits for is time, and not operations.
                 elif chance < self._write_share():
                     await self._write(cache, choices.choices(WRITES, self._weights)[0], name, id)
                 elif chance > 0.995:
