@@ -58,6 +58,7 @@ class History:
     def __init__(self, url, *, seed, caches=3, writes=WRITES, one_deaf=False, ttl=0.3, **options):
         self.url, self.ttl, self.options = url, ttl, options
         self.is_calm = False  # nobody writes
+        self._is_recovering = False
         self.loses_messages = False
         self.loads = Counter()
         self.counts = Counter()
@@ -143,12 +144,14 @@ class History:
 
     async def recover(self):
         """Wait until every cache uses Redis again, and go on a little longer."""
+        self._is_recovering = True
         # A few at a time, so that only a standstill fails, and not a slow machine.
         for _ in range(10):
             goal = self.counts["confirmed"] + 5
             await eventually(
                 lambda goal=goal: self.counts["confirmed"] >= goal and self.is_up, within=PATIENCE
             )
+        self._is_recovering = False
         await self.advance(500)
 
     async def _keep_closing_windows(self):
@@ -317,7 +320,8 @@ class NestedHistory(History):
 
     def _write_share(self):
         # Almost any write drops a wide value, so it is stored only in a calm.
-        return _WRITE_SHARE / 2 if self.counts["operations"] // _CALM % 3 == 0 else _WRITE_SHARE / 80
+        is_busy = self._is_recovering or self.counts["operations"] // _CALM % 3 == 0
+        return _WRITE_SHARE / 2 if is_busy else _WRITE_SHARE / 80
 
     async def _read(self, cache, name, id):
         (level,) = self._random.choices(LEVELS, self._level_weights)
