@@ -82,7 +82,7 @@ class FunctionWithJobs(CachedFunction):
         - A cache with no Redis logs a warning, and consumes nothing.
         """
         self._refuse_background("refresh_from")
-        *bound, stream = args if stream is None else (*args, stream)
+        *bound, stream = args if stream is None and args else (*args, stream)
         if not isinstance(stream, str) or not stream or len(bound) != self.plan.is_method:
             raise TypeError('refresh_from takes the name of a stream, as in f.refresh_from("user-updates")')
 

@@ -1,5 +1,6 @@
 """Keys for a function that loads many ids at once."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
@@ -10,6 +11,8 @@ from asyncguard._keys.hints import id_type, item_annotation, parameters_of
 from asyncguard._keys.names import display_name
 from asyncguard._keys.plan import KeyPlan, ignored_names
 from asyncguard._keys.template import Field, Template
+
+_LISTS = (list, set, frozenset, range, deque, dict)
 
 
 class BatchKeyPlan:
@@ -46,7 +49,7 @@ class BatchKeyPlan:
         )
         # A tuple may be one composite id, unless the annotation rules that out.
         is_simple = id_type(parameters[self._position].annotation)
-        self._lists = (list, set, frozenset, range, tuple) if is_simple else (list, set, frozenset, range)
+        self._lists = (*_LISTS, tuple) if is_simple else _LISTS
         if guarded and member is None:
             member = f"{{{free}}}"
         stand_in = _function_with(self._function, parameters)

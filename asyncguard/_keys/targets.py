@@ -1,5 +1,6 @@
 """The entries that one call of a function's `invalidate` means: each id of a list, in each spelling."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MappingView, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -91,14 +92,17 @@ class Targets:
         return [value] if self._is_guess(parameter, value) else self._items(parameter, value)
 
     def _items(self, parameter: Parameter, value: Any) -> list[Any]:
-        if type(value) not in _LISTS and not isinstance(value, Iterator | MappingView):
+        is_list = type(value) in _LISTS or (
+            isinstance(value, (*_LISTS, deque, dict)) and _takes_one_value(parameter.annotation)
+        )
+        if not is_list and not isinstance(value, Iterator | MappingView):
             return [value]
         if parameter.name == self._member:
             return list(value)
         if not (parameter.annotation is Any or _takes_one_value(parameter.annotation)):
             return [value]
         # Nothing enforces an annotation, so the function may have been called with the list itself.
-        whole = [value] if type(value) is range or (type(value) in _LISTS and len(value) < MAX_VALUES) else []
+        whole = [value] if type(value) is range or (is_list and len(value) < MAX_VALUES) else []
         is_list_of_ids = parameter.annotation is not Any or not whole
         return [*whole, *(item for item in value if is_list_of_ids or isinstance(item, _SINGLE_VALUES))]
 

@@ -143,6 +143,11 @@ async def test_a_4xx_drops_the_entry_and_is_not_tried_again(simple, redis, db):
         await get(1)
 
 
+async def test_it_needs_the_name_of_a_stream(simple):
+    with pytest.raises(TypeError, match="takes the name of a stream"):
+        simple.one().refresh_from()
+
+
 async def test_a_message_just_after_a_flush_is_not_lost(simple, redis, db):
     simple.one().refresh_from(STREAM)
     await eventually(lambda: groups(redis))

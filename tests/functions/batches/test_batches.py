@@ -1,4 +1,5 @@
 import asyncio
+from collections import deque
 
 import pytest
 
@@ -126,6 +127,26 @@ async def test_the_fence_refuses_only_the_id_that_was_invalidated(subject, db):
     hold.release()
     await loading
     assert await get([1, 2]) == {1: "old", 2: "new"}
+
+
+class Ids(list):
+    pass
+
+
+@pytest.mark.parametrize("container", [deque, dict.fromkeys, Ids])
+@pytest.mark.parametrize("is_batch", [False, True])
+async def test_invalidate_takes_other_containers_of_ids(cache, container, is_batch):
+    @cache.cached(key="row:{id}", ttl=60)
+    async def one(id: int):
+        return "one"
+
+    @cache.cached_many(key="row:{id}", ttl=60)
+    async def many(ids):
+        return dict.fromkeys(ids, "many")
+
+    await many([1, 2, 3])
+    await (many if is_batch else one).invalidate(container([1, 2]))
+    assert [await one(id) for id in (1, 2, 3)] == ["one", "one", "many"]
 
 
 async def test_an_error_is_raised_and_not_stored(subject, db):
