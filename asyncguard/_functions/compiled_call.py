@@ -25,7 +25,7 @@ if $engine.partitions_or_verifies:
         $shortcut = $prefix, $shortcut
 if (
     ($copy := $find($shortcut)) is not None
-    and (($frame := $current_frame()) is None or $only_reads($frame, $shown))
+    and ($current_frame() is None or $only_reads($current_frame(), $shown))
     and {memory.IS_A_HIT}
 ):
     $next($hits)
@@ -38,7 +38,7 @@ if ($make := $recall($whole_key, $terms, $shortcut, $given)) is not None:
     return $answer($make())"""
 
 _RESULT = "$wait $read($whole_key, $terms, $arguments)"
-_VARIABLES = ("prefix", "copy", "frame", "whole_key", "terms", "make")
+_VARIABLES = ("prefix", "copy", "whole_key", "terms", "make")
 
 
 def compile_call(
