@@ -11,7 +11,7 @@ from asyncguard._core.context.nesting import FRAME
 from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import Lifetime
 from asyncguard._core.policy import Policy
-from asyncguard._core.request import NOTHING, REFRESH, Found, Request
+from asyncguard._core.request import NOTHING, READ, REFRESH, Found, Purpose, Request
 from asyncguard._core.store import LOCAL
 from asyncguard._core.tags import Tags
 from asyncguard._functions.loader import Loader
@@ -94,24 +94,12 @@ class GetAndSet:
         return default if found.entry is None else found.value
 
     async def set(self, key: str, value: Any, ttl: Duration, tags: str | Iterable[str]) -> bool:
-        loader, engine = self._loader, self._engine
-        own_tags = engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
-        lifetime, choices = Lifetime(seconds("ttl", ttl), renew_early=False), loader.choices(())
-        request = Request(
-            loader.policy,
-            engine.prefix() + text_key(key),
-            loader.policy.tags + own_tags,
-            None,
-            tick(),
-            loader.terms_under(choices, loader.policy.terms),
-            REFRESH,
-        )
-        return await store(loader, request, choices, value, lifetime)
+        own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
+        lifetime = Lifetime(seconds("ttl", ttl), renew_early=False)
+        return await store(self._loader, *self._request(key, own_tags, REFRESH), value, lifetime)
 
-    def _request(self, key: str) -> tuple[Request, Choices]:
+    def _request(self, key: str, tags: Tags = (), purpose: Purpose = READ) -> tuple[Request, Choices]:
         loader, policy = self._loader, self._loader.policy
         choices = () if FRAME.get() is None else loader.choices(())
-        terms = loader.terms_under(choices, policy.terms)
-        return Request(
-            policy, self._engine.prefix() + text_key(key), policy.tags, None, tick(), terms
-        ), choices
+        key, terms = self._engine.prefix() + text_key(key), loader.terms_under(choices, policy.terms)
+        return Request(policy, key, policy.tags + tags, None, tick(), terms, purpose), choices
