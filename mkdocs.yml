@@ -9,24 +9,29 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - applications.md
       - functions.md
       - keys.md
       - values.md
       - sqlalchemy.md
       - pages.md
-      - http.md
-      - filter.md
+      - hit-rate.md
+      - testing.md
+      - migrating.md
+  - Under load:
       - overload.md
       - hot-keys.md
+      - filter.md
       - upstreams.md
-      - applications.md
-      - testing.md
+  - In production:
       - redis.md
       - operations.md
-      - migrating.md
-  - guarantees.md
-  - reference.md
-  - benchmarks.md
+  - Look up:
+      - reference.md
+      - guarantees.md
+      - limits.md
+      - http.md
+      - benchmarks.md
   - For maintainers:
       - architecture.md
       - formats.md

@@ -76,7 +76,7 @@ class Cache:
             a fork too. If it raises or gives a wrong URL, that use raises and the next one asks again.
             `None` and `""` are errors.
         namespace: The prefix of its keys in Redis. Default: "asyncguard".
-        memory_bytes: The size of this process's memory tier; 0 turns it off. Default: 64 MiB.
+        memory_bytes: The room for entries in this process's memory; 0 keeps none. Default: 64 MiB.
         memory_ttl: The longest that a process serves its copy after a lost message or a flush. With no
             Redis, the longest that a worker misses another's write. Default: 5.
         settle: A value that is loaded this soon after an invalidation lasts only until then, which
@@ -143,7 +143,7 @@ class Cache:
         redis: Location | Callable[[], Location | None] | _Omitted = _Omitted.OMITTED,
         **options: Unpack[CacheKeywords],
     ) -> None:
-        """Change the options of `Cache` that are given, keep the others, and empty the memory tier.
+        """Change the options of `Cache` that are given, keep the others, and drop the copies in memory.
 
         Use it where the address has to be awaited. Every process must then call it, scripts and workers too.
 
@@ -215,7 +215,7 @@ class Cache:
                 type and status, and each caller gets a copy of the one given here. Default: None.
             lock_ttl: How long a dead process can hold a lock. A live one renews it. Default: 5.
             takeover: How long a load may run before one waiter starts another. The first is not
-                cancelled, but gives up its place under `max_loads`. Default: 30.
+                cancelled, but no longer counts under `max_loads`. Default: 30.
             max_loads: The most loads of this function at once in a process. The rest queue. Fewer run
                 while loads outlast their callers. Default: 100.
             max_wait: After this long in the queue, or waiting for another caller's load, a call raises
@@ -440,7 +440,7 @@ class Cache:
         return bypassing(self._engine)
 
     async def invalidate_path(self, path: str, *, literal: bool = False) -> bool:
-        """Drop the stored responses of a path, for every host, query string and variant.
+        """Drop all the stored responses of a path, for every host and query string.
 
         What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
         """
@@ -534,7 +534,7 @@ class BlockingCache(Blocking):
         return self._wait(self._cache.invalidate_tags(*tags, literal=literal))
 
     def invalidate_path(self, path: str, *, literal: bool = False) -> bool:
-        """Drop the stored responses of a path, for every host, query string and variant.
+        """Drop all the stored responses of a path, for every host and query string.
 
         What looks like a pattern and is not in use raises `ValueError`, unless `literal` is true.
         """

@@ -19,6 +19,13 @@ ROOT = Path(__file__).parent.parent
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GENERATED = ("benchmarks.md", "reference.md")
+FOR_MAINTAINERS = ("architecture.md", "benchmarks.md", "formats.md")
+USER_PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if page.name not in FOR_MAINTAINERS]
+INTERNAL_WORDS = re.compile(
+    r"\b(?:aside|borrow(?:ed)?|bundle|circle|famil(?:y|ie)|fence|fleet|flight|ledger|pin(?:ned)?"
+    r"|(?<!hash )slot|stand-in|tick|tier|(?:a|its|one|take) turn|variant|wave)s?\b",
+    re.IGNORECASE,
+)
 
 
 def blocks(text, language):
@@ -84,6 +91,12 @@ def test_the_tutorial_shows_what_its_app_answers(tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", USER_PAGES, ids=lambda page: page.name)
+def test_a_user_page_has_no_word_of_the_internals(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`|<a id=.*?>", "", page.read_text())  # Code shows names and output.
+    assert INTERNAL_WORDS.findall(prose) == []
 
 
 def test_the_reference_is_what_the_docstrings_say():

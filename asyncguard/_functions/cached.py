@@ -108,7 +108,7 @@ class CachedFunction(Entries):
           one was stored is dropped.
         - If the loader raises, so does `refresh`, and the former value stays.
         - If the new value cannot be stored, as when Redis is away, the former one is invalidated.
-        - It loads its own variant, and drops the others.
+        - If the key has several values, as for other versions, the others are dropped.
         """
         return self.loader.answer(await self.refresh_with(self.func, args, kwargs))
 

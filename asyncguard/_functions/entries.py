@@ -76,7 +76,7 @@ class Entries:
     async def inspect(self, /, *args: Any, **kwargs: Any) -> EntryInfo:
         """Describe an entry without loading it. Takes the arguments in the key.
 
-        Of several variants, it describes the first that was stored for the function's `version`.
+        If the key has several values, it describes the first that was stored for the function's `version`.
         """
         key = self.engine.prefix() + self.key(*args, **kwargs)
         return await inspection.inspect(self.engine.reader, self.policy, key)

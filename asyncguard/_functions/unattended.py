@@ -34,7 +34,7 @@ class FunctionWithJobs(CachedFunction):
     def keep_warm(self, /, *args: Any, every: Duration, **kwargs: Any) -> Job:
         """Keep the entry of these arguments for good, and have one process reload it `every` so often.
 
-        Each process that calls it is a *keeper* of that key and variant. The entry has no expiry in Redis,
+        Each process that calls it is a *keeper* of that entry. The entry has no expiry in Redis,
         and outlives its `ttl`. The reloads of many keys are spread over the period. A keeper looks at its
         entry once a second, or less often if the process keeps more than 100 keys.
 
@@ -43,7 +43,7 @@ class FunctionWithJobs(CachedFunction):
         | The loader fails, or its process dies | The value is served however old, and the error logged. |
         | It keeps failing | A keeper backs off to 30 s, or to `every` if that is less. |
         | Its value cannot be stored, or it raises a 4xx but 408 or 429 | The value is dropped. |
-        | A load takes longer than `every` | Turns are skipped. Loads overlap only after `takeover`. |
+        | A load takes longer than `every` | Reloads are skipped. Loads overlap only after `takeover`. |
         | The entry is lost or invalidated | A reader or keeper loads it. It is warm again after `settle`. |
         | A process that is no keeper stores it | A keeper loads it once more, to make it warm. |
         | Redis is away or full | `ttl` applies until it is back. |

@@ -15,7 +15,7 @@ from asyncguard._core.tiers import Tiers
 
 
 class Overloaded(Exception):
-    """A call has waited `max_wait` seconds for its turn to load, or for another caller's load."""
+    """A call has waited `max_wait` seconds in the queue, or for another caller's load."""
 
 
 class Deadlines(NamedTuple):

@@ -32,7 +32,7 @@ class EntryInfo:
             was built from has changed; `unreadable` if it is of another version or class; `missing`; or
             `Redis is away`.
         lock_holder: The `host:pid` of the process that is loading it now, if any.
-        in_memory: Whether this process has a copy in its memory tier.
+        in_memory: Whether this process has a copy in its memory.
         age: The time since it was stored. None if there is no entry, as are `life_left` and `size`.
         life_left: The time until it expires. It is negative once it has expired.
         warm: Whether `keep_warm` stored it. It is then served past `life_left` while it is kept warm.
@@ -43,7 +43,7 @@ class EntryInfo:
         value: A copy of the value. None too if this process cannot decode it. Printing the
             `EntryInfo` hides its secrets.
         depends_on: What it was built from: keys such as `price:1` and, in words, watched tables and rows,
-            and filters. Where there were too many keys to list, their family: `any key like price:...`.
+            and filters. Where there were too many keys to list, their prefix: `any key like price:...`.
         paths: The paths for which `invalidate_path` drops it: a page's own, and those of pages inside it.
         changed: For an invalidated entry, what has changed since it was loaded, in words, such as
             `the key price:1` or `the tag team:7`. What Redis has evicted counts as changed.

@@ -51,8 +51,8 @@ class LoaderStats:
         unstored: Loaded values that were not stored, by reason.
         load_seconds: The total time of the loads that have ended.
         load_times: How many loads took at most so many seconds, from 0.001 to 10.
-        running: Loads that have a place under the limit now.
-        queued: Loads that wait for a place now.
+        running: Loads that are running now.
+        queued: Loads that the limit holds back now.
         waiters: Callers that wait for another caller's load now.
         limit: The most loads that may run at once now. Under overload it is below `max_loads`.
         reloads: Loads of one key after an invalidation, of a value that this process had in memory.
@@ -126,7 +126,7 @@ class Stats:
         outages: The times that Redis went away.
         invalidations: Those that this process has made, by kind: `key`, `tag`, or `table` for `watch`.
         queued: Invalidations and filter additions that wait for Redis now.
-        memory_entries: The entries in the memory tier now.
+        memory_entries: The entries in this process's memory now.
         memory_bytes: Their size.
         changed_tables: How often this process has invalidated a watched table or rows of it, by its name.
     """
