@@ -42,7 +42,7 @@ async def fill(url, count):
     turns = [0.0]
     async with Cache(url, redis_timeout=5) as cache:
         ids = cache.bloom("ids", capacity=count)
-        await ids.rebuild([])  # connects, imports numpy, and leaves a bitmap of full size to replace
+        await ids.rebuild([])  # connects, and leaves a bitmap of full size to replace
         await ids.add(*range(count, count + SAMPLE // 10))
         timing = asyncio.create_task(time_turns(turns))
         started, cpu_started = time.perf_counter(), time.process_time()

@@ -3,7 +3,7 @@
 A member's digest is mmh3's 128-bit x64 hash of its text. Read little-endian, bytes 0-5 are `a`,
 8-11 `b` and 12-15 `c` (Lua's numbers are exact up to 53 bits). The positions are `a`, then
 repeatedly `a += b; b += c`, modulo `bits`. With no `c`, a small filter has too few patterns to
-reach a low error rate. bitset.py and the Lua scripts derive the same positions.
+reach a low error rate. The Lua scripts derive the same positions.
 """
 
 import enum
@@ -19,7 +19,6 @@ from mmh3 import mmh3_x64_128_digest
 from asyncguard._keys.ids import folded_forms, is_folded
 
 DIGEST_BYTES = 16
-FIRST_MASK = 2**48 - 1
 HEADER = struct.Struct(">4sIQQQQQ40s")
 MAGIC = b"AGB1"
 MOST_BITS = 2**32 - HEADER.size * 8
@@ -27,8 +26,9 @@ MOST_BITS = 2**32 - HEADER.size * 8
 _LEAST_BITS = 8192
 # Keeps a Redis script to a millisecond or two.
 _BITS_PER_STEP = 1750
+_FIRST_MASK = 2**48 - 1
 
-_unpack_digest = struct.Struct("<QII").unpack
+_unpack_digests = struct.Struct("<QII").iter_unpack
 
 
 class Header(NamedTuple):
@@ -73,18 +73,17 @@ def members_per_step(hashes: int) -> int:
     return _BITS_PER_STEP // max(hashes, 4)
 
 
-def positions(digest: bytes, bits: int, hashes: int) -> Iterator[int]:
-    position, step, growth = _unpack_digest(digest)
-    position &= FIRST_MASK
-    for _ in range(hashes):
-        yield position % bits
-        position += step
-        step += growth
+def positions(digests: bytes, bits: int, hashes: int) -> Iterator[int]:
+    rounds = range(hashes)
+    for position, step, growth in _unpack_digests(digests):
+        position &= _FIRST_MASK
+        for _ in rounds:
+            yield position % bits
+            position += step
+            step += growth
 
 
 def digest(member: object) -> bytes:
-    if type(member) is int:
-        return mmh3_x64_128_digest(b"%d" % member)
     return mmh3_x64_128_digest(_text(member).encode("utf-8", "surrogatepass"))
 
 

@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol, TypeAlias
 
-from asyncguard._bloom.arithmetic import DIGEST_BYTES, Header, positions, split_digests
+from asyncguard._bloom.arithmetic import DIGEST_BYTES, Header, split_digests
+from asyncguard._bloom.bitset import Bitset
 from asyncguard._core.lifetimes import Clock
 
 AWAY = "Redis is away"
 BUILDER_TTL = 5.0  # the seconds for which a build that is not renewed keeps others from building
 CHANGES_PER_STEP = 3  # of additions, which the store applies without a pause
 _JOURNAL_SECONDS = 60
-_MEMBERS_PER_TURN = 500
+_REPLAYED_PER_STEP = 500
 
 
 class Refusal(enum.Enum):
@@ -66,7 +67,7 @@ class LocalBitmap:
         self.built_ms = 0
         self._clock = clock
         self._on_due = on_due
-        self._bits: _Bits | None = None
+        self._bits: Bitset | None = None
         self._journal: deque[tuple[float, bytes]] = deque()
         self._unreplayed: deque[tuple[float, bytes]] | None = None  # during a build
         self._is_build_void = False
@@ -125,14 +126,14 @@ class LocalBitmap:
         return True
 
     async def install(self, header: Header, bits: memoryview) -> bool:
-        successor, unreplayed = _Bits(header, bits), self._unreplayed
+        successor, unreplayed = Bitset(header, bits), self._unreplayed
         assert unreplayed is not None
         while True:
             with self._lock:
                 if self._is_build_void:
                     return False
                 replayed = 0
-                while unreplayed and replayed < _MEMBERS_PER_TURN:
+                while unreplayed and replayed < _REPLAYED_PER_STEP:
                     digests = unreplayed.popleft()[1]
                     successor.add(digests)
                     replayed += len(digests) // DIGEST_BYTES
@@ -164,25 +165,3 @@ class NoBitmap(LocalBitmap):
 
     async def begin(self, outdated_ms: int | None) -> Refusal:
         return Refusal.AWAY
-
-
-class _Bits:
-    def __init__(self, header: Header, data: memoryview) -> None:
-        self.header = header
-        self._data = data
-
-    def has(self, digest: bytes) -> bool:
-        header, data = self.header, self._data
-        return all(data[at >> 3] & 128 >> (at & 7) for at in positions(digest, header.bits, header.hashes))
-
-    def add(self, digests: bytes) -> None:
-        header, data = self.header, self._data
-        counted, ones = header.counted, header.ones
-        for digest in split_digests(digests):
-            ones_before = ones
-            for at in positions(digest, header.bits, header.hashes):
-                if not data[at >> 3] & (mask := 128 >> (at & 7)):
-                    data[at >> 3] |= mask
-                    ones += 1
-            counted += ones > ones_before
-        self.header = header._replace(counted=counted, ones=ones)

@@ -1,49 +1,65 @@
-"""Sets many members' bits at once. Imports numpy, so import it only to build a filter."""
+"""A filter's bits in this process: those of a build, or of a cache with no Redis."""
 
-import numpy as np
-from numpy.typing import NDArray
+import mmap
+from collections.abc import Iterator
+from typing import Self
 
-from asyncguard._bloom.arithmetic import FIRST_MASK
+from bitarray import bitarray
 
-_DIGEST = np.dtype([("first", "<i8"), ("step", "<u4"), ("growth", "<u4")])
-# In a bitmap that outgrows the processor's caches, going in order repays a sort several times.
-_CACHED_BYTES = 4 << 20
-_BYTES_PER_COUNT = 1 << 18  # counting holds the GIL
+from asyncguard._bloom.arithmetic import Header, positions, split_digests
+
+# Bits. Each step takes about as long as hashing a chunk of ids: a third of a millisecond.
+_SET_PER_STEP = 2400
+_SWEPT_PER_STEP = 1 << 22
 
 
 class Bitset:
-    """Bit 0 is the top bit of byte 0, as in Redis."""
+    """Bit 0 is the top bit of byte 0, as in Redis.
 
-    def __init__(self, bits: int, hashes: int) -> None:
-        self.bits = bits
-        self.hashes = hashes
-        self._bytes = np.zeros((bits + 7) // 8, np.uint8)
+    bitarray holds the GIL, so a thread would not spare the event loop. Long work is done by
+    generators instead, which yield between short steps.
+    """
+
+    def __init__(self, header: Header, data: memoryview) -> None:
+        self.header = header
+        self.data = data
+        self._bits = bitarray(buffer=data, endian="big")
+
+    @classmethod
+    def empty(cls, header: Header) -> Self:
+        # Unlike bitarray(n), this takes no time at any size. With ACCESS_COPY, a forked child has its own.
+        return cls(header, memoryview(mmap.mmap(-1, (header.bits + 7) // 8, access=mmap.ACCESS_COPY)))
+
+    def has(self, digest: bytes) -> bool:
+        return all(map(self._bits.__getitem__, positions(digest, self.header.bits, self.header.hashes)))
 
     def add(self, digests: bytes) -> None:
-        positions = self._positions(digests)
-        if len(self._bytes) > _CACHED_BYTES:
-            positions.sort()
-        index, mask = (positions >> 3).astype(np.intp), np.uint8(128) >> (positions.astype(np.uint8) & 7)
-        while len(index):
-            # Of two writes to one byte only the last stays, so repeat those that were lost.
-            self._bytes[index] |= mask
-            lost = np.flatnonzero(self._bytes[index] & mask == 0)
-            index, mask = index[lost], mask[lost]
+        """Set the bits, and keep the header's counts."""
+        header, bits = self.header, self._bits
+        counted, ones = header.counted, header.ones
+        for digest in split_digests(digests):
+            if new := {at for at in positions(digest, header.bits, header.hashes) if not bits[at]}:
+                bits[list(new)] = 1
+                counted += 1
+                ones += len(new)
+        self.header = header._replace(counted=counted, ones=ones)
 
-    def count_ones(self) -> int:
-        view = self.view()
-        starts = range(0, len(view), _BYTES_PER_COUNT)
-        return sum(int.from_bytes(view[start : start + _BYTES_PER_COUNT]).bit_count() for start in starts)
+    def reserve(self) -> Iterator[None]:
+        """Write to every page, or the first step of `fill` would wait for the system to find thousands."""
+        for start in range(0, len(self._bits), _SWEPT_PER_STEP):
+            self._bits[start : start + _SWEPT_PER_STEP] = 0
+            yield
 
-    def view(self) -> memoryview:
-        return self._bytes.data
+    def fill(self, digests: bytes) -> Iterator[None]:
+        """A faster `add`, which leaves the counts to `recount`."""
+        header = self.header
+        for part in split_digests(digests, _SET_PER_STEP // header.hashes):
+            self._bits[list(positions(part, header.bits, header.hashes))] = 1
+            yield
 
-    def _positions(self, digests: bytes) -> NDArray[np.uint32]:
-        parts = np.frombuffer(digests, _DIGEST)
-        position, step = parts["first"] & FIRST_MASK, parts["step"].astype(np.int64)
-        positions = np.empty((self.hashes, len(parts)), np.uint32)
-        for row in positions:
-            row[:] = position % self.bits
-            position += step
-            step += parts["growth"]
-        return positions.ravel()
+    def recount(self, counted: int) -> Iterator[None]:
+        ones = 0
+        for start in range(0, len(self._bits), _SWEPT_PER_STEP):
+            ones += self._bits.count(1, start, start + _SWEPT_PER_STEP)
+            yield
+        self.header = self.header._replace(counted=counted, ones=ones)

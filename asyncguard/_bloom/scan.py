@@ -2,18 +2,17 @@
 
 import asyncio
 import inspect
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, KeysView, Sized
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator, KeysView, Sized
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from asyncguard._bloom.arithmetic import DIGEST_BYTES, MOST_BITS, Header, bits_for, digests, hashes_for
+from asyncguard._bloom.bitset import Bitset
 from asyncguard._core.jobs import in_thread
-
-if TYPE_CHECKING:
-    from asyncguard._bloom.bitset import Bitset
 
 Ids: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 Source: TypeAlias = Callable[[], Ids | Awaitable[Ids]]
@@ -21,8 +20,6 @@ Source: TypeAlias = Callable[[], Ids | Awaitable[Ids]]
 _CHUNK = 1024
 # Until this many are kept (32 MB) the size can follow the count. Past it, the next build's does.
 _MOST_KEPT_CHUNKS = 2048
-# Each call of numpy waits for the GIL again, so beside a busy event loop there must be few.
-_CHUNKS_PER_PASS = 64
 _HEADROOM = 1.25
 
 
@@ -51,7 +48,7 @@ class Scan:
         if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
             ids = source()
         else:
-            ids = await self._in_thread(partial(self._scan_blocking, source))
+            ids = await in_thread(partial(self._scan_blocking, source), self._cancel)
         if inspect.isawaitable(ids):
             ids = await ids
         if isinstance(ids, AsyncIterable):
@@ -59,12 +56,11 @@ class Scan:
         else:
             with closing(self._chunks(ids)) as chunks:
                 for chunk in chunks:
-                    await self._take_and_pause(chunk)
-        result: tuple[Header, memoryview] = await self._in_thread(self._finish)
-        return result
-
-    async def _in_thread(self, work: Callable[[], Any]) -> Any:
-        return await in_thread(work, self._cancel)
+                    await _between_other_tasks(self._take(chunk))
+        await _between_other_tasks(self._set_kept())
+        assert self._bitset is not None
+        await _between_other_tasks(self._bitset.recount(self._spellings))
+        return self._bitset.header, self._bitset.data
 
     def _cancel(self) -> None:
         self._is_cancelled = True
@@ -76,10 +72,10 @@ class Scan:
             return ids
         with closing(self._chunks(ids)) as chunks:
             for chunk in chunks:
-                if self._is_cancelled:
-                    break
-                if self._take(chunk):
-                    self._set_kept()
+                for _ in self._take(chunk):
+                    if self._is_cancelled:
+                        return ()
+                    time.sleep(0)  # hands the GIL to the event loop, which would wait 5 ms for it
         return ()
 
     async def _scan_async(self, ids: AsyncIterable[Any]) -> None:
@@ -88,12 +84,12 @@ class Scan:
             async for id in ids:
                 chunk.append(id)
                 if len(chunk) == _CHUNK:
-                    await self._take_and_pause(chunk)
+                    await _between_other_tasks(self._take(chunk))
                     chunk = []
         finally:
             if inspect.isasyncgen(ids):
                 await ids.aclose()  # gives back its database connection now
-        self._take(chunk)
+        await _between_other_tasks(self._take(chunk))
 
     def _chunks(self, ids: Any) -> Generator[list[Any], None, None]:
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
@@ -111,35 +107,31 @@ class Scan:
             if inspect.isgenerator(remaining):
                 remaining.close()
 
-    async def _take_and_pause(self, ids: list[Any]) -> None:
-        await (self._in_thread(self._set_kept) if self._take(ids) else asyncio.sleep(0))
-
-    def _take(self, ids: list[Any]) -> bool:
-        """True if it is time to set the bits of those kept."""
+    def _take(self, ids: list[Any]) -> Iterator[None]:
         self._kept.append(digests(ids))
         self._spellings += len(self._kept[-1]) // DIGEST_BYTES
         self.count += len(ids)
-        return len(self._kept) >= _MOST_KEPT_CHUNKS
+        yield
+        if self._bitset is not None or len(self._kept) >= _MOST_KEPT_CHUNKS:
+            yield from self._set_kept()
 
-    def _set_kept(self) -> "Bitset":
-        bitset = self._bitset = self._bitset or self._allocate()
-        while self._kept and not self._is_cancelled:
-            bitset.add(b"".join(self._kept[-_CHUNKS_PER_PASS:]))
-            del self._kept[-_CHUNKS_PER_PASS:]
-        return bitset
+    def _set_kept(self) -> Iterator[None]:
+        if self._bitset is None:
+            self._bitset = Bitset.empty(self._empty_header())
+            yield from self._bitset.reserve()
+        while self._kept:
+            yield from self._bitset.fill(self._kept.pop())
 
-    def _allocate(self) -> "Bitset":
-        from asyncguard._bloom.bitset import Bitset
-
+    def _empty_header(self) -> Header:
         if self._spellings > self.count:
             self._capacity = self._capacity * self._spellings // self.count
             self._error_rate /= 2  # a lookup of such an id has two chances to pass
         if (members := max(self._spellings, self._expected)) > self._capacity:
             self._capacity = int(members * _HEADROOM)
         bits = min(MOST_BITS, bits_for(self._capacity, self._error_rate))
-        return Bitset(bits, hashes_for(bits, self._capacity, self._error_rate))
+        return Header(hashes_for(bits, self._capacity, self._error_rate), bits, self._capacity, 0, 0)
 
-    def _finish(self) -> tuple[Header, memoryview]:
-        bitset = self._set_kept()
-        header = Header(bitset.hashes, bitset.bits, self._capacity, self._spellings, bitset.count_ones())
-        return header, bitset.view()
+
+async def _between_other_tasks(steps: Iterator[None]) -> None:
+    for _ in steps:
+        await asyncio.sleep(0)

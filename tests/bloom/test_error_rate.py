@@ -8,7 +8,6 @@ import pytest
 
 from asyncguard import Cache
 from asyncguard._bloom.arithmetic import HEADER, Header, digests
-from asyncguard._bloom.bitset import Bitset
 
 from .helpers import BITMAP, OPTIONS
 
@@ -27,7 +26,9 @@ def ids_of(kind, start, stop):
 def passing(stored, ids):
     """Those that a stored bitmap lets through. Asking Redis about millions would take too long."""
     header, bits = Header.unpack(stored[: HEADER.size]), np.frombuffer(stored, np.uint8, offset=HEADER.size)
-    positions = Bitset(header.bits, header.hashes)._positions(digests(ids)).reshape(header.hashes, -1)
+    parts = np.frombuffer(digests(ids), [("a", "<i8"), ("b", "<u4"), ("c", "<u4")])
+    n = np.arange(header.hashes)[:, None]
+    positions = (parts["a"] % 2**48 + n * parts["b"] + n * (n - 1) // 2 * parts["c"]) % header.bits
     return [ids[index] for index in np.flatnonzero(np.unpackbits(bits)[positions].all(axis=0))]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from itertools import chain
 from uuid import UUID
 
 import pytest
@@ -52,31 +53,39 @@ def test_many_digests_are_the_single_ones(members):
 
 
 @given(st.lists(st.binary(min_size=16, max_size=16)), st.integers(1, 50_000), st.integers(1, 30))
-def test_numpy_sets_the_bits_that_python_names(members, bits, hashes):
-    bitset = Bitset(bits, hashes)
-    bitset.add(b"".join(members))
+def test_a_fill_and_additions_set_the_bits_that_the_format_names(members, bits, hashes):
+    filled, added = (Bitset.empty(Header(hashes, bits, 1, 0, 0)) for _ in range(2))
+    list(chain(filled.reserve(), filled.fill(b"".join(members)), filled.recount(len(members))))
+    added.add(b"".join(members))
     expected = {at for member in members for at in positions(member, bits, hashes)}
-    assert ones_in(bitset.view()) == expected
-    assert bitset.count_ones() == len(expected)
+    assert ones_in(filled.data) == ones_in(added.data) == expected
+    assert filled.header.ones == added.header.ones == len(expected)
 
 
-def test_numpy_agrees_in_the_largest_bitmap():
-    members = [b"\xff" * 16, bytes(16), *map(digest, range(50))]
-    bitset = Bitset(MOST_BITS, 30)  # its pages cost nothing until they are touched
-    bitset.add(b"".join(members))
-    view = bitset.view()
+def test_a_fill_reaches_all_of_the_largest_bitmap():
+    members = [b"\xff" * 16, bytes(16), *map(digest, range(500))]
+    bitset = Bitset.empty(Header(30, MOST_BITS, 1, 0, 0))  # its pages cost nothing until they are touched
+    list(bitset.fill(b"".join(members)))
+    view = bitset.data
     assert all(view[at >> 3] & 128 >> (at & 7) for one in members for at in positions(one, MOST_BITS, 30))
 
 
+async def test_a_bitmap_of_many_steps_is_what_earlier_releases_built(redis):
+    async with Cache(redis.url, **OPTIONS) as cache:
+        await cache.bloom("users", capacity=2_000_000).rebuild([*range(20_000), "Ann", "007"])
+    stored = redis.client.get(BITMAP)
+    assert hashlib.sha256(stored[:40] + stored[88:]).hexdigest()[:32] == "50ee385a592a40eca259cc0e79b80382"
+
+
 @pytest.mark.parametrize("seed", range(12))
-async def test_python_numpy_and_lua_agree(redis, seed):
+async def test_a_build_and_lua_agree(redis, seed):
     chance = random.Random(seed)
     capacity, error_rate = chance.randrange(200, 20_000), 10 ** -chance.uniform(0.31, 9)
     members = [chance.choice([chance.getrandbits(70), chance.randbytes(9).hex()]) for _ in range(200)]
     async with Cache(redis.url, **OPTIONS) as cache:
         users = cache.bloom("users", capacity=capacity, error_rate=error_rate)
         await users.rebuild(members)
-        by_numpy = redis.client.get(BITMAP)
+        by_build = redis.client.get(BITMAP)
         await users.rebuild([])
         await users.add(*members)
         by_lua = redis.client.get(BITMAP)
@@ -88,8 +97,8 @@ async def test_python_numpy_and_lua_agree(redis, seed):
         return set(positions(digest(member), header.bits, header.hashes))
 
     by_python = set().union(*map(bits_of, members))
-    assert ones_in(by_numpy[HEADER.size :]) == ones_in(by_lua[HEADER.size :]) == by_python
-    assert Header.unpack(by_numpy[: HEADER.size]).ones == header.ones == len(by_python)
+    assert ones_in(by_build[HEADER.size :]) == ones_in(by_lua[HEADER.size :]) == by_python
+    assert Header.unpack(by_build[: HEADER.size]).ones == header.ones == len(by_python)
     assert verdicts == [bits_of(member) <= by_python for member in [*members, *range(500)]]
 
 
