@@ -226,8 +226,8 @@ class Cache:
                 has to queue. It hides no exception that has a 4xx status, or whose `response` has.
                 Default: 0.
             version: Each version has its own value under the same key, and one invalidation drops them
-                all. Default: None, a digest of the function's code. So an edit to the function starts
-                afresh, but not one to what it calls.
+                all. Default: None, a digest of the function's code and of the immutable defaults of its
+                ignored arguments. So an edit to the function starts afresh, but not one to what it calls.
             track: A value goes when a cached call that its loader made is invalidated. With False it
                 lives by its own `ttl` and tags alone. Default: True.
             copy: False hands all callers the same object, which they must not change. Default: True.
