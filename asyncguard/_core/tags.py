@@ -115,6 +115,7 @@ def unsplit(tag: str) -> str:
     return tag[tag.find("*") :] if tag[:1] == "@" else tag
 
 
+@lru_cache(maxsize=1024)  # one invalidation asks three times
 def families_of(tag: str) -> Tags:
     """Tags that change whenever this one does, and after it, the narrowest first.
 

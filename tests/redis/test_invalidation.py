@@ -223,6 +223,22 @@ async def test_an_invalidation_and_a_refresh_in_one_batch_both_reach_other_proce
             await other.comes_to_read(id, "new", within=PATIENCE)
 
 
+async def test_a_message_follows_an_invalidation_whose_script_redis_had_lost(own_redis):
+    async with running(own_redis.url) as app:
+        assert await app.update(1)
+        await app.caches(1)
+        own_redis.client.script_flush()
+        with own_redis.client.monitor() as monitor:
+            assert await app.update(1, "newer")
+            assert await app.get(1) == "newer"
+            own_redis.client.echo("done")
+            commands = []
+            while (command := monitor.next_command()["command"]) != "ECHO done":
+                commands.append(command.split()[0])
+    last_write = max(at for at, name in enumerate(commands) if name == "INCRBY")
+    assert "PUBLISH" in commands[last_write:]
+
+
 async def test_a_dropped_filter_takes_the_copies_that_were_built_on_its_rejections(redis):
     async with running(redis.url) as writer, running(redis.url, memory_bytes=1 << 20, memory_ttl=600) as app:
         ids = app.cache.bloom("ids", capacity=1000, error_rate=1e-6)

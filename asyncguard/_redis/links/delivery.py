@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from functools import partial
 from typing import Any
 
 from msgspec import Struct, field
@@ -22,45 +21,45 @@ def deliver(link: Link, changes: Sequence[Change]) -> Awaitable[bool]:
     """True once Redis has them, False if they are queued."""
     is_one_key = len(changes) == 1 and changes[0].kind == "key"
     if is_one_key and link.is_quiet and not link.tier.address.sharding.is_hidden:
-        return _deliver_alone(link, changes[0])
+        delivered = link.loop.create_future()
+        _LoneDelivery(link, changes[0], delivered).send()
+        return delivered
     return _deliver_together(link, changes)
 
 
-def _deliver_alone(link: Link, change: Change) -> "asyncio.Future[bool]":
+class _LoneDelivery(Struct):
     """At once, in one script, and with no pipeline, whose cost would be a third of the call's."""
-    tier, number, delivered = link.tier, new_number(), link.loop.create_future()
-    names, message = tier.names, tier.channel.message_of(change.name, tier.settle_ms / 1000, number)
-    keys = (
-        *names.entry_lock_fence(change.name),
-        *[names.families + each for each in change.families()],
-        names.sum,
-    )
-    invalidate = (
-        b"EVAL",
-        script.INVALIDATE_ALONE.source,
-        len(keys),
-        *keys,
-        tier.settle_ms,
-        new_token(),
-        number,
-    )
-    link.send_alone(
-        Command(invalidate, partial(_on_reply, link, change, delivered)),
-        Command((b"PUBLISH", names.channel, message), link.check_reply),
-    )
-    tier.ledger.confirm((change,))  # while Redis works. If it fails, it is sent again in any case
-    return delivered
 
+    _link: Link
+    _change: Change
+    _delivered: "asyncio.Future[bool]"
+    _command: Command | None = None
 
-def _on_reply(link: Link, change: Change, delivered: "asyncio.Future[bool]", reply: Any) -> None:
-    if reply == 1:
-        link.tier.on_delivered((change,))
-    else:
-        link.tier.ledger.queue((change,))
-        link.check_reply(reply)
-        link.on_undelivered(reply if isinstance(reply, Exception) else None)
-    if not delivered.done():
-        delivered.set_result(reply == 1)
+    def send(self) -> None:
+        link, change, number = self._link, self._change, new_number()
+        tier, names, lua = link.tier, link.tier.names, script.INVALIDATE_ALONE
+        families = [names.families + family for family in change.families()]
+        keys = *names.entry_lock_fence(change.name), *families, names.sum
+        args = b"EVAL", lua.source, len(keys), *keys, tier.settle_ms, new_token(), number
+        message = tier.channel.message_of(change.name, tier.settle_ms / 1000, number)
+        self._command = Command(args, self._on_reply, sha=lua.sha)
+        link.send_alone(self._command, Command((b"PUBLISH", names.channel, message), link.check_reply))
+        tier.ledger.confirm((change,))  # while Redis works. If it fails, it is sent again in any case
+
+    def _on_reply(self, reply: Any) -> None:
+        link, command, self._command = self._link, self._command, None
+        if reply != 1:
+            link.tier.ledger.queue((self._change,))
+            link.check_reply(reply)
+            link.on_undelivered(reply if isinstance(reply, Exception) else None)
+        elif command is not None and command.sha is None:
+            # Redis had lost the script, so it ran after its message. A listener may have read in between.
+            self.send()
+            return
+        else:
+            link.tier.on_delivered((self._change,))
+        if not self._delivered.done():
+            self._delivered.set_result(reply == 1)
 
 
 async def _deliver_together(link: Link, changes: Sequence[Change]) -> bool:
