@@ -3,15 +3,19 @@
 The names of this module, its functions and its classes are part of the stored bytes. Only add to it.
 """
 
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import date, timedelta
 from fractions import Fraction
 
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import create_async_engine
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from asyncguard import CacheMiddleware, Rule, SignedPickle
+from asyncguard.sqlalchemy import watch
 from tests.http.support import get
 
 LIFE = timedelta(days=99 * 365)
@@ -67,6 +71,27 @@ class App:
         async def price(id: int) -> int:
             return self.loaded(100)
 
+        @cache.cached(key="byline:{id}", ttl=LIFE)
+        async def byline(id: int) -> str:
+            return self.loaded(f"{(await titles('ann'))[0]}, by {(await user(id))['name']}")
+
+        @cache.cached(key="total", ttl=LIFE)
+        async def total() -> int:
+            return self.loaded(sum([await price(id) for id in range(130)]))  # too many to name each
+
+        @cache.cached(key="label:{value}", ttl=LIFE)
+        async def label(value: bool | str) -> str:
+            return self.loaded(repr(value))
+
+        @cache.cached(key="essay:{id}", ttl=LIFE, version="2")
+        async def essay(id: int) -> str:
+            return self.loaded("word " * 300)
+
+        @cache.page(ttl=LIFE, query=["style"])
+        async def profile(request):
+            return self.loaded(PlainTextResponse((await user(request.path_params["id"]))["name"]))
+
+        self.byline, self.total, self.label, self.essay = byline, total, label, essay
         self.search = cache.cached(ttl=LIFE, ignore="app")(search)
         self.user, self.titles, self.post = user, titles, post
         self.ghost, self.members, self.share, self.price = ghost, members, share, price
@@ -75,6 +100,7 @@ class App:
             Route("/about", self._page("About", {"x-edition": "1"})),
             Route("/greeting", self._greeting),
             Route("/products/{id:int}", self._page("Anvil", {"cache-tag": "brand:acme"})),
+            Route("/profiles/{id:int}", profile),
         ]
         rules = [
             Rule("/about", ttl=LIFE),
@@ -99,6 +125,32 @@ class App:
     async def product(self):
         page = await get(self.site, "/products/42")
         return page.text, page.headers.get("cache-tag")
+
+    async def labels(self):
+        return [await self.label("True"), await self.label(True)]
+
+    async def profile(self):
+        return (await get(self.site, "/profiles/42?style=plain&utm_source=mail")).text
+
+    @asynccontextmanager
+    async def watching(self, role):
+        """Gives a cached function of a watched table, whose one row has that role."""
+        engine = create_async_engine("sqlite+aiosqlite://")
+        async with engine.begin() as connection:
+            await connection.execute(text("CREATE TABLE users (id INTEGER PRIMARY KEY, role TEXT)"))
+            await connection.execute(text("INSERT INTO users VALUES (1, :role)"), {"role": role})
+        watch(self.cache, engine)
+
+        @self.cache.cached(key="role:{id}", ttl=LIFE)
+        async def role_of(id: int) -> str:
+            async with engine.connect() as connection:
+                query = text("SELECT role FROM users WHERE id = :id")
+                return self.loaded(await connection.scalar(query, {"id": id}))
+
+        try:
+            yield role_of
+        finally:
+            await engine.dispose()
 
     def _page(self, text, headers):
         async def endpoint(request):
@@ -129,4 +181,11 @@ READS = {
     "page": (App.about, (200, "1", "About")),
     "page with Vary": (App.greetings, ["Hello", "Bonjour"]),
     "page with Cache-Tag": (App.product, ("Anvil", None)),
+    # From 0.2 on.
+    "dependencies": (lambda app: app.byline(42), "Hello, by Zoë"),
+    "many dependencies": (lambda app: app.total(), 13_000),
+    "variants": (App.labels, ["'True'", "True"]),
+    "settling": (lambda app: app.user(7), {"id": 7, "name": "Zoë"}),
+    "version, over 1 kB": (lambda app: app.essay(1), "word " * 300),
+    "page with dependencies": (App.profile, "Zoë"),
 }

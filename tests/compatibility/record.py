@@ -25,6 +25,29 @@ async def build_filter(app):
     await app.users.add(3)
 
 
+async def build_filter_of_spellings(app):
+    await app.users.rebuild(["Ann", "007"])
+    await app.users.add("Bob ")
+
+
+FILTERS = {"filter": build_filter, "filter of spellings": build_filter_of_spellings}
+
+
+async def load_while_settling(app):
+    await app.user.invalidate(7)
+    await app.user(7)
+
+
+async def load_plain_variant_last(app):
+    await app.label(True)
+    await app.label("True")
+
+
+async def read_watched_row(app):
+    async with app.watching("guest") as role_of:
+        assert [await role_of(1), await role_of(1), app.loads] == ["guest", "guest", 1]
+
+
 def contents(client, key):
     """Bytes are in hex. DUMP would be shorter, but only some servers could restore it."""
     match client.type(key):
@@ -43,12 +66,17 @@ def contents(client, key):
 
 async def record(redis, fill):
     redis.flush()
-    async with Cache(redis.url, redis_timeout=10) as cache:
+    options = {"settle": LIFE / 2} if fill is load_while_settling else {}
+    async with Cache(redis.url, redis_timeout=10, **options) as cache:
         await fill(App(cache))
+    if fill is READS["many dependencies"][0]:
+        redis.client.delete(*redis.client.keys("*asyncguard:price:*"))  # They would be most of the file.
     return {key.decode(): contents(redis.client, key) for key in sorted(redis.client.keys())}
 
 
 if __name__ == "__main__":
-    fills = {case: read for case, (read, _) in READS.items()} | {"warm": keep_warm, "filter": build_filter}
+    fills = {case: read for case, (read, _) in READS.items()}
+    fills |= {"warm": keep_warm, "settling": load_while_settling, "data tags": read_watched_row}
+    fills |= {"plain variant last": load_plain_variant_last, **FILTERS}
     with RedisServer() as server:
         print(json.dumps({case: asyncio.run(record(server, fill)) for case, fill in fills.items()}, indent=2))
