@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from asyncguard._background.ports import Consumer, Turns
 from asyncguard._background.warm import LocalTurns
@@ -18,8 +19,7 @@ from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import Clock
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.null_store import NullStore
-from asyncguard._fleet.roll_call import Respondent, add_topic
-from asyncguard._fleet.survey import Survey
+from asyncguard._fleet import Responder
 from asyncguard._options import CacheOptions
 from asyncguard._redis.bitmap import RedisBitmap
 from asyncguard._redis.client.address import Address
@@ -29,15 +29,16 @@ from asyncguard._redis.store import RedisStore
 from asyncguard._redis.stream import RedisConsumer
 from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
-from asyncguard._secrets import SECRETS, SHAPES
 from asyncguard._siblings import shared_file
 from asyncguard._sql.activation import activate
 from asyncguard._sql.port import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
 from asyncguard._threads import green_threads
-from asyncguard._tokens import new_token
 from asyncguard._verify.referee import REFEREE, WatchedHistory
+
+if TYPE_CHECKING:
+    from asyncguard._redis.survey import Survey
 
 _SHORTEST_TRUST = 0.05
 _BACKENDS: "weakref.WeakSet[Backend]" = weakref.WeakSet()
@@ -80,7 +81,7 @@ class Backend:
             None
             if where is None
             else RedisStore(
-                RedisTier(where, options, memory, clock, Respondent(self.engine), self.engine.origin)
+                RedisTier(where, options, memory, clock, Responder(self.engine), self.engine.origin)
             )
         )
         self.store = redis or self._without_redis()
@@ -138,7 +139,8 @@ class Backend:
             return RedisConsumer(self.store.links, stream, group, claim_after)
         return None
 
-    def survey(self) -> AbstractAsyncContextManager[Survey]:
+    def survey(self) -> AbstractAsyncContextManager["Survey"]:
+        """Entering it raises `ConnectionError`, in one line with no password, if Redis cannot be asked."""
         from asyncguard._redis.survey import survey  # only the command needs it
 
         assert isinstance(self.store, RedisStore)
@@ -202,8 +204,6 @@ def _at_exit() -> None:
     report_unsent()
 
 
-# The command asks itself too, and has no functions.
-add_topic(SECRETS, lambda engine, _: {new_token(): list(SHAPES)} if engine.stats().loaders else {})
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -24,7 +24,7 @@ from asyncguard._invalidation import invalidate_key, invalidate_path, invalidate
 from asyncguard._options import CacheOptions, Duration, LoadOptions, Ttl, known, shows_options
 from asyncguard._redis.client.address import Location
 from asyncguard._redis.client.late_address import address_or_late
-from asyncguard._sync.blocking import Blocking
+from asyncguard._sync.bridge import Blocking
 from asyncguard._tokens import new_token
 
 if TYPE_CHECKING:  # Scripts and workers need not pay for importing the HTTP front.

@@ -7,7 +7,6 @@ from typing import TypeAlias
 from asyncguard._bounded import BoundedDict
 
 HIDDEN = "<hidden>"
-SECRETS = "secrets"  # the topic under which the command asks a running process for its `SHAPES`
 
 _WORD = (
     r"(?i:pass(?:word|wd|phrase|code)|pwd|secret|token|jwt|bearer|credential|authorization|cookie|signature"

@@ -1,30 +1,35 @@
 """OpenTelemetry metrics and spans: `instrument(cache)`."""
 
+import logging
 import os
 import socket
 from functools import partial
+from traceback import format_exception
 from weakref import WeakKeyDictionary
 
 from asyncguard._cache import Cache
-from asyncguard._metrics.table import METRICS, Caches, Metric, load_buckets, per_loader, split_by
+from asyncguard._core.context.transactions import Borrowed
+from asyncguard._core.stats.tracing import Result, Subject
+from asyncguard._metrics.table import METRICS, Caches, Metric, counter, load_buckets
+from asyncguard._secrets import masked_text
 
 try:
+    from opentelemetry import context, trace
     from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
-    from opentelemetry.trace import TracerProvider, get_tracer
+    from opentelemetry.trace import TracerProvider
 except ImportError as error:
     raise ImportError(
         "asyncguard.opentelemetry needs an extra: pip install 'asyncguard[opentelemetry]'"
     ) from error
 
-from asyncguard._metrics.spans import start_span
-
 __all__ = ["instrument"]
 
+logger = logging.getLogger("asyncguard")
+
 # OpenTelemetry has no histogram that can be observed, so its parts are counters.
-_within = split_by("le", load_buckets)
 _LOAD_TIMES = (
-    Metric("load_seconds", "counter", "s", "Time spent in loads.", per_loader("load_seconds")),
-    Metric("loads_within", "counter", "{load}", "Loads that took at most `le` seconds.", _within),
+    counter("load_seconds", "s", "Time spent in loads."),
+    counter("loads_within", "{load}", "Loads that took at most `le` seconds.", load_buckets, by="le"),
 )
 # The global provider is a stand-in until the application sets one, so its caches are kept apart.
 _ON_THE_GLOBAL_PROVIDER: list[Cache] = []
@@ -63,7 +68,7 @@ def instrument(
     """
     checked = list(Caches(caches))
     _add_metrics(checked, meter_provider or get_meter_provider())
-    start = partial(start_span, get_tracer("asyncguard", tracer_provider=tracer_provider))
+    start = partial(_start_span, trace.get_tracer("asyncguard", tracer_provider=tracer_provider))
     for cache in checked:
         if tracer_provider is not None or cache._engine.tracing.start is None:
             cache._engine.tracing.start = start
@@ -95,4 +100,63 @@ def _observe(provider: MeterProvider | None, metric: Metric, options: CallbackOp
     # The resource may not tell workers apart: older SDKs give it no `service.instance.id`, and one that is
     # configured is the same for all the workers of a server.
     worker = {"worker": f"{socket.gethostname()}:{os.getpid()}"}
-    return [Observation(value, labels | worker) for labels, value in metric.read(Caches(caches).snapshot())]
+    return [
+        Observation(value, labels | worker) for labels, value in metric.readings(Caches(caches).snapshot())
+    ]
+
+
+def _start_span(tracer: trace.Tracer, subject: Subject) -> "_LoadSpan | None":
+    attributes = {
+        f"asyncguard.{name}": value for name, value in subject._asdict().items() if value is not None
+    }
+    parent, links = None, []
+    # A job runs in the context where it was declared. Its reloads must not add to that trace for days.
+    if subject.cause == "refresh" and _has_ended(current := trace.get_current_span()):
+        parent = trace.set_span_in_context(trace.INVALID_SPAN)
+        links = [trace.Link(current.get_span_context())]
+    try:
+        span = tracer.start_span(f"load {subject.loader}", parent, attributes=attributes, links=links)
+    except Exception:  # from the application's sampler or span processor
+        logger.exception("The span of a load of %s could not be started", subject.loader)
+        return None
+    # With no tracer provider it is a dummy, which must not hide the caller's span from the loader.
+    return _LoadSpan(span) if span.get_span_context().is_valid else None
+
+
+class _LoadSpan:
+    def __init__(self, span: trace.Span) -> None:
+        self._span = span
+        self._raised: Exception | None = None
+        self._has_ended = False
+        self._token = context.attach(trace.set_span_in_context(span))
+
+    def leave(self, error: BaseException | None) -> None:
+        context.detach(self._token)
+        if isinstance(error, Exception) and not self._has_ended:
+            self._raised = error
+
+    def end(self, outcome: Result, error: Exception | None) -> None:
+        # What a page's app has raised says more than the error that its waiters get, if they get any.
+        error, self._raised, self._has_ended = self._raised or error, None, True
+        if isinstance(error, Borrowed):  # the load starts again, in its caller's task
+            outcome = "cancelled"
+        elif error is not None and outcome != "absent":
+            outcome = "error"
+        try:
+            self._span.set_attribute("asyncguard.outcome", outcome)
+            if outcome == "error" and error is not None:
+                self._span.set_attribute("error.type", type(error).__qualname__)
+                self._span.set_status(trace.StatusCode.ERROR)
+                texts = {
+                    "exception.message": str(error),
+                    "exception.stacktrace": "".join(format_exception(error)),
+                }
+                self._span.record_exception(error, {name: masked_text(text) for name, text in texts.items()})
+            self._span.end()
+        except Exception:  # the load has yet to release its lock and its waiters
+            logger.exception("The span of a load could not be ended")
+
+
+def _has_ended(span: trace.Span) -> bool:
+    ids = span.get_span_context()
+    return ids.trace_flags.sampled and not ids.is_remote and not span.is_recording()

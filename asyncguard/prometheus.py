@@ -15,7 +15,7 @@ except ImportError as error:
     raise ImportError("asyncguard.prometheus needs an extra: pip install 'asyncguard[prometheus]'") from error
 
 from asyncguard._metrics.families import families
-from asyncguard._metrics.publisher import shared_publisher
+from asyncguard._metrics.multiprocess import shared_publisher
 
 __all__ = ["CacheCollector"]
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from radon.visitors import ComplexityVisitor
 import asyncguard
 
 MAX_COMPLEXITY = 15
+MAX_FILES = 20
 FEATURES = ["_functions", "_http", "_bloom", "_background", "_sync", "_sql", "_verify", "_fleet", "_cli"]
 # The command line builds a Cache, and so reaches Redis through that.
 WITHOUT_REDIS = ["_core", "_keys", "_codec", *(name for name in FEATURES if name != "_cli")]
@@ -121,6 +123,13 @@ def complex_functions(package):
     return found
 
 
+def crowded_folders(package):
+    """Every kind of file counts, scripts too. A folder inside another has its own count."""
+    paths = (path for path in package.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    counts = Counter(path.parent.relative_to(package.folder.parent).as_posix() for path in paths)
+    return [f"{folder} has {count} files" for folder, count in sorted(counts.items()) if count > MAX_FILES]
+
+
 def files_missing_from_the_graph(package):
     """grimp may skip a folder with no __init__.py, and its imports would go unchecked."""
     paths = (path.relative_to(package.folder.parent).with_suffix("") for path in package.folder.rglob("*.py"))
@@ -141,6 +150,7 @@ CHECKS = [
     imports_between_features,
     caching_imported_by_the_client,
     complex_functions,
+    crowded_folders,
     files_missing_from_the_graph,
     mistakes_in_the_map_of_the_core,
 ]
@@ -251,6 +261,14 @@ def test_the_client_may_not_import_caching_code(sample, caching):
 def test_a_complex_function_is_refused(sample, template):
     package = sample({f"of_{count}.py": template.format(" or ".join("x" * count)) for count in (15, 16)})
     assert complex_functions(package) == ["of_16.py: f has 16"]
+
+
+@pytest.mark.parametrize(("folder", "present"), [(".", 4), ("_redis/client", 1)])
+def test_a_crowded_folder_is_refused(sample, folder, present):
+    full = {f"{folder}/{number}.lua": "" for number in range(MAX_FILES - present)}
+    assert crowded_folders(sample(full)) == []
+    crowded = sample(full | {f"{folder}/more.py": ""})
+    assert crowded_folders(crowded) == [f"{Path('sample', folder).as_posix()} has 21 files"]
 
 
 def test_a_file_that_the_graph_lacks_is_refused(sample):

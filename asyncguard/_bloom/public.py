@@ -6,7 +6,7 @@ from uuid import UUID
 
 from asyncguard._bloom.filter import Filter, FilterInfo
 from asyncguard._core.engine import Engine
-from asyncguard._sync.blocking import Blocking
+from asyncguard._sync.bridge import Blocking
 
 Id = SupportsIndex | str | UUID
 

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple
 
 from asyncguard._cache import Cache
-from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, with_cache
 from asyncguard._cli.output import print_json, print_rows, size
-from asyncguard._fleet.survey import Server, Survey
+from asyncguard._cli.shared import NAMESPACE, Failure, Json, Namespace, Url, with_cache
+from asyncguard._fleet import Server
 
 _OLDEST = (6, 2)
 _SLOW = 0.005
@@ -31,7 +30,7 @@ class Check(NamedTuple):
 
 def doctor(redis: Url = "", namespace: Namespace = NAMESPACE, json: Json = False) -> None:
     """Check that Redis is reachable and fit for the cache."""
-    checks = with_cache(lambda cache: _examine(cache._backend.survey()), redis, namespace)
+    checks = with_cache(_examine, redis, namespace)
     if json:
         print_json([check._asdict() for check in checks])
     elif len(checks) > 1:
@@ -42,7 +41,7 @@ def doctor(redis: Url = "", namespace: Namespace = NAMESPACE, json: Json = False
 
 async def trouble(cache: Cache) -> str:
     """Why another command has failed."""
-    failure = _first_failure(await _examine(cache._backend.survey()))
+    failure = _first_failure(await _examine(cache))
     return failure or f"Redis at {cache._backend.address} refused a command, or was away"
 
 
@@ -53,9 +52,9 @@ def _first_failure(checks: list[Check]) -> str | None:
     return None
 
 
-async def _examine(survey: AbstractAsyncContextManager[Survey]) -> list[Check]:
+async def _examine(cache: Cache) -> list[Check]:
     try:
-        async with survey as redis:
+        async with cache._backend.survey() as redis:
             servers = await redis.servers()
             no_writes, no_messages = await redis.refusal_to_write(), await redis.refusal_to_relay()
             misplaced = None if no_writes else await redis.misplacement()

@@ -1,24 +1,25 @@
 """One entry, read without any of the application's code."""
 
 import re
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
-from asyncguard._cli.fleet import Fleet, look_up
-from asyncguard._cli.options import Failure
 from asyncguard._cli.output import brief, duration, print_json, print_rows, size
+from asyncguard._cli.shared import Failure, look_up
 from asyncguard._codec import Undecodable
 from asyncguard._codec.outline import Layout, outline
 from asyncguard._core.policy import Policy
 from asyncguard._core.stats import inspection
 from asyncguard._core.stats.inspection import EntryInfo
-from asyncguard._fleet.roll_call import CLASSES, STATS
+from asyncguard._core.stats.records import Stats
+from asyncguard._fleet import CLASSES, SECRETS, STATS
 from asyncguard._options import LoadOptions
-from asyncguard._secrets import HIDDEN, SECRETS, Shape, masked
+from asyncguard._secrets import HIDDEN, Shape, masked
 
 _LONG_WORD = re.compile(r"(?<=:)[^\s:]{16,}")
 _NO_NAMES = "no running process has named the class of a <record>, so its fields are in order, text hidden"
@@ -34,11 +35,6 @@ class _Untouched:
         return bytes(payload)
 
 
-class Shown(NamedTuple):
-    info: EntryInfo
-    remark: str | None = None  # on what its value lacks
-
-
 async def read(cache: Cache, key: str) -> EntryInfo:
     """Its `value` is the payload."""
     policy = replace(Policy.of("", LoadOptions(ttl=0)), codec=_Untouched())
@@ -48,39 +44,45 @@ async def read(cache: Cache, key: str) -> EntryInfo:
     return info
 
 
-async def with_value(cache: Cache, info: EntryInfo, wait: float) -> Shown:
-    info = await _with_coarse_queries(cache, await _without_secret_names(cache, info, wait), wait)
-    if info.value is None:
-        return Shown(info)
+async def show(cache: Cache, info: EntryInfo, wait: float, json: bool) -> None:
+    info = await _without_secret_names(cache, info, wait)
+    info = await _with_coarse_queries(cache, info, wait)
+    value, remark = (None, None) if info.value is None else await _value_in(cache, info.value, wait)
+    if json:
+        print_json(document(info) | {"value": value, "remark": remark})
+        return
+    text = "None (there is no such row)" if info.absent else "" if value is None else brief(value)
+    print_rows(rows(info, [("value", text), ("remark", remark or "")]))
+
+
+async def _value_in(cache: Cache, payload: bytes, wait: float) -> tuple[Any, str | None]:
+    """The value as it may be shown, and a remark on what it lacks."""
     try:
-        value, unknown = outline(info.value, {})
+        value, unknown = outline(payload, {})
     except Undecodable as error:
-        return Shown(replace(info, value=None), f"the value is not shown, as {error}")
+        return None, f"the value is not shown, as {error}"
     if unknown:
-        layouts = await look_up(cache, CLASSES, unknown, dict[str, Layout], wait)
+        layouts = ChainMap(*await look_up(cache, CLASSES, unknown, dict[str, Layout], wait))
         with suppress(Undecodable):  # The bare values will do.
-            value, unknown = outline(info.value, layouts)
-    return Shown(replace(info, value=value), _NO_NAMES if unknown else None)
+            value, unknown = outline(payload, layouts)
+    return value, _NO_NAMES if unknown else None
 
 
 async def _with_coarse_queries(cache: Cache, info: EntryInfo, wait: float) -> EntryInfo:
     """An entry does not say which function has loaded it, so these are any function's."""
     if not any(" table" in source for source in info.depends_on):
         return info
-    with suppress(ConnectionError):
-        async with cache._backend.survey() as server:
-            fleet = Fleet.of(await server.ask(STATS, (), wait))
-        loaders = fleet.total.loaders.items() if fleet.processes else ()
-        remarks = [f"{remark} (of {name})" for name, each in loaders for remark in each.coarse]
-        return replace(info, coarse=inspection.explaining(info.depends_on, remarks))
-    return info
+    processes = await look_up(cache, STATS, (), Stats, wait)
+    loaders = [loader for stats in processes for loader in stats.loaders.items()]
+    remarks = {f"{remark} (of {name})" for name, each in loaders for remark in each.coarse}
+    return replace(info, coarse=inspection.explaining(info.depends_on, sorted(remarks)))
 
 
 async def _without_secret_names(cache: Cache, info: EntryInfo, wait: float) -> EntryInfo:
     """Only the application has the templates. If it does not answer, any long word may be a token."""
     if not (info.tags or info.depends_on):
         return info
-    answers = await look_up(cache, SECRETS, (), dict[str, list[Shape]], wait)
+    answers = ChainMap(*await look_up(cache, SECRETS, (), dict[str, list[Shape]], wait))
     shapes = {shape for each in answers.values() for shape in each}
 
     def hide(name: str) -> str:
@@ -96,15 +98,6 @@ async def _without_secret_names(cache: Cache, info: EntryInfo, wait: float) -> E
         depends_on=tuple(map(hide, info.depends_on)),
         changed=tuple(map(hide_change, info.changed)),
     )
-
-
-def show(shown: Shown, json: bool) -> None:
-    info, remark = shown
-    if json:
-        print_json(document(info) | {"remark": remark})
-        return
-    value = "None (there is no such row)" if info.absent else "" if info.value is None else brief(info.value)
-    print_rows(rows(info, [("value", value), ("remark", remark or "")]))
 
 
 def document(info: EntryInfo) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from asyncguard._bloom.filter import FilterInfo, describe
 from asyncguard._bloom.public import BloomFilter
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
-from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, with_cache
 from asyncguard._cli.output import counted, duration, print_json, print_rows, size
+from asyncguard._cli.shared import NAMESPACE, Failure, Json, Namespace, Url, filter_names, with_cache
 
 
 class Action(enum.StrEnum):
@@ -35,72 +35,30 @@ def filters(
     As in `asyncguard filters test users 42 43`. The list scans Redis's keys.
     """
     if action is None:
-        _show_list(with_cache(_list, redis, namespace), namespace, json)
+        with_cache(lambda cache: _list(cache, json), redis, namespace)
     elif name is None or not ids:
         raise typer.BadParameter(f"name the filter and an id, as in `asyncguard filters {action} users 42`")
-    elif action is Action.test:
-        info, verdicts = with_cache(lambda cache: _test(cache, name, ids), redis, namespace)
-        _show_verdicts(info, dict(zip(ids, verdicts, strict=True)), json)
     else:
-        with_cache(lambda cache: _add(cache, name, ids), redis, namespace)
-        if json:
-            print_json({"filter": name, "added": ids, "namespace": namespace})
-        else:
-            print_rows([[f"Added {counted(len(ids), 'id')} to the filter {name}."]])
+        work = _test if action is Action.test else _add
+        with_cache(lambda cache: work(cache, name, ids, json), redis, namespace)
 
 
-async def _list(cache: Cache) -> list[FilterInfo]:
-    async with cache._backend.survey() as server:
-        names = await server.filter_names()
-    clock, bitmap = cache._engine.clock, cache._backend.bitmap
+async def _list(cache: Cache, json: bool) -> None:
+    clock, bitmap, names = cache._engine.clock, cache._backend.bitmap, await filter_names(cache)
     infos = [await describe(name, bitmap(name, clock, lambda: None), clock) for name in names]
     await _check_redis(cache)
-    return infos
-
-
-async def _test(cache: Cache, name: str, ids: list[str]) -> tuple[FilterInfo, list[bool]]:
-    bloom, info = await _open(cache, name)
-    verdicts = await bloom.contains_many(ids)
-    await _check_redis(cache)
-    return info, verdicts
-
-
-async def _add(cache: Cache, name: str, ids: list[str]) -> None:
-    bloom, _ = await _open(cache, name)
-    if not await bloom.add(*ids):
-        raise Failure(f"the ids were not added. {await trouble(cache)}")
-
-
-async def _open(cache: Cache, name: str) -> tuple[BloomFilter, FilterInfo]:
-    bloom = cache.bloom(name, capacity=1)  # with no source, it leaves the stored bitmap's size alone
-    info = await bloom.info()
-    await _check_redis(cache)
-    if not info.whole:
-        async with cache._backend.survey() as server:
-            names = await server.filter_names()
-        if name not in names:
-            advice = f"It has {', '.join(names[:10])}" if names else "Check --namespace"
-            raise Failure(
-                f"there is no filter {name} in the namespace {cache._engine.options.namespace}. {advice}"
-            )
-    return bloom, info
-
-
-async def _check_redis(cache: Cache) -> None:
-    if cache.stats().redis == "away":
-        raise Failure(await trouble(cache))
-
-
-def _show_list(infos: list[FilterInfo], namespace: str, json: bool) -> None:
     if json:
         print_json([dataclasses.asdict(info) for info in infos])
     elif infos:
         print_rows([["NAME", "STATE", "MEMBERS", "CAPACITY", "ERROR RATE", "SIZE", "AGE"], *map(_row, infos)])
     else:
-        print_rows([[f"There are no filters in the namespace {namespace}."]])
+        print_rows([[f"There are no filters in the namespace {cache._engine.options.namespace}."]])
 
 
-def _show_verdicts(info: FilterInfo, verdicts: dict[str, bool], json: bool) -> None:
+async def _test(cache: Cache, name: str, ids: list[str], json: bool) -> None:
+    bloom, info = await _open(cache, name)
+    verdicts = dict(zip(ids, await bloom.contains_many(ids), strict=True))
+    await _check_redis(cache)
     if json:
         print_json({"filter": info.name, "whole": info.whole, "reason": info.reason, "passes": verdicts})
         return
@@ -111,6 +69,32 @@ def _show_verdicts(info: FilterInfo, verdicts: dict[str, bool], json: bool) -> N
     )
     words = {True: ["passes", passes], False: ["rejected", "it is not a member, so its loader does not run"]}
     print_rows([[id, *words[verdict]] for id, verdict in verdicts.items()])
+
+
+async def _add(cache: Cache, name: str, ids: list[str], json: bool) -> None:
+    bloom, _ = await _open(cache, name)
+    if not await bloom.add(*ids):
+        raise Failure(f"the ids were not added. {await trouble(cache)}")
+    if json:
+        print_json({"filter": name, "added": ids, "namespace": cache._engine.options.namespace})
+    else:
+        print_rows([[f"Added {counted(len(ids), 'id')} to the filter {name}."]])
+
+
+async def _open(cache: Cache, name: str) -> tuple[BloomFilter, FilterInfo]:
+    bloom = cache.bloom(name, capacity=1)  # with no source, it leaves the stored bitmap's size alone
+    info = await bloom.info()
+    await _check_redis(cache)
+    if not info.whole and name not in (names := await filter_names(cache)):
+        namespace = cache._engine.options.namespace
+        advice = f"It has {', '.join(names[:10])}" if names else "Check --namespace"
+        raise Failure(f"there is no filter {name} in the namespace {namespace}. {advice}")
+    return bloom, info
+
+
+async def _check_redis(cache: Cache) -> None:
+    if cache.stats().redis == "away":
+        raise Failure(await trouble(cache))
 
 
 def _row(info: FilterInfo) -> list[str]:

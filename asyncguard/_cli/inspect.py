@@ -7,8 +7,17 @@ import typer
 
 from asyncguard._cache import Cache
 from asyncguard._cli import entries, pages
-from asyncguard._cli.namespaces import advice_if_mistyped
-from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, Wait, with_cache
+from asyncguard._cli.shared import (
+    NAMESPACE,
+    Failure,
+    Json,
+    Namespace,
+    Partition,
+    Url,
+    Wait,
+    advice_if_mistyped,
+    with_cache,
+)
 from asyncguard._keys import text_key
 from asyncguard._secrets import masked
 
@@ -42,10 +51,10 @@ def inspect(
             info = await entries.read(cache, key)
             if info.state != "missing" or info.lock_holder is not None:
                 if (copy := pages.as_copy(info)) is not None:
-                    return pages.show_copy((await pages.with_requests(cache, [copy], wait))[0], json)
-                return entries.show(await entries.with_value(cache, info, wait), json)
+                    return await pages.show_copy(cache, copy, wait, json)
+                return await entries.show(cache, info, wait, json)
         if (address := pages.address_in(name)) is not None:
-            return pages.show(await pages.find(cache, address, most, wait), json)
+            return await pages.show(cache, address, most, wait, json)
         if page:
             raise Failure(f'{name} is not a URL or a path, such as "/products/42"')
         if name.startswith(f"{namespace}:"):

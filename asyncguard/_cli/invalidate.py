@@ -11,9 +11,18 @@ import typer
 from asyncguard._bloom.arithmetic import digests
 from asyncguard._cache import Cache
 from asyncguard._cli.doctor import trouble
-from asyncguard._cli.namespaces import advice_if_mistyped
-from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Partition, Url, with_cache
 from asyncguard._cli.output import print_json, print_rows
+from asyncguard._cli.shared import (
+    NAMESPACE,
+    Failure,
+    Json,
+    Namespace,
+    Partition,
+    Url,
+    advice_if_mistyped,
+    filter_names,
+    with_cache,
+)
 from asyncguard._core.store import Change
 
 
@@ -28,8 +37,7 @@ async def _tell_filters(cache: Cache, ids: list[str]) -> None:
 
     Without the templates, any part of the name may be an id in any filter.
     """
-    async with cache._backend.survey() as server:
-        names = await server.filter_names()
+    names = await filter_names(cache)
     await cache._engine.tiers.change([Change("members", name, digests=digests(ids)) for name in names])
 
 

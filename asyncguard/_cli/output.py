@@ -4,6 +4,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import typer
@@ -26,11 +27,17 @@ def inert(text: str) -> str:
 
 def print_rows(rows: Sequence[Sequence[str]]) -> None:
     cells = [[inert(cell) for cell in row] for row in rows]
-    widths = [max(len(row[index]) for row in cells if index < len(row) - 1) for index in _padded(cells)]
-    for row in cells:
-        padding = [" " * (width - len(cell) + 2) for cell, width in zip(row[:-1], widths, strict=False)]
-        coloured = [typer.style(cell, fg=_COLOURS[cell]) if cell in _COLOURS else cell for cell in row]
-        typer.echo("".join(cell + pad for cell, pad in zip(coloured, [*padding, ""], strict=True)).rstrip())
+    # A row's last cell is not padded, so a long one widens no column.
+    widths = [max(map(len, column)) for column in zip_longest(*(row[:-1] for row in cells), fillvalue="")]
+    for *first, last in cells:
+        padded = [
+            _coloured(cell) + " " * (width - len(cell)) for cell, width in zip(first, widths, strict=False)
+        ]
+        typer.echo("  ".join([*padded, _coloured(last)]).rstrip())
+
+
+def _coloured(cell: str) -> str:
+    return typer.style(cell, fg=_COLOURS[cell]) if cell in _COLOURS else cell
 
 
 def print_json(document: Any) -> None:
@@ -62,10 +69,6 @@ def size(count: int) -> str:
         if count >> shift:
             return f"{count / (1 << shift):.1f} {unit}"
     return f"{count} B"
-
-
-def _padded(cells: list[list[str]]) -> range:
-    return range(max(map(len, cells)) - 1)
 
 
 def _as_json(value: Any) -> Any:

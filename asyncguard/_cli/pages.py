@@ -1,8 +1,8 @@
 """The stored copies of a page. Their keys are digests, so they are found by the tag of their path."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -11,10 +11,8 @@ from msgspec import msgpack
 
 from asyncguard._cache import Cache
 from asyncguard._cli import entries
-from asyncguard._cli.fleet import look_up
-from asyncguard._cli.namespaces import advice_if_mistyped
-from asyncguard._cli.options import Failure
 from asyncguard._cli.output import counted, print_json, print_rows
+from asyncguard._cli.shared import Failure, advice_if_mistyped, look_up
 from asyncguard._codec import Undecodable
 from asyncguard._core.context.partition import ANY_PARTITION
 from asyncguard._core.stats.inspection import EntryInfo
@@ -56,13 +54,6 @@ class Copy(NamedTuple):
     selected_by: Asked | None = None
 
 
-class Copies(NamedTuple):
-    path: str
-    shown: list[Copy]
-    left_out: int
-    differences: dict[str, int]  # if some are left out
-
-
 def address_in(text: str) -> Address | None:
     text = text.strip().partition("#")[0]
     if text.startswith("/"):
@@ -83,10 +74,10 @@ def as_copy(info: EntryInfo) -> Copy | None:
         return None
 
 
-async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies:
+async def show(cache: Cache, address: Address, most: int, wait: float, json: bool) -> None:
     paths, copies = address.paths, list[Copy]()
     keys = await _keys(cache, paths)
-    known: dict[str, Asked] = {}
+    known: Mapping[str, Asked] = {}
     if len(keys) > most:
         known = await _requests(cache, map(_page_key, keys[:_MOST_ASKED]), wait)
         keys.sort(key=lambda key: address.distance_to(known.get(_page_key(key))))
@@ -103,9 +94,9 @@ async def find(cache: Cache, address: Address, most: int, wait: float) -> Copies
             f"no copy of {address.path} is stored in the namespace {cache._engine.options.namespace}."
             f" {advice}"
         )
-    copies = await with_requests(cache, copies, wait)
+    copies = await _with_requests(cache, copies, wait)
     copies.sort(key=lambda copy: (address.distance_to(copy.asked), copy.info.age))
-    return Copies(address.path, copies, len(keys), _differences(known.values()))
+    _print(address.path, copies, len(keys), _differences(known.values()), json)
 
 
 def _differences(requests: Iterable[Asked]) -> dict[str, int]:
@@ -122,7 +113,7 @@ def _differences(requests: Iterable[Asked]) -> dict[str, int]:
     return dict(counts.most_common(_MOST_DIFFERENCES))
 
 
-async def with_requests(cache: Cache, copies: list[Copy], wait: float) -> list[Copy]:
+async def _with_requests(cache: Cache, copies: list[Copy], wait: float) -> list[Copy]:
     digests = [(_page_key(copy.info.key), getattr(copy.page, "selector", "")) for copy in copies]
     known = await _requests(cache, chain(*digests), wait)
     return [
@@ -131,8 +122,8 @@ async def with_requests(cache: Cache, copies: list[Copy], wait: float) -> list[C
     ]
 
 
-async def _requests(cache: Cache, digests: Iterable[str], wait: float) -> dict[str, Asked]:
-    return await look_up(cache, PAGES, set(digests), dict[str, Asked], wait)
+async def _requests(cache: Cache, digests: Iterable[str], wait: float) -> Mapping[str, Asked]:
+    return ChainMap(*await look_up(cache, PAGES, set(digests), dict[str, Asked], wait))
 
 
 def _page_key(key: str) -> str:
@@ -140,26 +131,21 @@ def _page_key(key: str) -> str:
     return found[0] if (found := _PAGE_KEY.search(key)) else ""
 
 
-def show(copies: Copies, json: bool) -> None:
+def _print(path: str, copies: list[Copy], left_out: int, differences: dict[str, int], json: bool) -> None:
     if json:
-        print_json(
-            {
-                "path": copies.path,
-                "copies": list(map(_document, copies.shown)),
-                "left_out": copies.left_out,
-                "differences": copies.differences,
-            }
-        )
+        documents = list(map(_document, copies))
+        print_json({"path": path, "copies": documents, "left_out": left_out, "differences": differences})
         return
-    more = f" Raise --most to see {copies.left_out:,} more." if copies.left_out else ""
-    print_rows([[f"{counted(len(copies.shown), 'copy', 'copies')} of {copies.path}.{more}"]])
-    if parts := [f"{name} ({count:,} values)" for name, count in copies.differences.items()]:
+    more = f" Raise --most to see {left_out:,} more." if left_out else ""
+    print_rows([[f"{counted(len(copies), 'copy', 'copies')} of {path}.{more}"]])
+    if parts := [f"{name} ({count:,} values)" for name, count in differences.items()]:
         print_rows([[f"They differ in {', '.join(parts)}."]])
-    for copy in copies.shown:
+    for copy in copies:
         print_rows([[""], *_rows(copy)])
 
 
-def show_copy(copy: Copy, json: bool) -> None:
+async def show_copy(cache: Cache, copy: Copy, wait: float, json: bool) -> None:
+    [copy] = await _with_requests(cache, [copy], wait)
     if json:
         print_json(_document(copy))
     else:

@@ -1,24 +1,56 @@
-"""`asyncguard stats`."""
+"""`asyncguard stats`: the counts of all running processes, added up."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from asyncguard._cache import Cache
-from asyncguard._cli.fleet import Fleet
-from asyncguard._cli.namespaces import advice_if_mistyped
-from asyncguard._cli.options import NAMESPACE, Failure, Json, Namespace, Url, Wait, with_cache
 from asyncguard._cli.output import counted, print_json, print_rows, size
+from asyncguard._cli.shared import (
+    NAMESPACE,
+    Failure,
+    Json,
+    Namespace,
+    Url,
+    Wait,
+    advice_if_mistyped,
+    bodies,
+    with_cache,
+)
 from asyncguard._core.stats.records import LoaderStats, Stats
-from asyncguard._fleet.roll_call import STATS
+from asyncguard._fleet import STATS, Answers
 
 _COLUMNS = ["CALLS", "HITS", "LOADS", "MEAN LOAD", "RUN/QUEUE/LIMIT", "WAITERS", "SHED", "ERRORS"]
 _MOST_REASONS = 5
 _WHY_SILENT = "release 0.1 does not, nor does a process whose event loop is blocked for longer than --wait"
+# These describe the present. All others only rise.
+_GAUGES = frozenset({"running", "queued", "waiters", "limit", "redis", "memory_entries", "memory_bytes"})
+
+
+class Fleet(NamedTuple):
+    processes: dict[tuple[str, str], Stats]  # by `Answer.name` and `Answer.process`
+    silent: int | None  # listeners
+    seconds: float | None = None  # that the counts cover. None is since each process began
+    left_out: int = 0  # processes that answered only at the start or the end of those
+
+    @classmethod
+    def of(cls, answers: Answers) -> "Fleet":
+        caches: dict[tuple[str, str], dict[int, Stats]] = {}
+        readable = bodies(answers, Stats)
+        for answer, stats in readable:
+            caches.setdefault((answer.name, answer.process), {})[answer.cache] = stats
+        processes = {process: _sum([*each.values()]) for process, each in sorted(caches.items())}
+        unreadable = len(answers.heard) - len(readable)
+        return cls(processes, None if answers.silent is None else answers.silent + unreadable)
+
+    def since(self, before: "Fleet", seconds: float) -> "Fleet":
+        now, then = self.processes, before.processes
+        processes = {process: _difference(now[process], then[process]) for process in now if process in then}
+        return Fleet(processes, self.silent, seconds, len(now.keys() ^ then.keys()))
 
 
 def stats(
@@ -36,13 +68,18 @@ def stats(
 ) -> None:
     """Show what all running processes have counted."""
     fleet = with_cache(lambda cache: _ask(cache, over, wait), redis, namespace)
+    total = _sum([*fleet.processes.values()])
     if json:
-        print_json(_document(fleet, by_process))
+        print_json(_document(fleet, total, by_process))
         return
     print_rows([[line] for line in _heading(fleet)])
-    for name, each in fleet.processes.values() if by_process else [("", fleet.total)]:
-        print_rows([[""], [f"Process {name}"]] if by_process else [[""]])
-        _Table(fleet.seconds).print(each)
+    if by_process:
+        for (name, _), each in fleet.processes.items():
+            print_rows([[""], [f"Process {name}"]])
+            _Table(fleet.seconds).print(each)
+    else:
+        print_rows([[""]])
+        _Table(fleet.seconds).print(total)
 
 
 async def _ask(cache: Cache, over: float | None, wait: float) -> Fleet:
@@ -64,6 +101,29 @@ async def _ask(cache: Cache, over: float | None, wait: float) -> Fleet:
         )
         raise Failure(f"no process of the namespace {cache._engine.options.namespace} answered. {advice}")
     return fleet
+
+
+def _sum(values: list[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, Stats | LoaderStats):
+        return type(first)(**_sum([vars(each) for each in values]))
+    if isinstance(first, Mapping):
+        keys = dict.fromkeys(key for each in values for key in each)
+        return {key: _sum([each[key] for each in values if key in each]) for key in keys}
+    if isinstance(first, str):  # the state of Redis
+        return "away" if "away" in values else first
+    return None if None in values else sum(values)  # None is no limit
+
+
+def _difference(after: Any, before: Any) -> Any:
+    if before is None:
+        return after
+    if isinstance(after, Stats | LoaderStats):
+        counts = {name: value for name, value in vars(after).items() if name not in _GAUGES}
+        return type(after)(**vars(after) | _difference(counts, vars(before)))
+    if isinstance(after, Mapping):
+        return {key: _difference(value, before.get(key)) for key, value in after.items()}
+    return max(0, after - before)  # `missed` falls when a call that was waiting is answered
 
 
 def _heading(fleet: Fleet) -> list[str]:
@@ -101,17 +161,14 @@ class _Table:
             counted(stats.outages, "outage"),
             f"{counted(stats.queued, 'change')} queued",
         ]
-        print_rows(
-            [
-                ["invalidations", self._reasons(stats.invalidations) or "none"],
-                *([["changed tables", tables]] if (tables := self._reasons(stats.changed_tables)) else []),
-                [
-                    "memory",
-                    f"{counted(stats.memory_entries, 'entry', 'entries')}, {size(stats.memory_bytes)}",
-                ],
-                ["Redis", ", ".join(redis)],
-            ]
-        )
+        memory = f"{counted(stats.memory_entries, 'entry', 'entries')}, {size(stats.memory_bytes)}"
+        summary = [
+            ["invalidations", self._reasons(stats.invalidations) or "none"],
+            ["changed tables", self._reasons(stats.changed_tables)],
+            ["memory", memory],
+            ["Redis", ", ".join(redis)],
+        ]
+        print_rows([row for row in summary if row[1]])
 
     def _cells(self, each: LoaderStats) -> list[str]:
         rate, mean = _hit_rate(each), _mean_load(each)
@@ -168,17 +225,17 @@ def _mean_load(each: LoaderStats) -> float | None:
     return each.load_seconds / each.loads_ended if each.loads_ended else None
 
 
-def _document(fleet: Fleet, by_process: bool) -> dict[str, Any]:
+def _document(fleet: Fleet, total: Stats, by_process: bool) -> dict[str, Any]:
     document = {
         "processes": len(fleet.processes),
         "silent_listeners": fleet.silent,
         "seconds": fleet.seconds,
         "left_out": fleet.left_out,
-        **_plain(fleet.total),
+        **_plain(total),
     }
     if by_process:
         document["by_process"] = [
-            {"process": name, **_plain(each)} for name, each in fleet.processes.values()
+            {"process": name, **_plain(each)} for (name, _), each in fleet.processes.items()
         ]
     return document
 

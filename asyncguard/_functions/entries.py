@@ -20,7 +20,7 @@ from asyncguard._functions.wrappers import is_async
 from asyncguard._keys import KeyPlan
 from asyncguard._keys.escaping import shorten
 from asyncguard._keys.ids import usual_forms
-from asyncguard._sync.blocking import Blocking
+from asyncguard._sync.bridge import Blocking
 from asyncguard._tokens import tick
 
 

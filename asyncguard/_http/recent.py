@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from asyncguard._core.engine import Engine
 from asyncguard._core.policy import Policy
-from asyncguard._fleet import roll_call
+from asyncguard._fleet import add_topic
 from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, field
 from asyncguard._http.rules.known import Names
@@ -63,7 +63,7 @@ _SECTIONS: WeakSet[_Section] = WeakSet()
 def answer_for(section: _Section) -> None:
     """From now on, this process tells the command of the section's recent requests."""
     _SECTIONS.add(section)
-    roll_call.add_topic(PAGES, _recall)
+    add_topic(PAGES, _recall)
 
 
 def _recall(engine: Engine, digests: Sequence[str]) -> dict[str, Asked]:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
-from asyncguard._keys.arguments import Arguments
-from asyncguard._keys.codegen import VARIADIC, FunctionBuilder
+from asyncguard._keys.codegen import VARIADIC, Arguments, FunctionBuilder
 from asyncguard._keys.hints import id_type, item_annotation, parameters_of
 from asyncguard._keys.names import display_name
 from asyncguard._keys.plan import KeyPlan, ignored_names

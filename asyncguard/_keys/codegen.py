@@ -9,6 +9,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Handler = Callable[[Any], tuple[Any, ...]]
 
 

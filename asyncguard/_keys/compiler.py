@@ -2,12 +2,16 @@
 
 Each field is an inline test for the types that need no escaping, and otherwise a call to the
 general rule. The two must give the same text.
+
+A call's *shortcut* is the bare values that its key and variant are made of, which cost less than their text.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from enum import Enum
+from datetime import date
+from enum import Enum, EnumType
 from functools import partial
 from inspect import Parameter
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -15,10 +19,11 @@ from asyncguard._codec.libraries import library_names
 from asyncguard._keys.codegen import VARIADIC, FunctionBuilder, interleave
 from asyncguard._keys.escaping import MAX_KEY_LENGTH, shorten
 from asyncguard._keys.hints import CONVERTERS, id_type
-from asyncguard._keys.scalars import uuid_text
-from asyncguard._keys.shortcuts import shortcut_of
 from asyncguard._keys.template import Field, Template, field_text, tag_text
-from asyncguard._keys.typed import UnstableValueError, typed_text
+from asyncguard._keys.typed import UnstableValueError, typed_text, uuid_text
+
+_SHORTCUT_TYPES = frozenset({NoneType, bool, int, str, date})
+_MOST_SHORTCUT_ITEMS = 1000
 
 # Any other class may have a subclass that is a record, so only a call can tell.
 _NEVER_STABLE = frozenset(
@@ -73,7 +78,7 @@ class Compiler(FunctionBuilder):
         return self.returning(key if variant is None else f"{key}, {variant}")
 
     def call(self, form: KeyFormat) -> CallSource:
-        """As `key`, after the call's shortcut (see shortcuts.py)."""
+        """As `key`, after the call's shortcut."""
         return CallSource(self, self._shortcut(form), len(self.lines), self._key(form), self._variant())
 
     def shortcut(self, form: KeyFormat) -> Callable[..., Hashable]:
@@ -127,7 +132,7 @@ class Compiler(FunctionBuilder):
         self._check_injected(form)
         fields, texts = self._variant_inputs()
         places = {self._read(field): self._is_bare(field) for field in [*form.fields, *fields]}
-        general, parts, tests = self.constant(shortcut_of), [], []
+        general, parts, tests = self.constant(_shortcut_of), [], []
         for value, is_bare in places.items():
             parts.append(part := self.assign(value))
             tests.append(f"({is_bare} or ({part} := {general}({value})) is not ...)")
@@ -234,6 +239,26 @@ class Compiler(FunctionBuilder):
 
     def _is(self, value: str, cls: type) -> str:
         return f"{self.constant(type)}({value}) is {self.constant(cls)}"
+
+
+def _shortcut_of(value: Any) -> tuple[Any, ...] | EllipsisType:
+    """For one value. Gives `...` if it has none.
+
+    Calls with equal shortcuts must have the same key and variant. But 1, True and 1.0 are equal, and so are
+    0.0 and -0.0, or one moment in two zones. So only these types have a shortcut, and each shows its type.
+    """
+    cls: Any = type(value)
+    if cls is UUID:  # whose own hash is a Python call
+        return cls, value.int
+    if cls in _SHORTCUT_TYPES or (cls is float and value):
+        return cls, value
+    if (cls is dict or cls is list or cls is tuple) and len(value) <= _MOST_SHORTCUT_ITEMS:
+        items = (*value, *value.values()) if cls is dict else tuple(value)
+        types = tuple(map(type, items))
+        return (cls, items, types) if _SHORTCUT_TYPES.issuperset(types) else ...
+    if isinstance(cls, EnumType) and cls._member_map_.get(name := value._name_) is value:
+        return cls, name
+    return ...
 
 
 def _is_never_stable(parameter: Parameter) -> bool:

@@ -1,4 +1,4 @@
-"""What annotations say about parameters, and ids converted to match. An unresolved one says nothing."""
+"""What annotations say about parameters, and arguments converted to match. An unresolved one says nothing."""
 
 import inspect
 import re
@@ -6,8 +6,11 @@ from collections.abc import Callable, Sized
 from typing import Annotated, Any, get_args, get_origin
 from uuid import UUID
 
+import msgspec
+
 from asyncguard._annotations import UNIONS, Scope, bare, forward_text, signature_of
-from asyncguard._keys.ids import UUID_TEXT
+from asyncguard._keys.ids import uuid_in
+from asyncguard._secrets import HIDDEN, is_secret
 
 # Stricter than `int` and `UUID`, which would also read "4_2" and digits of other scripts.
 _INT = re.compile(r"[+-]?[0-9]{1,600}")
@@ -55,9 +58,7 @@ def _as_int(value: Any) -> Any:
 
 
 def _as_uuid(value: Any) -> Any:
-    if isinstance(value, str) and (match := UUID_TEXT.fullmatch(value.strip().lower())):
-        return UUID(match[1])
-    return value
+    return (uuid_in(value) or value) if isinstance(value, str) else value
 
 
 def _as_str(value: Any) -> Any:
@@ -76,3 +77,22 @@ def _whole_number(value: Any) -> Any:
 
 # Each returns what it cannot convert unchanged, so that it keeps a key of its own.
 CONVERTERS: dict[type, Callable[[Any], Any]] = {int: _as_int, UUID: _as_uuid, str: _as_str}
+
+
+def from_text(function: str, parameter: inspect.Parameter, text: str) -> Any:
+    """An argument from the field of a message."""
+    annotation = parameter.annotation
+    if kind := id_type(annotation):
+        value = CONVERTERS[kind](text)
+        if type(value) is kind:
+            return value
+    else:
+        try:
+            return msgspec.convert(text, annotation, strict=False)
+        except (msgspec.ValidationError, TypeError, NameError):
+            pass
+    shown = HIDDEN if is_secret(parameter.name) else repr(text[:80])
+    raise ValueError(
+        f"The field {parameter.name!r} is {shown}, which does not convert to "
+        f"{getattr(annotation, '__name__', annotation)} for {function}()."
+    )

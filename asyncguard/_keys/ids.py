@@ -15,7 +15,8 @@ from enum import Enum
 from itertools import filterfalse
 from uuid import UUID
 
-UUID_TEXT = re.compile(r"(?:urn:uuid:)?\{?([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})\}?")
+_UUID = re.compile(r"(?:urn:uuid:)?\{?([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})\}?")
+_UUID_WRITERS = (lambda id: str(id).upper(), lambda id: id.hex, lambda id: id.hex.upper())
 # What `int` or pydantic reads as a whole number.
 _NUMBER = re.compile(r"([+-]?\d(?:_?\d){0,599})(?:\.0*)?")
 _PART = re.compile(r"(?:urn:uuid:)?[^:/]+", re.IGNORECASE)
@@ -45,8 +46,7 @@ def folded_forms(text: str) -> list[str]:
 
 def usual_forms(text: str) -> list[str]:
     """The plain forms, and the other ways in which databases and clients write a UUID."""
-    writers: list[Callable[[UUID], str]] = [_upper, lambda id: id.hex, lambda id: id.hex.upper()]
-    others = [_respelt(text, write) for write in writers] if len(text) >= 32 else []
+    others = [_respelt(text, write) for write in _UUID_WRITERS] if len(text) >= 32 else []
     return list(dict.fromkeys([*plain_forms(text), *others]))
 
 
@@ -56,7 +56,7 @@ def usual_values(value: object) -> list[object]:
     if isinstance(given, bool) or not isinstance(given, int | str | UUID):
         return [value]
     texts = usual_forms(str(given))
-    typed = [parsed for text in texts for parsed in (_number(text), _uuid(text)) if parsed is not None]
+    typed = [parsed for text in texts for parsed in (_number_in(text), uuid_in(text)) if parsed is not None]
     return [value, *texts, *typed]
 
 
@@ -86,7 +86,7 @@ def _respelt(text: str, write_uuid: Callable[[UUID], str] | None) -> str:
     """With None, what can be read both ways is a number."""
 
     def respell(part: re.Match[str]) -> str:
-        number, id = _number(part[0]), _uuid(part[0])
+        number, id = _number_in(part[0]), uuid_in(part[0])
         if id is not None and (write_uuid or number is None):
             return (write_uuid or str)(id)
         return part[0] if number is None else str(number)
@@ -94,15 +94,10 @@ def _respelt(text: str, write_uuid: Callable[[UUID], str] | None) -> str:
     return _PART.sub(respell, text)
 
 
-def _number(text: str) -> int | None:
+def _number_in(text: str) -> int | None:
     return int(found[1]) if (found := _NUMBER.fullmatch(text.strip())) else None
 
 
-def _uuid(text: str) -> UUID | None:
-    return (
-        UUID(found[1]) if len(text) >= 32 and (found := UUID_TEXT.fullmatch(text.strip().lower())) else None
-    )
-
-
-def _upper(id: UUID) -> str:
-    return str(id).upper()
+def uuid_in(text: str) -> UUID | None:
+    found = len(text) >= 32 and _UUID.fullmatch(text.strip().lower())
+    return UUID(found[1]) if found else None

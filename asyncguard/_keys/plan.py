@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter, isfunction
 from typing import Any
 
-from asyncguard._keys.arguments import Arguments, KeyArguments, arguments_from_text
-from asyncguard._keys.codegen import FunctionBuilder, Handler
+from asyncguard._keys.codegen import VARIADIC, Arguments, FunctionBuilder, Handler
 from asyncguard._keys.compiler import CallSource, Compiler, KeyFormat
 from asyncguard._keys.escaping import shorten
-from asyncguard._keys.hints import injected_names, parameters_of
+from asyncguard._keys.hints import from_text, injected_names, parameters_of
 from asyncguard._keys.names import display_name, function_name
 from asyncguard._keys.result_tags import ResultTags, compile_result_tags
-from asyncguard._keys.targets import Targets
+from asyncguard._keys.targets import Targets, key_arguments
 from asyncguard._keys.template import Field, Template
 from asyncguard._keys.typed import is_unstable
 from asyncguard._keys.variants import Sources, VariantCompiler
@@ -67,25 +66,37 @@ class KeyPlan:
         )
 
         self.key: Callable[..., str] = self._compiler().key(self._format)
-        tags = _strings("tags", tags)
-        self.tags, self.result_tags = self._compile_tags(tags)
+        tag_names = dict.fromkeys([*self._names, "result"])
+        tag_templates = [Template(text, tag_names, option="tags") for text in _strings("tags", tags)]
+        self.tags, self.result_tags = self._compile_tags(tag_templates)
         self._member_name: str | None = None
         self.member = self._compile_member(member, guarded)
         # Another spelling of an argument would lack its attributes.
         in_parts = {field.name for field in self._format.fields if field.path}
         self.targets = Targets(self._parameters, set(self._in_key) - in_parts, self._member_name)
         self.reads_attributes = bool(in_parts)
-        self._compile_variant(tags, batch_id)
-        self._key_arguments = KeyArguments(self._name, self._parameters, self.ignored)
-
-    def key_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-        """Turn the arguments of `invalidate`, `inspect` or `key` into those that `key` and `member` take."""
-        return self._key_arguments.complete(args, kwargs)
+        tag_fields = [field for template in tag_templates for field in template.fields]
+        self._sources = Sources.of(self._parameters, self._format, tag_fields, batch_id)
+        self.key_and_variant = self._variant_compiler().key(self._format) if any(self._sources) else None
+        self.variant_depends_on_id = any(field.name == batch_id for field in self._sources.tags)
+        self.key_arguments = key_arguments(self._name, self._parameters, self.ignored)
 
     def from_text(self, fields: Mapping[str, str]) -> Arguments:
         """Turn a message's fields into a call's arguments, apart from a method's `self` or `cls`."""
-        wanted = {name: fields[name] for name in self._in_key if name in fields}
-        return arguments_from_text(self._name, self._parameters[self.is_method :], wanted)
+        args, kwargs = [], {}
+        for parameter in self._parameters[self.is_method :]:
+            name = parameter.name
+            if parameter.kind in VARIADIC:
+                continue
+            if name in fields and name in self._in_key:
+                value = from_text(self._name, parameter, fields[name])
+            elif (value := parameter.default) is Parameter.empty:
+                raise ValueError(f"The message has no field {name!r}, which {self._name}() needs.")
+            if parameter.kind is Parameter.POSITIONAL_ONLY:
+                args.append(value)
+            else:
+                kwargs[name] = value
+        return tuple(args), kwargs
 
     def field_annotations(self) -> list[Any]:
         """One for each field of the key. `Any` for a part of an argument."""
@@ -157,14 +168,10 @@ class KeyPlan:
         )
 
     def _compile_tags(
-        self, texts: Sequence[str]
+        self, templates: Sequence[Template]
     ) -> tuple[Callable[..., tuple[str, ...]] | None, ResultTags | None]:
-        before: list[Template] = []
-        after: list[Template] = []
-        for text in texts:
-            template = Template(text, dict.fromkeys([*self._names, "result"]), option="tags")
-            needs_result = any(field.name not in self._names for field in template.fields)
-            (after if needs_result else before).append(template)
+        after = [each for each in templates if any(field.name not in self._names for field in each.fields)]
+        before = [each for each in templates if each not in after]
         # The same for two functions whose parameters only have other names.
         shapes = (
             "{}".join(template.literals)
@@ -176,13 +183,6 @@ class KeyPlan:
             self._compiler().tags(before) if before else None,
             compile_result_tags(self._name, self._parameters, after) if after else None,
         )
-
-    def _compile_variant(self, tags: Sequence[str], batch_id: str | None) -> None:
-        fields = [field for text in tags for field in Template(text, None, option="tags").fields]
-        sources = self._sources = Sources.of(self._parameters, self._format, fields, batch_id)
-        both: Any = self._variant_compiler().key(self._format) if any(sources) else None
-        self.key_and_variant: Callable[..., tuple[str, str]] | None = both
-        self.variant_depends_on_id = any(field.name == batch_id for field in sources.tags)
 
     def _compile_member(self, member: str | None, guarded: bool) -> Callable[..., Any] | None:
         if not guarded:

@@ -1,18 +1,18 @@
 """The entries that one call of a function's `invalidate` means: each id of a list, in each spelling."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView, Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
-from inspect import Parameter
+from inspect import Parameter, Signature
 from itertools import islice, product
 from math import prod
 from typing import Any, Literal, get_args, get_origin
 from uuid import UUID
 
 from asyncguard._annotations import UNIONS
-from asyncguard._keys.arguments import Arguments
+from asyncguard._keys.codegen import VARIADIC, Arguments, FunctionBuilder, pack
 from asyncguard._keys.ids import usual_values
 from asyncguard._keys.typed import MAX_VALUES
 
@@ -20,6 +20,37 @@ _SINGLE_VALUES = (int, str, UUID, float, Decimal, date, time, Enum, type(None))
 _LISTS = (list, tuple, set, frozenset, range)
 _MOST_SPELLINGS = 256  # of one call. They multiply with each argument.
 _MOST_GUESSES = 1000  # of combinations of items, where no annotation says that the lists hold ids
+
+
+def key_arguments(
+    function: str, parameters: Sequence[Parameter], ignored: Collection[str]
+) -> Callable[[tuple[Any, ...], Mapping[str, Any]], Arguments]:
+    """What turns the arguments of `invalidate`, `inspect` or `key` into the function's own.
+
+    It takes the parameters that are in the key, all of them, and puts None for the ignored ones.
+    """
+    in_key = [Parameter(each.name, each.kind) for each in parameters if each.name not in ignored]
+    tolerated = [
+        Parameter(each.name, each.kind)
+        if each.kind is Parameter.VAR_KEYWORD
+        else Parameter(each.name, Parameter.KEYWORD_ONLY, default=None)
+        for each in parameters
+        if each.name in ignored and each.kind is not Parameter.VAR_POSITIONAL
+    ]
+    accepted = sorted([*in_key, *tolerated], key=lambda parameter: parameter.kind)
+    bind: Callable[..., Arguments] = FunctionBuilder(function, accepted).returning(pack(parameters, ignored))
+
+    def complete(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        try:
+            return bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"{error}. To name an entry, pass exactly the arguments in its key, even those with "
+                f"a default: {Signature(in_key)}. To drop many entries at once, such as every page "
+                "of a list, give them tags= and call cache.invalidate_tags(...)."
+            ) from None
+
+    return complete
 
 
 class Targets:
@@ -30,8 +61,7 @@ class Targets:
         self._parameters: dict[int | str, Parameter] = {
             parameter.name if parameter.kind is Parameter.KEYWORD_ONLY else place: parameter
             for place, parameter in enumerate(parameters)
-            if parameter.name in names
-            and parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+            if parameter.name in names and parameter.kind not in VARIADIC
         }
 
     def is_exact(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -52,9 +82,8 @@ class Targets:
 
     def calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
         """One for each item, where a list stands in place of one value."""
-        if self.are_too_many(args, kwargs):
-            return list(self._combinations(args, kwargs, self._sure_items))
-        return list(self._combinations(args, kwargs, self._items))
+        items = self._sure_items if self.are_too_many(args, kwargs) else self._items
+        return list(self._combinations(args, kwargs, items))
 
     def are_too_many(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether `calls` leaves some out: three lists of 100 are one entry, or else a million."""

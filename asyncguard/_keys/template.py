@@ -14,8 +14,7 @@ from asyncguard._keys.escaping import (
     percent_encode,
     shorten,
 )
-from asyncguard._keys.scalars import scalar_of
-from asyncguard._keys.typed import enum_suffix, plain, typed_text
+from asyncguard._keys.typed import enum_suffix, plain, scalar_of, typed_text
 from asyncguard._secrets import note_template
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")

@@ -6,18 +6,19 @@ A record's contents are hashed, since a user or a set of credentials may hold a 
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime, time, timedelta
 from enum import Enum, Flag
 from functools import lru_cache
 from inspect import isabstract
 from types import MappingProxyType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncguard._codec.instances import slots_of
+from asyncguard._codec.libraries import library_names
 from asyncguard._codec.records import field_names
 from asyncguard._keys.escaping import MAX_TEXT_LENGTH, digest, escape_text
 from asyncguard._keys.names import class_name, unique_class_name
-from asyncguard._keys.scalars import scalar_of
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -41,6 +42,70 @@ class UnstableValueError(TypeError):
         self.value_type = value_type
 
 
+class Scalar(NamedTuple):
+    """A type whose whole value is a short text."""
+
+    label: str
+    text: Callable[[Any], str]
+
+
+@lru_cache(maxsize=2048)
+def uuid_text(number: int) -> str:
+    """`str(UUID(int=number))`, which by itself would take most of the time of a memory hit."""
+    digits = number.to_bytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def _moment_text(moment: datetime | time) -> str:
+    # Two zones can share an offset today and differ tomorrow, so the zone's name counts.
+    zone = getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
+    return moment.isoformat() + (f"@{zone}" if zone else "") + ("@fold" if moment.fold else "")
+
+
+def _duration_text(duration: timedelta) -> str:
+    return f"{duration.days}d{duration.seconds}.{duration.microseconds:06}s"
+
+
+def _url_text(url: object) -> str:
+    text = str(url)
+    return digest(text) if "@" in text else text  # it may hold a password
+
+
+# Having a `__str__` is not enough to be listed: that of a row or a user seldom tells two apart.
+_TEXT_OF: dict[str, Callable[[Any], str]] = {
+    "uuid.UUID": lambda value: uuid_text(value.int),
+    "datetime.datetime": _moment_text,
+    "datetime.time": _moment_text,
+    "datetime.date": lambda value: value.isoformat(),
+    "datetime.timedelta": _duration_text,
+    "datetime.timezone": str,
+    "zoneinfo.ZoneInfo": lambda value: value.key,
+    "decimal.Decimal": lambda value: str(value).upper(),  # the context chooses the exponent's case
+    "fractions.Fraction": str,
+    "builtins.complex": str,
+    "builtins.range": lambda value: f"{value.start}_{value.stop}_{value.step}",
+    "pathlib.PurePath": str,
+    **{f"ipaddress.IPv{v}{kind}": str for v in "46" for kind in ("Address", "Interface", "Network")},
+    "numpy.integer": str,
+    "pydantic.AnyUrl": _url_text,
+    "pydantic_core.Url": _url_text,
+    "pydantic_core.MultiHostUrl": _url_text,
+    "starlette.URL": _url_text,
+    "yarl.URL": _url_text,
+    "httpx.URL": _url_text,
+    "bson.ObjectId": str,
+    "ulid.ULID": str,
+}
+
+
+@lru_cache(maxsize=1024)
+def scalar_of(cls: type) -> Scalar | None:
+    for name in library_names(cls):
+        if name in _TEXT_OF:
+            return Scalar(name.partition(".")[2], _TEXT_OF[name])
+    return None
+
+
 def typed_text(value: object) -> str:
     if type(value) is str:
         return f"'{escape_text(value)}'"
@@ -54,16 +119,10 @@ def is_unstable(hint: object) -> bool:
     if not isinstance(hint, type) or hint in (Any, object):
         return False
     cls: type = hint
-    if (
-        isabstract(cls)
-        or getattr(cls, "_is_protocol", False)
-        or field_names(cls) is not None
-        or scalar_of(cls)
-    ):
+    if isabstract(cls) or getattr(cls, "_is_protocol", False):
         return False
-    return not issubclass(cls, (*_BUILTINS, NoneType, Enum, type)) and all(
-        map(is_unstable, cls.__subclasses__())
-    )
+    has_text = scalar_of(cls) or field_names(cls) is not None or issubclass(cls, (*_BUILTINS, NoneType, type))
+    return not has_text and all(map(is_unstable, cls.__subclasses__()))
 
 
 def enum_suffix(member: Enum) -> str:

@@ -19,9 +19,8 @@ from uuid import UUID
 from asyncguard._annotations import UNIONS
 from asyncguard._keys.compiler import Compiler, KeyFormat
 from asyncguard._keys.names import class_name
-from asyncguard._keys.scalars import scalar_of
 from asyncguard._keys.template import Field, tag_text
-from asyncguard._keys.typed import attributes_of, typed_text
+from asyncguard._keys.typed import attributes_of, scalar_of, typed_text
 
 _LEAVES = frozenset({NoneType, bool, int, float, str, bytes, UUID})
 _SEQUENCES = (list, tuple, set, frozenset, Sequence)

@@ -10,7 +10,7 @@ from asyncguard._metrics.table import METRICS, Snapshot, load_buckets, loaders
 def families(snapshot: Snapshot) -> Iterator[Metric]:
     for metric in METRICS:
         family = Metric(f"asyncguard_{metric.name}", metric.description, metric.kind)
-        for labels, value in metric.read(snapshot):
+        for labels, value in metric.readings(snapshot):
             family.add_sample(family.name + ("_total" if metric.kind == "counter" else ""), labels, value)
         yield family
 

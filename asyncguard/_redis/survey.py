@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 from redis.exceptions import RedisError, ResponseError
 
-from asyncguard._fleet.roll_call import Answer, RollCall
+from asyncguard._fleet import Answer, Answers, Server
 from asyncguard._redis import script
 from asyncguard._redis.client.connections import Connections
 from asyncguard._redis.client.discovery import discover
@@ -28,18 +27,6 @@ _PINGS = 21
 _SAME_SHARD = "Use the standard hashing policy, which puts the keys a and b{a} on one shard"
 _TEST_KEYS, _TEST_KEYS_MS = 32, 10_000
 _POLL, _STRAGGLERS = 0.01, 0.1
-
-
-class Server(NamedTuple):
-    """None stands for what the server will not tell."""
-
-    name: str
-    version: str | None
-    latency: float | None  # the median round trip, in seconds
-    eviction_policy: str | None
-    used_bytes: int | None
-    most_bytes: int | None  # 0 is no limit
-    needs_full_coverage: bool | None  # on a cluster
 
 
 class Survey:
@@ -114,6 +101,7 @@ class Survey:
         return sorted({key.rpartition(":tag:{")[0] for key in await self._scan(r"*:tag:{[0-9]*}\*")})
 
     async def beginnings(self, part: str, size: int) -> AsyncIterator[tuple[str, bytes]]:
+        """The key and the first `size` bytes of each entry whose key contains `part`."""
         prefix = self._tier.names.prefix
         async for names in self._scan_in_steps(f"{_literal(prefix)}*{_literal(part)}*"):
             pipeline = Pipeline(self._connections.loop)
@@ -128,7 +116,8 @@ class Survey:
             for name, read in reads.items():
                 yield name.removeprefix(prefix), read.reply or b""
 
-    async def ask(self, topic: str, names: Sequence[str], wait: float) -> RollCall:
+    async def ask(self, topic: str, names: Sequence[str], wait: float) -> Answers:
+        """Ask every process that listens. Only if one is silent does it take `wait` seconds."""
         connections, question = self._connections, Question(secrets.token_hex(8), topic, names)
         heard: list[bytes] = []
         listener = await connections.dial(self._wires[0].node)
@@ -144,7 +133,7 @@ class Survey:
             if is_complete and len(heard) == expected:
                 break
         answers = [answer for answer in map(_answer_in, heard) if answer is not None]
-        return RollCall(
+        return Answers(
             answers, None if expected is None or len(answers) > expected else expected - len(answers)
         )
 

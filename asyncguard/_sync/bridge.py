@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from asyncguard._core.context.partition import context_with, follows_context
@@ -14,6 +15,26 @@ from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._threads import green_threads
 
 T = TypeVar("T")
+
+
+class Blocking:
+    """The base of every `.sync`: it waits for the async method of the same name."""
+
+    def __init__(self, engine: Engine, target: object) -> None:
+        self._engine = engine
+        self._shown = target
+
+    def __repr__(self) -> str:
+        return f"<the blocking form of {self._shown!r}>"
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return run_engine(self._engine, work)
+
+    def _wait_for_loader(
+        self, method: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
+    ) -> T:
+        """For a method that may call an async loader or source."""
+        return run_loader(self._engine, partial(method, *args, **kwargs))
 
 
 class Blocked:

@@ -3,13 +3,13 @@
 import asyncio
 import atexit
 import os
+import selectors
 import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
 
-from asyncguard._sync.portal_loop import PortalLoop
 from asyncguard._threads import call_soon, start_thread
 
 T = TypeVar("T")
@@ -18,6 +18,32 @@ _EXIT_TIMEOUT = 5.0
 _FORK_TIMEOUT = 1.0
 _CHECK_EVERY = 0.5
 _EAGER_START: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
+# A child of a fork shares its parent's epoll, and would edit it by closing what it inherited.
+_Selector: Any = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_MOST_TURNS_UNPOLLED = 4
+
+
+class _SparingSelector(_Selector):  # type: ignore[misc]
+    """Polls less often while callbacks are ready: each poll is a system call, and gives the GIL away."""
+
+    _unpolled = 0
+
+    def select(self, timeout: float | None = None) -> Any:
+        if timeout == 0 and self._unpolled < _MOST_TURNS_UNPOLLED:
+            self._unpolled += 1
+            return ()
+        self._unpolled = 0
+        return super().select(timeout)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Quick to answer one caller, and usable around a fork and at exit."""
+
+    def __init__(self) -> None:
+        super().__init__(_SparingSelector())
+
+    def __del__(self) -> None:
+        """It lasts as long as the process, so it is never closed."""
 
 
 class _BlockingCall(Generic[T]):
@@ -79,7 +105,7 @@ class Portal:
     """Started on first use."""
 
     def __init__(self) -> None:
-        self._loop: PortalLoop | None = None
+        self._loop: _Loop | None = None
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
         self._is_exiting = False
@@ -133,7 +159,7 @@ class Portal:
     def _start(self) -> bool:
         with self._lock:
             if self._loop is None:
-                self._loop = PortalLoop()
+                self._loop = _Loop()
                 if util := sys.modules.get("multiprocessing.util"):
                     util.Finalize(None, self.end_tasks, exitpriority=0)  # its children skip atexit
             if self._thread is None:

@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from asyncguard import Cache
-from asyncguard._metrics import files, publisher
+from asyncguard._metrics import multiprocess
 from asyncguard.prometheus import CacheCollector
 
-publisher.INTERVAL, files.DEAD_AFTER = 0.05, 1.0
+multiprocess.INTERVAL, multiprocess.DEAD_AFTER = 0.05, 1.0
 
 cache = Cache(os.environ["REDIS_URL"], namespace="shop", memory_ttl=600)
 REGISTRY.register(CacheCollector(cache))

@@ -11,7 +11,7 @@ from asyncguard._core.lifetimes import MOST_SKEW, Clock, milliseconds
 from asyncguard._core.memory.tier import Memory
 from asyncguard._core.store import Change
 from asyncguard._core.variants import Origin
-from asyncguard._fleet.roll_call import Respondent
+from asyncguard._fleet import Responder
 from asyncguard._options import CacheOptions
 from asyncguard._redis import script
 from asyncguard._redis.client.address import Address, Node
@@ -41,7 +41,7 @@ class RedisTier:
         options: CacheOptions,
         memory: Memory,
         clock: Clock,
-        respondent: Respondent,
+        respondent: Responder,
         origin: Origin,
     ) -> None:
         self.origin = origin
