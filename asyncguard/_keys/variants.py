@@ -1,22 +1,24 @@
 """A call's variant: text for whatever can change its value, and is not in its key.
 
-That is the subclass of `self`, which pydantic fields were set, the order of a dict, a type that a
-template's text hides, and a tag field that the key does not settle. The text only has to tell apart calls
-that share a key. It is empty in the plain case, and the same in every process.
+That is the subclass of `self`, which pydantic fields were set, the order of a dict, a type or an
+attribute that the key's text hides, and a tag field that the key does not settle. The text only has to tell
+apart calls that share a key. It is empty in the plain case, and the same in every process.
 """
 
 import re
 from collections import deque
 from collections.abc import Sequence
 from enum import Enum
-from functools import cached_property
-from inspect import Parameter
+from functools import cached_property, lru_cache
+from inspect import Parameter, isroutine
 from secrets import token_hex
 from types import MappingProxyType, NoneType
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 from uuid import UUID
 
 from asyncguard._annotations import UNIONS
+from asyncguard._codec.instances import slots_of
+from asyncguard._codec.records import field_names
 from asyncguard._keys.compiler import Compiler, KeyFormat
 from asyncguard._keys.names import class_name
 from asyncguard._keys.template import Field, tag_text
@@ -141,7 +143,11 @@ def _type_and_shape(value: Any) -> str:
         return ""
     if scalar := scalar_of(cls):
         return scalar.label
-    return class_name(cls) if isinstance(value, str | int | float | Enum) else _shape(value)
+    if cls is float or cls is bool or isinstance(value, Enum):
+        return class_name(cls)
+    if isinstance(value, (str, int, float)):
+        return class_name(cls) + _state_text(attributes_of(value) | _slot_values(value, _added_slots(cls)))
+    return _shape(value)
 
 
 def _shape(value: Any) -> str:
@@ -166,12 +172,34 @@ def _item_shapes(value: Any) -> list[str]:
 
 
 def _attribute_shapes(value: Any) -> list[str]:
-    if type(value) in (dict, list, tuple):
+    cls: type = type(value)
+    if cls in (dict, list, tuple):
         return []
     parts = [_shape(item) for _, item in sorted(attributes_of(value).items())]
-    if hasattr(type(value), "__pydantic_fields_set__"):
+    if hasattr(cls, "__pydantic_fields_set__"):
         parts.append(repr(sorted(value.__pydantic_fields_set__)))
+    elif slots := _added_slots(cls):
+        parts.append(_state_text(_slot_values(value, slots)))
     return parts
+
+
+@lru_cache(maxsize=1024)
+def _added_slots(cls: type) -> list[str]:
+    """Of a subclass of a built-in type, such as the language of a text. A key holds only a record's."""
+    slots = slots_of(cls) if field_names(cls) is None else {}
+    return [name for name, slot in slots.items() if "__slots__" in vars(slot.__objclass__)]
+
+
+def _slot_values(value: Any, slots: list[str]) -> dict[str, Any]:
+    # SQLAlchemy's column names keep methods there.
+    return {name: item for name in slots if not isroutine(item := getattr(value, name, None))}
+
+
+def _state_text(state: dict[str, Any]) -> str:
+    try:
+        return typed_text(state) if state else ""
+    except (TypeError, ValueError):  # Nothing can show two such values to be alike, so neither is a hit.
+        return token_hex(8)
 
 
 def _is_leaf(cls: Any) -> bool:

@@ -11,7 +11,9 @@ from uuid import UUID
 
 import pytest
 from pydantic import BaseModel
+from sqlalchemy import Column
 
+from asyncguard import Cache
 from asyncguard._keys import KeyPlan
 from tests.support.counts import total
 
@@ -33,6 +35,25 @@ class Colour(StrEnum):
     RED = "red"
 
 
+class Word(str):
+    """As rdflib's `Literal`, which keeps its language in a slot."""
+
+    __slots__ = ("unit",)
+
+    def __repr__(self):
+        return f"{self:s} in {self.unit}"
+
+
+class Weight(float):
+    def __repr__(self):
+        return f"{self:f} {self.unit}"
+
+
+def with_unit(value, unit):
+    value.unit = unit
+    return value
+
+
 AB, BA = {"a": 1, "b": 2}, {"b": 2, "a": 1}
 SHAPES = {
     "unset field": (Where(), Where(parent=None)),
@@ -45,6 +66,8 @@ SHAPES = {
     "in a tuple": ((1, [AB, BA]), (1, [BA, AB])),
     "in a dataclass": (Search(AB), Search(BA)),
     "proxy": (MappingProxyType(AB), MappingProxyType(BA)),
+    "slot of a str": (with_unit(Word("chat"), "en"), with_unit(Word("chat"), "fr")),
+    "slot in a list": ([with_unit(Word("chat"), "en")], [with_unit(Word("chat"), "fr")]),
 }
 TYPES = {
     "bool": (True, "True"),
@@ -55,6 +78,7 @@ TYPES = {
     "date": (date(2020, 1, 2), "2020-01-02"),
     "uuid": (UUID(int=2**128 - 1), str(UUID(int=2**128 - 1))),
     "enum": (Colour.RED, "red"),
+    "attribute of a float": (with_unit(Weight(1), "kg"), with_unit(Weight(1), "lb")),
 }
 
 
@@ -94,6 +118,20 @@ async def test_each_call_has_its_own_value_and_one_invalidation_drops_both(cache
         await show.invalidate(pair[0])
         assert [await show(value) for value in pair[::-1]] == [describe(value) for value in pair[::-1]]
         assert len(loads) == 4
+
+
+@pytest.mark.parametrize("key", [None, "v:{value}"])
+async def test_a_slot_that_has_no_text_gives_no_hit_but_a_column_name_does(key):
+    loads = []
+
+    @Cache().cached(ttl=60, key=key)
+    async def show(value):
+        loads.append(value)
+
+    for _ in range(2):
+        await show(with_unit(Word("chat"), object()))
+        await show(Column("id").name)
+    assert loads == ["chat", "id", "chat"]
 
 
 async def test_the_order_of_keywords_counts(cache):
