@@ -13,8 +13,11 @@ _WORD = (
     r"|(?:api|access|auth|private|session|signing)[_-]?key|session[_-]?id|(?<![a-z])(?:otp|totp|cvv))s?(?![a-z])"
 )
 _NAME = re.compile(_WORD)
-# As in a default key, a key that was typed by hand, or a URL in an error.
-_NAMED_VALUE = re.compile(rf"""({_WORD}[\w-]{{0,40}}['"]?(?:[=:]|(?<=['"]): ))\S+?(?=,\w+=|&|\)?(?:\s|$))""")
+_QUOTED = r"""b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+\""""
+# As in a default key, a key that was typed by hand, or a URL or a dict in an error.
+_NAMED_VALUE = re.compile(
+    rf"""({_WORD}[\w-]{{0,40}}['"]?(?:[=:]|(?<=['"]): ))(?:{_QUOTED}|\S)\S*?(?=,\w+=|&|\)?(?:\s|$))"""
+)
 
 Shape: TypeAlias = tuple[tuple[str, ...], tuple[str, ...]]
 """A template's literals before its first secret, and after it."""

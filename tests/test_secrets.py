@@ -88,3 +88,24 @@ def test_other_names_are_shown():
     assert masked("app.f(token='a',id=7)") == "app.f(token=<hidden>,id=7)"
     assert masked("user:42") == "user:42"
     assert masked_text("401 for /me?access_token=a&page=2") == "401 for /me?access_token=<hidden>&page=2"
+
+
+@pytest.mark.parametrize("value", [f"Bearer {SECRET}", f"it's a {SECRET}", f"'\" {SECRET}", b"a hunter2"])
+def test_a_quoted_secret_is_hidden_past_its_spaces(value):
+    fields = {"authorization": value, "id": 7}
+    assert masked_text(f"failed for {fields}") == "failed for {'authorization': <hidden> 'id': 7}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Login:
+    token: str
+
+
+async def test_inspect_hides_a_secret_in_the_key_of_a_dict_or_under_a_name_in_bytes(cache):
+    @cache.cached(ttl=60)
+    async def rows():
+        return {Login(SECRET): {b"password": SECRET.encode()}}
+
+    async with cache:
+        await rows()
+        assert "{Login(token=<hidden>): {b'password': <hidden>}}" in repr(await rows.inspect())

@@ -106,16 +106,21 @@ def outline_of(value: Any) -> Any:
 
 
 def _without_secrets(value: Any, is_nameless: bool = False) -> Any:
-    """Any text in a field whose name is not known may be a secret."""
+    """Any text in a field whose name is not known may be a secret. A dict's keys name its items."""
     if isinstance(value, Record):
-        is_nameless = value.name is None
-        return Record(value.name, _without_secrets(value.fields, is_nameless))
+        return Record(value.name, _without_secrets(value.fields, value.name is None))
     if isinstance(value, dict):
-        hidden = {name for name in value if isinstance(name, str) and is_secret(name)}
-        return {name: _HIDDEN if name in hidden else _without_secrets(item) for name, item in value.items()}
+        return {
+            _without_secrets(name): _HIDDEN if _names_a_secret(name) else _without_secrets(item, is_nameless)
+            for name, item in value.items()
+        }
     if isinstance(value, list | tuple | set | frozenset | deque):
         return type(value)(_without_secrets(item, is_nameless) for item in value)
     return _HIDDEN if is_nameless and isinstance(value, str | bytes | bytearray) else value
+
+
+def _names_a_secret(key: object) -> bool:
+    return isinstance(key, str | bytes) and is_secret(repr(key))
 
 
 def _record(layout: Layout | None, *parts: Any) -> Record | Label:

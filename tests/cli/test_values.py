@@ -57,6 +57,7 @@ class User(pydantic.BaseModel, extra="allow"):
     keys: list[pydantic.SecretBytes] = []
     token: Token | None = None
     note: str = pydantic.Field("private", repr=False)
+    _headers: dict = pydantic.PrivateAttr({"X-Key": SECRET})
 
 
 def user(**more):
