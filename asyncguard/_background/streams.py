@@ -92,18 +92,22 @@ class StreamRefresher:
     async def _refresh(self, consumer: Consumer, key: str, refresh: Refresh) -> None:
         queued, unfinished = self._queued, self._unfinished
         await asyncio.sleep(0)  # even an eager task lets the rest of a burst join
-        while ids := queued[key]:
-            queued[key] = []
-            try:
-                await consumer.run_in_turn(key, refresh)
-            except Exception:
-                logger.exception(
-                    "%s could not be refreshed from %r, and will be tried again", masked(key), self._stream
-                )
-            else:
-                consumer.acknowledge(ids)
-            unfinished.difference_update(ids)
-        del queued[key]
+        try:
+            while ids := queued[key]:
+                queued[key] = []
+                try:
+                    await consumer.run_in_turn(key, refresh)
+                except Exception:
+                    logger.exception(
+                        "%s could not be refreshed from %r, and will be tried again",
+                        masked(key),
+                        self._stream,
+                    )
+                else:
+                    consumer.acknowledge(ids)
+                unfinished.difference_update(ids)
+        finally:  # A loader may raise `CancelledError` of its own. These messages are then claimed again.
+            unfinished.difference_update(ids, queued.pop(key))
 
 
 def _text(field: bytes) -> str:

@@ -132,6 +132,24 @@ async def test_a_message_whose_refresh_fails_is_tried_again(simple, redis, db, c
     assert (await get.inspect(1)).value == "old"
 
 
+async def test_a_loader_that_is_cancelled_from_within_does_not_stop_the_refreshes_of_its_key(cache, redis):
+    calls = []
+
+    @cache.cached(ttl=60, lock_ttl=0.5)
+    async def get(id: int):
+        calls.append(id)
+        if len(calls) == 1:
+            raise asyncio.CancelledError  # as from a shared future that another caller has cancelled
+        return "new"
+
+    get.refresh_from(STREAM)
+    send(redis, {"id": 1})
+    await eventually(lambda: calls)
+    send(redis, {"id": 1})
+    await all_acknowledged(redis)
+    assert await get.peek(1) == "new"
+
+
 async def test_a_4xx_drops_the_entry_and_is_not_tried_again(simple, redis, db):
     get = simple.one()
     get.refresh_from(STREAM)
