@@ -1,5 +1,6 @@
 """Filling the table from return annotations, so that a process can read what it has never stored."""
 
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from types import NoneType
@@ -23,7 +24,7 @@ from asyncguard._codec.table import TABLE, Tag
 
 # What may turn up later: names that did not resolve, and new subclasses of the records that did.
 _unresolved: dict[tuple[str, int], Scope] = {}
-_learned: set[type] = set()
+_learned: set[weakref.ref[type]] = set()  # Not a WeakSet, which cannot be copied while another thread adds.
 
 
 def learn_return_type(func: Callable[..., Any]) -> None:
@@ -58,7 +59,7 @@ def find_shape(tag: Tag) -> Shape:
         if cls := libraries.value_type(tag):
             TABLE.add(cls)
     else:
-        walk = _Walk(set(_learned))
+        walk = _Walk({record for ref in _learned.copy() if (record := ref()) is not None})
         for name, scope in _unresolved.copy().items():
             if not isinstance(hint := scope.evaluate(name[0]), Unresolved):
                 walk.visit(hint, scope)
@@ -167,7 +168,7 @@ class _Walk:
             return
         if not _is_typed_dict(cls):
             self.records.append(cls)
-            _learned.add(cls)
+            _learned.add(weakref.ref(cls, _learned.discard))
             # A class that cannot be stored is reported when a loader returns one, not at decoration.
             with suppress(Exception):
                 TABLE.add(cls)

@@ -1,6 +1,9 @@
 import functools
+import gc
 import subprocess
 import sys
+import weakref
+from collections import deque
 from collections.abc import Awaitable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, make_dataclass
@@ -244,3 +247,17 @@ def test_the_annotation_of_any_callable_is_found():
     wrapped = functools.cache(returning("Item"))
     assert not any(map(allows_none, [Loader(), Loader().__call__, wrapped, functools.partial(wrapped), Item]))
     assert all(map(allows_none, [lambda: 1, len, {}.get]))
+
+
+def test_a_class_that_is_defined_for_each_call_is_not_kept_for_ever(monkeypatch):
+    monkeypatch.setattr("asyncguard._codec.table._MAX_PRIVATE_TAGS", 2)
+    monkeypatch.setattr("asyncguard._codec.table.TABLE._private", deque())
+
+    def decorate():
+        row = make_dataclass("RowOfOneCall", ["id"])
+        learn_return_type(returning(row))
+        return weakref.ref(row)
+
+    rows = [decorate() for _ in range(6)]
+    gc.collect()
+    assert [row() is None for row in rows] == [True] * 4 + [False] * 2
