@@ -1,14 +1,14 @@
 """Tags that read the loaded value. A list anywhere along a field's path gives a tag for each item."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from inspect import Parameter
 from itertools import chain, product
 from typing import Any, TypeAlias
 
 from asyncguard._keys.compiler import Compiler
-from asyncguard._keys.template import Field, Template
+from asyncguard._keys.template import Field, Template, tag_text
 
 MOST_RESULT_TAGS = 1000  # every hit in Redis checks them all
 
@@ -66,11 +66,18 @@ def _rows(value: Any, fields: Sequence[Field], depth: int) -> Iterator[_Row]:
         by_step[field.path[depth] if depth < len(field.path) else None].append(field)
     if _has_items(value, list(by_step)):
         return chain.from_iterable(_rows(item, fields, depth) for item in value if item is not None)
-    parts = [
+    parts: list[Iterable[_Row]] = [
         [((group[0], value),)] if step is None else _rows(group[0].step(value, step), group, depth + 1)
         for step, group in by_step.items()
     ]
+    if len(parts) > 1:
+        parts = list(map(_distinct, parts))
     return (sum(combination, ()) for combination in product(*parts))
+
+
+def _distinct(rows: Iterable[_Row]) -> list[_Row]:
+    """Repeats give no new tag, so the limit would not stop the combinations of two long lists."""
+    return list({tuple((type(value), tag_text(value)) for _, value in row): row for row in rows}.values())
 
 
 def _has_items(value: Any, steps: Sequence[str | None]) -> bool:

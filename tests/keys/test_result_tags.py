@@ -109,6 +109,19 @@ def test_the_limit_counts_distinct_tags():
     assert tags_of("{result.author}", [Post(id) for id in range(2 * MOST_RESULT_TAGS)]) == ["ann"]
 
 
+def test_two_lists_of_repeated_values_cost_their_lengths_and_not_their_product():
+    renderings = []
+
+    class Size:
+        def __str__(self):
+            renderings.append(self)
+            return "S"
+
+    result = {"sizes": [Size()] * 100, "colours": [1, True, "red"] * 100}
+    assert tags_of("{result.sizes}:{result.colours}", result) == ["S:1", "S:True", "S:red"]
+    assert len(renderings) < 200
+
+
 async def test_past_the_limit_a_value_is_returned_and_nothing_is_stored(cache, caplog):
     first = 0
 
