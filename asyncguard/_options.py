@@ -4,7 +4,6 @@ Their meanings are in the docstrings of `Cache` and `Cache.cached`, where an edi
 """
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
@@ -87,9 +86,11 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if not callable(self.ttl):
             _to_seconds(self, "ttl")
-        _to_seconds(
-            self, *[option for option in ("null_ttl", "max_wait") if getattr(self, option) is not None]
-        )
+        elif inspect.iscoroutinefunction(self.ttl):
+            raise TypeError("ttl must be a duration or a plain function of the value, not an async one")
+        for option in ("null_ttl", "max_wait"):
+            if getattr(self, option) is not None:
+                _to_seconds(self, option)
         _to_seconds(self, "stale_while_revalidate", "stale_if_error")
         _to_seconds(self, "lock_ttl", "takeover", allow_zero=False)
         share("jitter", self.jitter)
@@ -98,8 +99,9 @@ class LoadOptions:
             raise TypeError(f"version must be a str or an int, not {self.version!r}")
         switch("track", self.track)
         switch("copy", self.copy)
-        codec: object = self.codec
-        if codec is not None and (not hasattr(codec, "decode") or isinstance(codec, type | bytes)):
+        codec = self.codec
+        # On its type, which rules out a class and a module such as `msgspec.json`.
+        if codec is not None and not (hasattr(type(codec), "encode") and hasattr(type(codec), "decode")):
             raise TypeError(f"codec must be a codec such as SignedPickle(secret), not {type(codec).__name__}")
 
     @classmethod
@@ -151,7 +153,7 @@ def seconds(option: str, value: object, *, allow_zero: bool = True) -> float:
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{option} must be a number of seconds or a timedelta, such as 60, not {value!r}")
-    if math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
+    if not (value > 0 or (value == 0 and allow_zero)):  # NaN is neither
         least = "0 seconds or more" if allow_zero else "more than 0 seconds"
         raise ValueError(f"{option} must be {least}, not {value!r}")
     if value > LONGEST:

@@ -1,7 +1,9 @@
 """A wrong option fails where it is written, and names the cause."""
 
+import asyncio
 from datetime import timedelta
 
+import msgspec
 import pytest
 import redis
 
@@ -58,6 +60,8 @@ def test_a_wrong_cache_option(option):
         {"ttl": True},
         {"ttl": float("nan")},
         {"ttl": float("inf")},
+        {"ttl": 10**400},
+        {"ttl": asyncio.sleep},
         {"null_ttl": -1},
         {"jitter": 10},
         {"lock_ttl": 0},
@@ -67,11 +71,13 @@ def test_a_wrong_cache_option(option):
         {"version": 1.5},
         {"copy": None},
         {"codec": "pickle"},
+        {"codec": msgspec.msgpack},
+        {"codec": msgspec.json.Decoder()},
         {"bloom": "users"},
         {"not_found": 404},
         {"nul_ttl": 5},
     ],
-    ids=str,
+    ids=lambda option: str(option).partition(" at 0x")[0][:40],
 )
 async def test_a_wrong_load_option(option):
     cache = Cache()
