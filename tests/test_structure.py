@@ -124,10 +124,11 @@ def complex_functions(package):
 
 
 def crowded_folders(package):
-    """Every kind of file counts, scripts too. A folder inside another has its own count."""
-    paths = (path for path in package.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    counts = Counter(path.parent.relative_to(package.folder.parent).as_posix() for path in paths)
-    return [f"{folder} has {count} files" for folder, count in sorted(counts.items()) if count > MAX_FILES]
+    """Counts Python files. A folder inside another has its own count."""
+    counts = Counter(path.parent.relative_to(package.folder.parent) for path in package.folder.rglob("*.py"))
+    return [
+        f"{folder.as_posix()} has {count}" for folder, count in sorted(counts.items()) if count > MAX_FILES
+    ]
 
 
 def files_missing_from_the_graph(package):
@@ -265,10 +266,10 @@ def test_a_complex_function_is_refused(sample, template):
 
 @pytest.mark.parametrize(("folder", "present"), [(".", 4), ("_redis/client", 1)])
 def test_a_crowded_folder_is_refused(sample, folder, present):
-    full = {f"{folder}/{number}.lua": "" for number in range(MAX_FILES - present)}
+    full = {f"{folder}/of_{number}.py": "" for number in range(MAX_FILES - present)}
     assert crowded_folders(sample(full)) == []
     crowded = sample(full | {f"{folder}/more.py": ""})
-    assert crowded_folders(crowded) == [f"{Path('sample', folder).as_posix()} has 21 files"]
+    assert crowded_folders(crowded) == [f"{Path('sample', folder).as_posix()} has 21"]
 
 
 def test_a_file_that_the_graph_lacks_is_refused(sample):

@@ -75,10 +75,7 @@ class KeyPlan:
         in_parts = {field.name for field in self._format.fields if field.path}
         self.targets = Targets(self._parameters, set(self._in_key) - in_parts, self._member_name)
         self.reads_attributes = bool(in_parts)
-        tag_fields = [field for template in tag_templates for field in template.fields]
-        self._sources = Sources.of(self._parameters, self._format, tag_fields, batch_id)
-        self.key_and_variant = self._variant_compiler().key(self._format) if any(self._sources) else None
-        self.variant_depends_on_id = any(field.name == batch_id for field in self._sources.tags)
+        self._compile_variant(tag_templates, batch_id)
         self.key_arguments = key_arguments(self._name, self._parameters, self.ignored)
 
     def from_text(self, fields: Mapping[str, str]) -> Arguments:
@@ -183,6 +180,12 @@ class KeyPlan:
             self._compiler().tags(before) if before else None,
             compile_result_tags(self._name, self._parameters, after) if after else None,
         )
+
+    def _compile_variant(self, tags: Sequence[Template], batch_id: str | None) -> None:
+        tag_fields = [field for template in tags for field in template.fields]
+        self._sources = Sources.of(self._parameters, self._format, tag_fields, batch_id)
+        self.key_and_variant = self._variant_compiler().key(self._format) if any(self._sources) else None
+        self.variant_depends_on_id = any(field.name == batch_id for field in self._sources.tags)
 
     def _compile_member(self, member: str | None, guarded: bool) -> Callable[..., Any] | None:
         if not guarded:
