@@ -45,6 +45,16 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """What a test leaves to the collector must not end, and be logged, in the middle of another."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()  # so that the next collection goes over the next test's objects only
+
+
 @pytest.fixture(scope="session")
 def _shared_redis():
     with RedisServer() as server:

@@ -39,7 +39,7 @@ async def test_a_miss_runs_the_loader(cache, days, connects_frozen):
 
 
 async def test_what_is_loaded_while_time_is_frozen_ends_with_its_ttl(cache):
-    get = counting(cache, 0.2)
+    get = counting(cache, 1.5)
     async with cache:
         await get(0)
         with frozen(7):

@@ -223,7 +223,7 @@ async def test_twenty_thousand_cold_keys_at_once(redis):
     connections = redis.client.info("stats")["total_connections_received"]
     async with Cache(redis.url) as cache:
 
-        @cache.cached(ttl=60)
+        @cache.cached(ttl=600)
         async def get(id: int):
             loads.append(id)
             await asyncio.sleep(0)

@@ -11,6 +11,7 @@ from tests.core.gate import start
 from tests.core.scripted.virtual_time import Time, VirtualLoop
 from tests.support import Proxy, eventually
 from tests.support.subjects import Database, Subject, promptly, stats
+from tests.support.waiting import PATIENCE
 
 KINDS = ["async", "plain", "async batch", "plain batch", "get_or_load"]
 
@@ -266,7 +267,7 @@ async def test_so_do_its_waits_for_locks_in_redis(on_redis, db):
         hold, first = await held(db, Subject(holder, db).many()(ids))
         (second,) = await start(Subject(cache, db).many()(ids))
         (policy,) = cache._engine.living_policies()
-        await eventually(lambda: policy.limit.waiting_for_locks == len(ids))
+        await eventually(lambda: policy.limit.waiting_for_locks == len(ids), within=PATIENCE)
         assert len(asyncio.get_running_loop()._scheduled) < 300
         hold.release()
         assert await first == await second

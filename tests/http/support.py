@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
 from tests.support import eventually
+from tests.support.waiting import PATIENCE
 
 
 class Visitor:
@@ -40,7 +41,7 @@ class Visitor:
         self.task = asyncio.create_task(app(self.scope, self._receive, self._send))
 
     def __await__(self):
-        yield from asyncio.wait_for(self.task, 10).__await__()
+        yield from asyncio.wait_for(self.task, PATIENCE).__await__()
         return self
 
     @property

@@ -20,8 +20,10 @@ OPERATIONS = 3000
 async def check(url, servers, *, seed, kind=History, **options):
     async def disturb(history):
         await cuts_and_evictions(servers, OPERATIONS, seed=seed)(history)
-        if history.counts["confirmed"] <= OPERATIONS / 100:  # A nested history writes seldom.
-            await cuts_and_evictions(servers, 2 * OPERATIONS, seed=seed)(history)
+        # A nested history writes seldom, and on a slow machine more entries expire before they are hit.
+        for times in range(2, 6):
+            if history.counts["confirmed"] <= OPERATIONS / 100 or history.hits <= OPERATIONS / 20:
+                await cuts_and_evictions(servers, times * OPERATIONS, seed=seed)(history)
 
     history = await kind(url, seed=seed, **options).run(disturb)
     assert history.stale_reads == []

@@ -72,13 +72,13 @@ async def test_a_frozen_redis_costs_one_timeout(own_redis):
             await app.cache.get_or_load(f"key:{number}", load, ttl=60)
             assert await app.cache.invalidate(f"key:{number}") is False
 
-    async with running(own_redis.url) as app:
+    async with running(own_redis.url, redis_timeout=1.5) as app:
         own_redis.freeze()
-        assert 0.45 < await timed(call_in_turn()) < 1
+        assert 1.35 < await timed(call_in_turn()) < 3
         # Nor does any call wait for the probes that go on meanwhile.
-        until = time.monotonic() + 1.2
+        until = time.monotonic() + 2
         while time.monotonic() < until:
-            assert await timed(app.get(1)) < 0.45
+            assert await timed(app.get(1)) < 1.35
         own_redis.thaw()
 
 

@@ -155,13 +155,11 @@ class Core:
             read = BatchRead(self._engine.reader, self._policy, list(keys), None, lambda key: None)
 
             async def store(load):
-                read.give(load, value := rows.get(load.request.key))
+                read.answers[load.request.home] = value = rows.get(load.request.key)
                 await commit(load, value, self._lifetimes.of(value))
 
             try:
-                if not read.is_complete:
-                    await read.look(None, None)
-                while loads := (await read.advance())[0]:
+                while loads := (await read.advance(None, None))[0]:
                     try:
                         rows, _ = await caller.run_loader(loads)
                         await together(loads, store)

@@ -163,9 +163,9 @@ async def test_nothing_is_stored_of_a_watched_database_that_was_replaced_during_
 
 
 async def test_a_load_that_outlasts_lock_ttl_keeps_its_locks(here, there, db):
-    hold, batch = await held(db, here.many(lock_ttl=0.6, version=1)(IDS[:20]))
-    other = asyncio.create_task(there.one(lock_ttl=0.6, version=1)(10))
-    await asyncio.wait([other], timeout=1)
+    hold, batch = await held(db, here.many(lock_ttl=1.5, version=1)(IDS[:20]))
+    other = asyncio.create_task(there.one(lock_ttl=1.5, version=1)(10))
+    await asyncio.wait([other], timeout=2)  # Redis's own clock must run out
     hold.release()
     assert (await other, len(await batch)) == ("old", 20)
     assert db.calls == [IDS[:20]]

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import io
 import logging
+from unittest.mock import AsyncMock
 from uuid import uuid4
 
 import httpx
@@ -203,14 +204,13 @@ async def test_with_redis_away_and_back(start, own_redis, stack, database):
 
 @pytest.mark.parametrize("how", ["cut", "cancelled"])
 async def test_a_commit_that_takes_effect_after_its_client_has_given_up(
-    start, new_engine, database, stack, how
+    start, new_engine, database, stack, how, monkeypatch
 ):
+    # The request to cancel is lost. No trigger can ignore it for sure, as the server may signal twice.
+    monkeypatch.setattr("asyncpg.connect_utils._cancel", AsyncMock())
     database.execute("""
         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
-            LOOP  -- a second cancel signal must not abort the commit either
-                BEGIN PERFORM pg_advisory_xact_lock(1); EXIT;
-                EXCEPTION WHEN query_canceled THEN NULL; END;
-            END LOOP;
+            PERFORM pg_advisory_xact_lock(1);
             RETURN NULL;
         END$$;
         CREATE CONSTRAINT TRIGGER slow AFTER UPDATE ON users INITIALLY DEFERRED
