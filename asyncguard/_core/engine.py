@@ -109,6 +109,13 @@ class Engine:
         prefix = self.prefix() if of_key is None or self.partition is None else of_key[: of_key.find(":") + 1]
         return tuple([user_tag(prefix, name) for name in names])
 
+    def given_tags(self, given: Any) -> Tags:
+        """For the argument `tags=`. An id counts as its text, but no invalidation could name a list."""
+        names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+        if any(isinstance(name, Iterable) and not isinstance(name, str) for name in names):
+            raise TypeError(f"tags= takes a string or a list of strings, not {given!r}")
+        return self.tags(names)
+
     async def invalidate_tags(self, tags: Iterable[str]) -> bool:
         return await self.tiers.change([Change("tag", tag) for tag in tags])
 

@@ -94,7 +94,7 @@ class GetAndSet:
         return default if found.entry is None else found.value
 
     async def set(self, key: str, value: Any, ttl: Duration, tags: str | Iterable[str]) -> bool:
-        own_tags = self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
+        own_tags = self._engine.given_tags(tags) if tags else ()
         lifetime = Lifetime(seconds("ttl", ttl), renew_early=False)
         return await store(self._loader, *self._request(key, own_tags, REFRESH), value, lifetime)
 

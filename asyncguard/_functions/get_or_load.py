@@ -113,9 +113,7 @@ class GetOrLoad:
             raise TypeError("get_or_load needs both bloom= and member=, the id to look up in it, or neither")
         self._learn(func)
         choices = loader.choices(self._databases.join_transactions(held_by(func)))
-        all_tags = policy.tags + (
-            self._engine.tags([tags] if isinstance(tags, str) else tags) if tags else ()
-        )
+        all_tags = policy.tags + (self._engine.given_tags(tags) if tags else ())
         member, terms = (
             None if filter is None else filter.member(id),
             loader.terms_under(choices, loader.terms),

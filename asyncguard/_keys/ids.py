@@ -68,8 +68,8 @@ def path_forms(path: str) -> list[str]:
 
 def likeness(id: object) -> Hashable:
     """Equal for two ids of any type that may be one: their folded text, without its accents."""
-    if type(id) is int:
-        return str(id)
+    if type(id) is int or type(id) is bool:  # A dict has one item for 1 and True.
+        return str(int(id))
     if isinstance(id, tuple):
         return tuple(map(likeness, id))
     if isinstance(id, Enum):

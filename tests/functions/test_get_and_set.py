@@ -267,3 +267,12 @@ async def test_a_load_that_sets_what_it_found_missing_still_depends_on_it(cache)
     assert await outer() == "first"
     await cache.set("token", "second", ttl=60)
     assert await outer.is_stored("second")
+
+
+@pytest.mark.parametrize("tags", [[["a", "b"]], b"ab", [b"ab"]], ids=ascii)
+async def test_tags_that_no_invalidation_could_name_are_refused(cache, tags):
+    with pytest.raises(TypeError, match="tags= takes a string or a list of strings"):
+        await cache.set("k", 1, ttl=60, tags=tags)
+    with pytest.raises(TypeError, match="tags= takes a string or a list of strings"):
+        await cache.get_or_load("k", lambda: 1, ttl=60, tags=tags)
+    assert await cache.get("k") is None

@@ -233,3 +233,15 @@ async def test_a_batch_is_answered_if_redis_dies_during_its_load(own_redis, db):
         assert totals(cache).unstored == {"Redis away or full": len(IDS)}
         assert len(await many([1000, 1001, 1002])) == 3
         assert len(db.calls) == 2
+
+
+@pytest.mark.parametrize("twin", [True, 1.0])
+async def test_an_id_that_a_dict_takes_for_another_is_not_stored_as_absent(redis, twin):
+    async with Cache(redis.url) as cache:
+
+        @cache.cached_many(ttl=60, key="row:{id}")
+        async def many(ids):
+            return dict.fromkeys(ids, "row")
+
+        assert await many([1, twin]) == {1: "row"}
+        assert await many([twin]) == {twin: "row"}
