@@ -161,7 +161,8 @@ async def test_what_a_tag_costs_does_not_grow_with_the_entries_written_under_it(
         await eventually(lambda: not redis.client.keys("asyncguard:row:*"))
         return {key: redis.client.memory_usage(key) for key in redis.client.keys("*")}
 
-    async with Cache(redis.url) as cache:
+    # With no memory, no heartbeat adds its token meanwhile.
+    async with Cache(redis.url, memory_bytes=0) as cache:
         first = await cost_after(range(10))
         for start in range(10, 1500, 500):
             assert await cost_after(range(start, start + 500)) == first

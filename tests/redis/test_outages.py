@@ -7,6 +7,7 @@ import pytest
 
 from tests.redis.app import App, logged, running, timed
 from tests.support import Proxy, RedisServer
+from tests.support.counts import waiting
 
 FAULTS = {
     "killed": (RedisServer.kill, RedisServer.start),
@@ -24,6 +25,9 @@ FAULTS = {
     ("fault", "memory_bytes"), [(fault, 0) for fault in FAULTS] + [("frozen", 1 << 20), ("full", 1 << 20)]
 )
 async def test_calls_are_answered_and_merge_and_caching_resumes(own_redis, fault, memory_bytes):
+    async def all_get(app, id):
+        return await asyncio.gather(*(app.get(id) for _ in range(100)))
+
     begin, end = FAULTS[fault]
     async with running(own_redis.url, memory_bytes=memory_bytes) as app:
         await app.get(1)
@@ -33,7 +37,10 @@ async def test_calls_are_answered_and_merge_and_caching_resumes(own_redis, fault
 
         begin(own_redis)
         before = app.loads
-        assert await asyncio.gather(*(app.get(3) for _ in range(100))) == ["old"] * 100
+        crowd, resume = await app.paused(all_get(app, 3))
+        await waiting(app.cache, 99)
+        resume.set()
+        assert await crowd == ["old"] * 100
         assert app.loads == before + 1
         assert await app.get(1) == "new"
         await app.update(2)
