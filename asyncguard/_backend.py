@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import dataclasses
 import math
-import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -34,7 +33,7 @@ from asyncguard._sql.activation import activate
 from asyncguard._sql.port import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
-from asyncguard._threads import green_threads
+from asyncguard._threads import at_fork, green_threads
 from asyncguard._verify.referee import REFEREE, WatchedHistory
 
 if TYPE_CHECKING:
@@ -71,19 +70,14 @@ class Backend:
                 options,
                 enabled=options.enabled and ISOLATION.mode,
                 verify=int(REFEREE.is_on),  # never by chance, so that a test can count its loads
-                memory_bytes=options.memory_bytes
-                or CacheOptions().memory_bytes,  # the only tier that is left
+                memory_bytes=options.memory_bytes or CacheOptions().memory_bytes,  # the only tier left
             )
         former, clock = self.store, Clock()
         memory = _memory(options, is_alone=address is None)
-        where = self._now_or_later(address)
-        redis = (
-            None
-            if where is None
-            else RedisStore(
-                RedisTier(where, options, memory, clock, Responder(self.engine), self.engine.origin)
-            )
-        )
+        redis = None
+        if (where := self._now_or_later(address)) is not None:
+            tier = RedisTier(where, options, memory, clock, Responder(self.engine), self.engine.origin)
+            redis = RedisStore(tier)
         self.store = redis or self._without_redis()
         self.turns = LocalTurns() if redis is None else RedisTurns(redis.links)
         if isinstance(former, RedisStore):
@@ -205,5 +199,4 @@ def _at_exit() -> None:
 
 
 atexit.register(_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

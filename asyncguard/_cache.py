@@ -155,8 +155,12 @@ class Cache:
         """
         backend = self._backend
         checked = dataclasses.replace(backend.options, **known(CacheOptions, "Cache", options))
-        backend.reconfigure(backend.address if redis is _Omitted.OMITTED else address_or_late(redis), checked)
-        self._redis, self._id = self._redis if redis is _Omitted.OMITTED else redis, new_token()
+        if redis is _Omitted.OMITTED:
+            backend.reconfigure(backend.address, checked)
+        else:
+            backend.reconfigure(address_or_late(redis), checked)
+            self._redis = redis
+        self._id = new_token()
 
     async def __aenter__(self) -> Self:
         """Begin to connect, and start the background work."""

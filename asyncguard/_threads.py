@@ -1,12 +1,16 @@
-"""Reaching another thread, which may be gone or impossible to start."""
+"""Reaching another thread, which may be gone or impossible to start; and handlers for a fork."""
 
 import _thread
 import asyncio
 import contextlib
+import os
 import select
 import threading
 from collections.abc import Callable
 from typing import Any
+
+# Windows has no fork.
+at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **handlers: None)
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:

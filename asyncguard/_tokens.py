@@ -1,15 +1,15 @@
 """Random tokens for locks, fences and tags, and a counter that orders events in a process."""
 
 import itertools
-import os
 import random
+
+from asyncguard._threads import at_fork
 
 TOKEN_LENGTH = 16
 
 # Our own generator: an application's random.seed() must not give two processes the same tokens.
 _random = random.Random()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
+at_fork(after_in_child=_random.seed)
 
 random_share = _random.random
 

@@ -63,12 +63,10 @@ def _ticks_shape(cls: type) -> Shape:
     def build(ticks: int, unit: str, step: int) -> Any:
         return cls("NaT" if ticks == -(2**63) else ticks, (unit, step))
 
-    return Shape(
-        lambda time: (int(time.astype("int64")), *numpy.datetime_data(time.dtype)),
-        build,
-        (int, str, int),
-        True,
-    )
+    def split(time: Any) -> tuple[Any, ...]:
+        return int(time.astype("int64")), *numpy.datetime_data(time.dtype)
+
+    return Shape(split, build, (int, str, int), frozen=True)
 
 
 def _column_name_shape(cls: type) -> Shape:

@@ -57,12 +57,10 @@ class Record:
     fields: dict[str, Any] | list[Any]  # a list if their names are not known
 
     def __repr__(self) -> str:
-        fields = self.fields
-        items = (
-            [f"{name}={item!r}" for name, item in fields.items()]
-            if isinstance(fields, dict)
-            else map(repr, fields)
-        )
+        if isinstance(self.fields, dict):
+            items = [f"{name}={item!r}" for name, item in self.fields.items()]
+        else:
+            items = [repr(item) for item in self.fields]
         return f"{self.name or '<record>'}({', '.join(items)})"
 
 
@@ -130,9 +128,8 @@ def _record(layout: Layout | None, *parts: Any) -> Record | Label:
     if layout is None:
         return Record(None, list(parts))
     if layout.is_enum:
-        return (
-            Label(f"{layout.name}.{parts[0]}") if type(parts[0]) is str else Record(layout.name, list(parts))
-        )
+        is_flag = type(parts[0]) is not str
+        return Record(layout.name, list(parts)) if is_flag else Label(f"{layout.name}.{parts[0]}")
     if state is not None and len(parts) > len(layout.parts):
         return Record(layout.name, _as_shown(state, layout))
     return Record(layout.name, _as_shown(dict(zip(layout.parts, parts, strict=False)), layout))

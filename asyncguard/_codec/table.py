@@ -12,6 +12,7 @@ from asyncguard._codec import libraries
 from asyncguard._codec.contract import Shape, name_of
 from asyncguard._codec.records import fingerprint, is_module_level, record_shape, same_named_classes
 from asyncguard._codec.standard import STANDARD
+from asyncguard._threads import at_fork
 
 Tag = int | bytes
 
@@ -70,6 +71,5 @@ class Table:
 
 
 TABLE = Table()
-if hasattr(os, "register_at_fork"):
-    # The thread that held the lock does not exist in the child.
-    os.register_at_fork(after_in_child=TABLE.renew_lock)
+# The thread that held the lock does not exist in the child.
+at_fork(after_in_child=TABLE.renew_lock)

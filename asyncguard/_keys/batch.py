@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from inspect import Parameter, Signature
+from inspect import Parameter
 from typing import Any
 
 from asyncguard._keys.codegen import VARIADIC, Arguments, FunctionBuilder
@@ -17,7 +17,7 @@ _LISTS = (list, set, frozenset, range, deque, dict)
 class BatchKeyPlan:
     """Pairs the template's one free field with the one parameter that holds the ids.
 
-    `single` is the plan of a stand-in function that takes one id, named as the free field, in
+    `single` is the plan of the same function as if it took one id, named as the free field, in
     that parameter's place. Its member is that id, unless `member` says otherwise.
     """
 
@@ -51,9 +51,9 @@ class BatchKeyPlan:
         self._lists = (*_LISTS, tuple) if is_simple else _LISTS
         if guarded and member is None:
             member = f"{{{free}}}"
-        stand_in = _function_with(self._function, parameters)
+        batch = parameters, free.name
         self.single = KeyPlan(
-            stand_in, key=key, ignore=ignored, tags=tags, member=member, guarded=guarded, batch_id=free.name
+            func, key=key, ignore=ignored, tags=tags, member=member, guarded=guarded, batch=batch
         )
         self._keys = self.single.keys_over(free.name)
 
@@ -125,11 +125,3 @@ def _ids_parameter(template: Template, parameters: Sequence[Parameter]) -> Param
             f"such as {holder.name}: list[int]. For one id, use cached."
         )
     return holder
-
-
-def _function_with(name: str, parameters: Sequence[Parameter]) -> Callable[..., Any]:
-    def stand_in() -> None: ...
-
-    stand_in.__qualname__ = name
-    vars(stand_in)["__signature__"] = Signature(parameters)
-    return stand_in

@@ -24,6 +24,7 @@ class KeyPlan:
     `key`, `key_and_variant`, `tags` and `member` take the function's own arguments. `result_tags` takes
     `(result, args, kwargs)`. Each but `key` is None where it has nothing to give.
     `scope` names the family of entries: templates that differ only in field names share one.
+    `batch` is the parameters for one id of a batch, and the name of that id.
     """
 
     def __init__(
@@ -35,10 +36,10 @@ class KeyPlan:
         tags: str | Iterable[str] = (),
         member: str | None = None,
         guarded: bool = False,
-        batch_id: str | None = None,
+        batch: tuple[list[Parameter], str] | None = None,
     ) -> None:
         self._name = display_name(func)
-        self._parameters = parameters_of(func)
+        self._parameters, batch_id = batch or (parameters_of(func), None)
         self._has_true_signature = isfunction(func) and vars(func).keys().isdisjoint(
             ["__wrapped__", "__signature__"]
         )
@@ -57,7 +58,7 @@ class KeyPlan:
         else:
             self._format = self._template_format(key)
             self.scope = shorten("%s".join(self._format.literals))
-        if hasattr(func, "__wrapped__"):
+        if hasattr(func, "__wrapped__") and not batch:
             self._format = self._format._replace(maybe_injected=self.ignored)
 
         # An ignored argument, or an object of which the key reads a part, may belong to a request.
@@ -66,8 +67,7 @@ class KeyPlan:
         )
 
         self.key: Callable[..., str] = self._compiler().key(self._format)
-        tag_names = dict.fromkeys([*self._names, "result"])
-        tag_templates = [Template(text, tag_names, option="tags") for text in _strings("tags", tags)]
+        tag_templates = self._parse_tags(tags)
         self.tags, self.result_tags = self._compile_tags(tag_templates)
         self._member_name: str | None = None
         self.member = self._compile_member(member, guarded)
@@ -163,6 +163,10 @@ class KeyPlan:
         return KeyFormat(
             template.literals, template.fields, typed=False, separators=template.key_separators()
         )
+
+    def _parse_tags(self, tags: str | Iterable[str]) -> list[Template]:
+        names = dict.fromkeys([*self._names, "result"])
+        return [Template(text, names, option="tags") for text in _strings("tags", tags)]
 
     def _compile_tags(
         self, templates: Sequence[Template]

@@ -146,7 +146,9 @@ def _type_and_shape(value: Any) -> str:
     if cls is float or cls is bool or isinstance(value, Enum):
         return class_name(cls)
     if isinstance(value, (str, int, float)):
-        return class_name(cls) + _state_text(attributes_of(value) | _slot_values(value, _added_slots(cls)))
+        if (slots := _added_slots(cls)) or getattr(value, "__dict__", None):
+            return class_name(cls) + _state_text(attributes_of(value) | _slot_values(value, slots))
+        return class_name(cls)
     return _shape(value)
 
 
@@ -160,13 +162,13 @@ def _shape(value: Any) -> str:
 
 
 def _item_shapes(value: Any) -> list[str]:
-    if isinstance(value, dict | MappingProxyType):
+    if isinstance(value, (dict, MappingProxyType)):
         pairs = dict.items(value) if isinstance(value, dict) else value.items()
         order = [typed_text(name) for name, _ in pairs] if len(pairs) > 1 else []
         return order + [_shape(each) for pair in pairs for each in pair if type(each) not in _LEAVES]
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         return [_shape(item) for item in value if type(item) not in _LEAVES]
-    if isinstance(value, set | frozenset):
+    if isinstance(value, (set, frozenset)):
         return sorted(typed_text(item) + shape for item in value if (shape := _shape(item)))
     return []
 

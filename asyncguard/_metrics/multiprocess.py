@@ -30,7 +30,7 @@ from asyncguard._cache import Cache
 from asyncguard._core.stats.records import Stats
 from asyncguard._metrics.families import families
 from asyncguard._metrics.table import Caches
-from asyncguard._threads import start_thread
+from asyncguard._threads import at_fork, start_thread
 from asyncguard._tokens import new_token
 
 logger = logging.getLogger("asyncguard")
@@ -54,13 +54,12 @@ class Publisher:
         self._is_stopped = False
         self._start()
         atexit.register(self._stop)
-        if hasattr(os, "register_at_fork"):
-            # The child must not inherit a file that is half written.
-            os.register_at_fork(
-                before=lambda: self._lock.acquire(),
-                after_in_parent=lambda: self._lock.release(),
-                after_in_child=self._leave_parent,
-            )
+        # The child must not inherit a file that is half written.
+        at_fork(
+            before=lambda: self._lock.acquire(),
+            after_in_parent=lambda: self._lock.release(),
+            after_in_child=self._leave_parent,
+        )
 
     def add(self, caches: Caches) -> None:
         with self._lock:
@@ -149,7 +148,6 @@ class Files:
         # Not the process id alone: it is used again, and containers may share the directory.
         self._name = f"{_NAME_PREFIX}{os.getpid()}-{new_token()}.db"
         self._files: dict[str, _File] = {}
-        self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
 
     def write(self, families: Iterable[Metric]) -> None:
         by_kind: defaultdict[str, Values] = defaultdict(dict)
@@ -162,7 +160,7 @@ class Files:
         for kind, values in by_kind.items():
             if kind not in self._files:
                 self._files[kind] = _File(self._directory / f"{kind}_{self._name}")
-            self._files[kind].write(values if kind.startswith("gauge") else self._totals[kind].add(values))
+            self._files[kind].write(values)
 
     def drop_dead_gauges(self) -> None:
         for path in self._directory.glob(f"gauge_*_{_NAME_PREFIX}*.db"):
@@ -178,22 +176,6 @@ class Files:
     def close(self) -> None:
         for file in self._files.values():
             file.close()
-
-
-class _Totals:
-    """Counts that never fall, although `cache.stats()` may start again from zero, as in each test."""
-
-    def __init__(self) -> None:
-        self._last: Values = {}
-        self._totals: Values = {}
-
-    def add(self, counts: Values) -> Values:
-        # A series that never counted may go, like one under the namespace from before `configure`.
-        totals = {key: total for key, total in self._totals.items() if total}
-        for key, count in counts.items():
-            totals[key] = totals.get(key, 0) + max(0, count - self._last.get(key, 0))
-        self._last, self._totals = counts, totals
-        return totals
 
 
 class _File:

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import os
 import selectors
 import sys
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
 
-from asyncguard._threads import call_soon, start_thread
+from asyncguard._threads import at_fork, call_soon, start_thread
 
 T = TypeVar("T")
 
@@ -105,16 +104,12 @@ class Portal:
     """Started on first use."""
 
     def __init__(self) -> None:
-        self._loop: _Loop | None = None
+        self.loop: _Loop | None = None
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
         self._is_exiting = False
         self._paused: threading.Thread | None = None
         self._inherited: list[object] = []
-
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop | None:
-        return self._loop
 
     def run(
         self,
@@ -132,7 +127,7 @@ class Portal:
         if loop is None:
             if self._thread is None and not self._start():
                 drive = self._drive
-            loop = self._loop
+            loop = self.loop
         assert loop is not None
         if loop is asyncio._get_running_loop():
             work.close()
@@ -148,29 +143,29 @@ class Portal:
                 self._at_exit()
 
     def call_soon(self, callback: Callable[[], None]) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(callback)
+        if self.loop is not None:
+            self.loop.call_soon_threadsafe(callback)
 
     def end_tasks(self) -> None:
         """Cancel what no caller waits for. Pending invalidations still go out; jobs restart on use."""
-        if self._loop is not None:
+        if self.loop is not None:
             self.run(_end_tasks())
 
     def _start(self) -> bool:
         with self._lock:
-            if self._loop is None:
-                self._loop = _Loop()
+            if self.loop is None:
+                self.loop = _Loop()
                 if util := sys.modules.get("multiprocessing.util"):
                     util.Finalize(None, self.end_tasks, exitpriority=0)  # its children skip atexit
             if self._thread is None:
-                self._thread = start_thread(_serve, self._loop, self._paused)
+                self._thread = start_thread(_serve, self.loop, self._paused)
             return self._thread is not None
 
     def _drive(self) -> None:
         """With no thread to be had, the caller turns the loop."""
         with self._lock:
-            if self._thread is None and self._loop is not None:
-                self._loop.run_until_complete(asyncio.sleep(0.001))
+            if self._thread is None and self.loop is not None:
+                self.loop.run_until_complete(asyncio.sleep(0.001))
 
     def _at_exit(self) -> None:
         self._is_exiting = False
@@ -180,20 +175,20 @@ class Portal:
     def _before_fork(self) -> None:
         """End the thread, or the child could inherit a lock that it holds. Python warns of that."""
         self._lock.acquire()
-        if self._loop is not None and self._thread not in (None, threading.current_thread()):
+        if self.loop is not None and self._thread not in (None, threading.current_thread()):
             self._paused, self._thread = self._thread, None
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self.loop.call_soon_threadsafe(self.loop.stop)
             assert self._paused is not None
             self._paused.join(_FORK_TIMEOUT)
 
     def _in_parent(self) -> None:
-        if self._loop is not None:
+        if self.loop is not None:
             self._start()
         self._lock.release()
 
     def _in_child(self) -> None:
-        self._inherited.append(self._loop)
-        self._loop, self._thread, self._paused, self._lock = None, None, None, threading.RLock()
+        self._inherited.append(self.loop)
+        self.loop, self._thread, self._paused, self._lock = None, None, None, threading.RLock()
 
 
 def _serve(loop: asyncio.AbstractEventLoop, predecessor: threading.Thread | None) -> None:
@@ -217,7 +212,4 @@ LOADERS = Portal()
 
 for _portal in (PORTAL, LOADERS):  # both kinds of handler run last to first
     atexit.register(_portal._at_exit)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=_portal._before_fork, after_in_parent=_portal._in_parent, after_in_child=_portal._in_child
-        )
+    at_fork(before=_portal._before_fork, after_in_parent=_portal._in_parent, after_in_child=_portal._in_child)

@@ -124,10 +124,8 @@ class Check:
         policy, key, stored = hit.request.policy, hit.request.key, hit.entry.payload
         loaded = None if value is None else policy.codec.encode(value, key)
         if loaded != stored:
-            old, new = (
-                policy.decode(hit.entry, key),
-                None if loaded is None else policy.codec.decode(loaded, key),
-            )
+            old = policy.decode(hit.entry, key)
+            new = None if loaded is None else policy.codec.decode(loaded, key)
             if not same(old, new):
                 self.note_difference(hit, f"value{where(old, new)}")
 

@@ -163,32 +163,29 @@ def test_it_shares_the_default_registry_with_a_multiprocess_collector(run, order
     assert result.stdout == "[1.0] [1.0]\n"
 
 
-def test_a_total_survives_a_reset_of_the_statistics_and_of_the_directory(run):
+def test_a_total_survives_the_emptying_of_the_directory(run):
     result = run("""
-        from asyncguard.testing import isolated
-
         REGISTRY.register(CacheCollector(cache))
         get(1), get(2)
         print(calls())
-        with isolated():
-            print(calls())
-            get(3)
-            for name in os.listdir(DIRECTORY):
-                os.remove(os.path.join(DIRECTORY, name))
-            print(calls())
+        get(3)
+        for name in os.listdir(DIRECTORY):
+            os.remove(os.path.join(DIRECTORY, name))
+        print(calls())
     """)
-    assert result.stdout == "[2.0]\n[2.0]\n[3.0]\n"
+    assert result.stdout == "[2.0]\n[3.0]\n"
 
 
 def test_the_namespace_from_before_configure_leaves_no_series(run):
     result = run("""
         REGISTRY.register(CacheCollector(cache))
+        get(1)
         calls()
         cache.configure(namespace="later")
         get(1)
         print(calls(), calls(MultiProcessCollector(None)))
     """)
-    assert result.stdout == "[1.0] [1.0]\n"
+    assert result.stdout == "[2.0] [2.0]\n"
 
 
 def test_a_directory_that_has_gone_is_logged_once_and_fails_no_scrape(run):
