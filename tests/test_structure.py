@@ -124,8 +124,9 @@ def complex_functions(package):
 
 
 def crowded_folders(package):
-    """Counts Python files. A folder inside another has its own count."""
-    counts = Counter(path.parent.relative_to(package.folder.parent) for path in package.folder.rglob("*.py"))
+    """A folder inside another has its own count."""
+    files = (path for path in package.folder.rglob("*.*") if path.parent.name != "__pycache__")
+    counts = Counter(path.parent.relative_to(package.folder.parent) for path in files)
     return [
         f"{folder.as_posix()} has {count}" for folder, count in sorted(counts.items()) if count > MAX_FILES
     ]

@@ -3,7 +3,7 @@
 -- KEYS: entry, fence
 -- ARGV: entry_id, life_ms
 -- GETS: token
--- USES: _fence
+-- USES: loads/_fence
 if redis.pcall('GETRANGE', entry, '3', '18') ~= entry_id then return 0 end
 local _, pin = pinned(fence, token, life_ms)
 return pin

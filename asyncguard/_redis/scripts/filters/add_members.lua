@@ -1,7 +1,7 @@
 -- Sets the members' bits if there is a bitmap, and journals them for the next build.
 -- KEYS: bitmap, journal, builder
 -- ARGV: digests
--- USES: _filter, _filter_writes
+-- USES: filters/_filter, filters/_filter_writes
 local function add()
   local header, now = read_header(bitmap), now_ms()
   if header then set_members(bitmap, header, digests, 1) end

@@ -2,7 +2,7 @@
 -- KEYS: bitmap
 -- ARGV: digests
 -- GETS: run_id
--- USES: _filter
+-- USES: filters/_filter
 local header, reason = read_header(bitmap)
 if not header then return reason end
 if header.run_id ~= run_id then return 'built on another server' end

@@ -1,7 +1,7 @@
 -- Keeps a running load's lock and fence alive. Returns 1 if the fence stands.
 -- KEYS: lock, fence
 -- ARGV: token, expected, lock_ms, fence_ms
--- USES: _fence
+-- USES: loads/_fence
 local held = redis.call('MGET', lock, fence)
 if lock_ms ~= '0' and held[1] and held[1]:sub(1, #token) == token then redis.call('PEXPIRE', lock, lock_ms) end
 local series = expected:match('^(%w+:)%d+$') -- of refreshes

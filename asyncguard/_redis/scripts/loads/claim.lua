@@ -3,7 +3,7 @@
 -- After a load has failed, it may hold "rest", or "failed", under which everybody loads without it.
 -- KEYS: entry, lock, fence
 -- ARGV: token, new_fence, seen, lock_ms, fence_ms, mode
--- USES: _fence
+-- USES: loads/_fence
 local entry_id = redis.pcall('GETRANGE', entry, '3', '18')
 if type(entry_id) ~= 'string' then entry_id = '' end
 if mode == 'force' then

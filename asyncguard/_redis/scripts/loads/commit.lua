@@ -3,7 +3,7 @@
 -- Returns 1 if the fence stood, plus 2 if somebody waits.
 -- KEYS: entry, lock, fence
 -- ARGV: token, expected, stored, life_ms, former
--- USES: _fence
+-- USES: loads/_fence
 local held = redis.call('MGET', lock, fence)
 local is_plain = held[1] == token and held[2] == expected and #expected == 16 and not is_settling(expected)
 if is_plain and stored ~= '' and life_ms ~= '' then -- no waiter, pin or refresh

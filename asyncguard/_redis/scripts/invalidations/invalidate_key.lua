@@ -1,7 +1,7 @@
 -- KEYS: entry, lock, fence
 -- ARGV: settle_ms
 -- GETS: token
--- USES: _invalidate
+-- USES: invalidations/_invalidate
 redis.call('UNLINK', entry, lock, fence)
 settle(fence, settle_ms, token)
 return 1

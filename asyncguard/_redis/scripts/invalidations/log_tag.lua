@@ -3,7 +3,7 @@
 -- KEYS: log
 -- ARGV: tag
 -- GETS: token
--- USES: _log
+-- USES: invalidations/_log
 local identity, latest = open_log(log, token)
 if tag ~= '' then
   latest = time_after(latest)

@@ -3,7 +3,7 @@
 -- KEYS: bitmap, journal, builder, staging
 -- ARGV: token, lock_ms, outdated_ms
 -- GETS: run_id
--- USES: _filter, _filter_writes
+-- USES: filters/_filter, filters/_filter_writes
 local former = read_header(bitmap)
 local is_whole = former and former.run_id == run_id
 -- Another process has finished a build since the caller looked.

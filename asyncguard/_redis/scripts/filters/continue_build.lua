@@ -6,7 +6,7 @@
 -- KEYS: bitmap, journal, builder, staging
 -- ARGV: token, lock_ms, start_index, step, at, data
 -- GETS: run_id
--- USES: _filter, _filter_writes
+-- USES: filters/_filter, filters/_filter_writes
 if call('GET', builder) ~= token .. run_id then return -1 end
 if step == 'abort' then
   call('UNLINK', builder, staging)

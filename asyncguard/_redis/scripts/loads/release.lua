@@ -1,7 +1,7 @@
 -- Gives up the lock with nothing stored. Returns 2 if somebody waits.
 -- KEYS: lock, fence
 -- ARGV: token, rest_ms, failed_ms
--- USES: _fence
+-- USES: loads/_fence
 local held = redis.call('MGET', lock, fence)
 if not held[1] or held[1]:sub(1, #token) ~= token then return 0 end
 redis.call('DEL', lock)
