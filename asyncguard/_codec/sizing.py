@@ -17,7 +17,7 @@ from msgspec import Struct
 _LEAVES = frozenset({NoneType, bool, int, float, str, bytes})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict})
 # These exist whether or not the value does, and lead to the whole program.
-_SHARED = (
+SHARED = (
     type,
     ModuleType,
     FunctionType,
@@ -49,7 +49,7 @@ def footprint(value: Any) -> int:
         level += chain.from_iterable(item for item in containers if type(item) is dict)
         for item in fresh:
             cls = type(item)
-            if cls not in _LEAVES and cls not in _CONTAINERS and not issubclass(cls, _SHARED):
+            if cls not in _LEAVES and cls not in _CONTAINERS and not issubclass(cls, SHARED):
                 held = _held_by(item)
                 total += _own_size(item) + _ATTRIBUTE_ARRAY + _POINTER * len(held)
                 level += held

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._codec import BUILT_IN, Codec
-from asyncguard._codec.contract import Unencodable, Unsupported, name_of
-from asyncguard._codec.responses import is_response
+from asyncguard._codec.contract import Unsupported
+from asyncguard._codec.responses import check_responses_in
 from asyncguard._core.entry import Entry
 from asyncguard._core.limits.limit import FunctionLimit
 from asyncguard._core.limits.slots import Slot
@@ -130,8 +130,8 @@ class Policy:
 
     def encode(self, value: Any, key: str, is_local: bool = False) -> bytes | None:
         """`is_local` says that memory is the only tier, where a value that is not copied needs no bytes."""
-        if not self.copy and is_response(type(value)):
-            raise Unencodable(name_of(type(value)), "middleware may add a cookie to it; remove copy=False")
+        if not self.copy or self.codec is not BUILT_IN:  # which checks each response that it meets
+            check_responses_in(value, is_copied=self.copy)
         try:
             return None if value is None else self.codec.encode(value, key)
         except Unsupported:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import itertools
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -21,7 +22,7 @@ from starlette.responses import (
     StreamingResponse,
 )
 
-from asyncguard import Cache
+from asyncguard import Cache, SignedPickle
 
 PAST_PREPARING = 12  # hits, after which memory copies a value in another way
 
@@ -53,7 +54,7 @@ def with_cookie():
     [
         lambda: JSONResponse({"a": 1}, 201, {"x-source": "upstream"}),
         lambda: HTMLResponse("<p>gone</p>" * 500, 404),
-        lambda: RedirectResponse("/there"),
+        lambda: RedirectResponse("/there", headers={"cache-control": "public, no-cache"}),
         lambda: Response(memoryview(b"abc"), media_type="image/png"),
     ],
 )
@@ -78,6 +79,14 @@ async def test_each_caller_gets_a_response_of_its_own(cache, make):
         (lambda: JSONResponse({}, 502), {}, "status is 502"),
         (lambda: Response(status_code=304), {}, "status is 304"),
         (lambda: JSONResponse({}), {"copy": False}, "remove copy=False"),
+        (lambda: (JSONResponse({}), 1), {"copy": False}, "remove copy=False"),
+        (lambda: {"client": object(), "pages": [Response()]}, {"copy": False}, "remove copy=False"),
+        (lambda: SimpleNamespace(page=Response()), {"copy": False}, "remove copy=False"),
+        (lambda: Response(headers={"Cache-Control": "max-age=5, Private"}), {}, "private or no-store"),
+        (lambda: [Response(headers={"Cache-Control": "no-store"})], {}, "private or no-store"),
+        (lambda: Response(headers={"Content-Security-Policy": "script-src 'nonce-secret'"}), {}, "a nonce"),
+        (with_cookie, {"codec": SignedPickle("k" * 16)}, "sets a cookie"),
+        (lambda: {"page": with_cookie()}, {"codec": SignedPickle("k" * 16)}, "sets a cookie"),
     ],
 )
 async def test_a_response_for_one_request_is_not_cached(make, options, cause, caplog):
