@@ -2,13 +2,15 @@
 
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from enum import Enum
 from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Request
 from msgspec import Struct
 from pydantic import BaseModel
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
@@ -114,3 +116,22 @@ async def test_a_tenant_in_an_entry_of_the_scope_reaches_the_app(cache):
     app = CacheMiddleware(origin, cache, [Rule("/", ttl=60)])
     replies = [await visit(app, "/", {"host": name}, tenant=Record(name)) for name in "abab"]
     assert ([reply.text for reply in replies], origin.calls) == (list("abab"), 2)
+
+
+async def test_tenants_whose_rows_a_commit_has_emptied_stay_apart(cache):
+    origin = Origin(lambda request: PlainTextResponse(request.state.tenant.name))
+    app, engine = CacheMiddleware(origin, cache, [Rule("/", ttl=60)]), create_engine("sqlite://")
+    Row.metadata.create_all(engine)
+    with Session(engine) as session:
+        session.add_all(rows := [Row(name="ann"), Row(name="bob")])
+        session.commit()
+        texts = [(await visit(app, state={"tenant": row})).text for row in rows]
+    engine.dispose()
+    assert texts == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("key", [Enum("Key", {"CITY": "city"}, type=str).CITY, Record, 7])
+async def test_an_entry_whose_key_is_not_plain_text_is_withheld_too(cache, key):
+    origin = Origin(lambda request: PlainTextResponse(request.scope["state"][key]))
+    app = CacheMiddleware(origin, cache, [Rule("/", ttl=60)])
+    assert [(await visit(app, state={key: city})).text for city in ("Ulm", "Graz")] == ["Ulm", "Graz"]

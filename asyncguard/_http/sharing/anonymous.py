@@ -27,7 +27,7 @@ from asyncguard._http.sharing.carriers import LITESTAR, is_known
 from asyncguard._http.sharing.headers import CONDITIONS, IMPERSONAL
 from asyncguard._http.sharing.identity import session_state, unkeyed_credential
 from asyncguard._http.sharing.tracing import Echoes, ids_in_state, ids_in_variables, split_off_tracing
-from asyncguard._http.sharing.withheld import Address, Guarded, Host, Uses, shown
+from asyncguard._http.sharing.withheld import Address, Host, Uses, guarded, shown
 
 _NOBODY = "unknown"  # RFC 7239's word. With None, every `request.client.host` would raise.
 _NOT_FOR_USE = "unknown.invalid"  # which no page holds by chance
@@ -208,21 +208,11 @@ class SharedRequest:
     def _withhold(self, withheld: Collection[str]) -> Scope:
         """The scope for the app. It and its state are always copies, as the app may be called again."""
         original: Any = self._original
-        names: dict[str, list[str]] = {"state": [], "scope": []}
-        for place, _, name in (each.partition(":") for each in withheld):
-            if place == "scope" or name not in self._ids:
-                names[place].append(name)
+        hidden = set(withheld).difference(f"state:{name}" for name in self._ids)
         if "state" in original:
             state = original["state"] | _litestar_anew(original["state"])
-            if names["state"]:
-                state = Guarded(state).withhold("state", names["state"], original["state"], self._uses)
-            self._changes["state"] = state
-        scope = {**original, **self._changes}
-        return (
-            Guarded(scope).withhold("scope", names["scope"], original, self._uses)
-            if names["scope"]
-            else scope
-        )
+            self._changes["state"] = guarded(state, "state", hidden, self._uses)
+        return guarded({**original, **self._changes}, "scope", hidden, self._uses)
 
 
 def _litestar_anew(state: dict[str, Any]) -> dict[str, Any]:

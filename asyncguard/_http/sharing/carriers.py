@@ -183,5 +183,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     found |= found.pop("__dict__", None) or getattr(value, "__dict__", {})
     if not found:
         raise TypeError
-    found.pop("_sa_instance_state", None)  # SQLAlchemy's record of the session, which is not part of the row
+    if (state := found.get("_sa_instance_state")) is not None:
+        # SQLAlchemy's record is no part of the row. But a commit empties the row, whose id is then only here.
+        found["_sa_instance_state"] = state.identity
     return dict(sorted(found.items()))

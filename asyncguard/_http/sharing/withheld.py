@@ -1,7 +1,7 @@
 """Values that tell when the app uses them: entries of the state and the scope, and the client's address."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,11 +50,6 @@ for _each in (
 class Guarded(dict[str, Any]):
     """A copy of the state or the scope, with some entries withheld."""
 
-    def withhold(self, place: str, names: Iterable[str], source: dict[str, Any], uses: Uses) -> "Guarded":
-        for name in names:
-            self[name] = Withheld(f"{place}:{name}", partial(source.__getitem__, name), uses)
-        return self
-
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         return value._reveal(misleads=False) if type(value) is Withheld else value
@@ -70,6 +65,16 @@ class Guarded(dict[str, Any]):
     def setdefault(self, name: str, default: Any = None) -> Any:
         super().setdefault(name, default)
         return self[name]
+
+
+def guarded(entries: dict[str, Any], place: str, names: Container[str], uses: Uses) -> dict[str, Any]:
+    """Withholds those that `names` has as "place:key". A key need not be text: it may be an enum's member."""
+    withheld = {
+        key: Withheld(name, partial(entries.__getitem__, key), uses)
+        for key in entries
+        if (name := f"{place}:{key}") in names
+    }
+    return Guarded(entries | withheld) if withheld else entries
 
 
 def shown(entries: Mapping[str, Any]) -> dict[str, Any]:
