@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # Scripts and workers need not pay for importing the HTTP fro
     from starlette.responses import Response
     from starlette.types import ASGIApp
 
-    from asyncguard._http.pages import Page
+    from asyncguard._http.rule import Page
 
 T = TypeVar("T")
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
@@ -279,7 +279,7 @@ class Cache:
         The options are those of `Rule`. `tags` and `member` see the path's parameters, with their types.
         """
         options = {name: value for name, value in locals().items() if name != "self"}
-        from asyncguard._http.pages import declaring
+        from asyncguard._http.rule import declaring
 
         return declaring(self._engine, options, self._pages.add)
 

@@ -17,8 +17,8 @@ from asyncguard._codec import Undecodable
 from asyncguard._core.context.partition import ANY_PARTITION
 from asyncguard._core.stats.inspection import EntryInfo
 from asyncguard._core.tags import path_tag
-from asyncguard._http.recent import PAGES, Asked
 from asyncguard._http.rules.stored import Page, PageCodec, Unshared
+from asyncguard._http.section import PAGES, Asked
 from asyncguard._keys.ids import path_forms
 
 _IN_EVERY_KEY = "http:"

@@ -2,116 +2,58 @@
 
 import logging
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextvars import Context, ContextVar, copy_context
 from functools import cache as once
 from functools import partial, wraps
-from inspect import currentframe, isfunction
+from inspect import isfunction
 from typing import Any, NoReturn, Protocol, cast
+from urllib.parse import quote, unquote, urljoin, urlsplit
 from weakref import WeakSet
 
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.engine import Engine, HasEngine
-from asyncguard._http.pages import Page, page_of
-from asyncguard._http.purge import purging
 from asyncguard._http.routing.owner import owner_of
-from asyncguard._http.routing.routes import Leaf, has_router, leaves_of, route_path
+from asyncguard._http.routing.routes import Leaf, below, has_router, leaves_of, route_path
 from asyncguard._http.routing.targets import Target, Targets
-from asyncguard._http.rule import SAFE_METHODS, Rule, carrier, names_in, reachable, texts
-from asyncguard._http.rules import known
-from asyncguard._http.rules.codings import with_plain_etags
-from asyncguard._http.rules.fields import TOKEN
-from asyncguard._http.rules.known import Names
+from asyncguard._http.rule import SAFE_METHODS, Page, Rule, page_of, reachable
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.section import Section
 from asyncguard._http.sending.forward import forward
-from asyncguard._http.sending.messages import FILLING
-from asyncguard._http.sharing.carriers import Common, Name
-from asyncguard._http.sharing.headers import Lists
+from asyncguard._http.sending.gzip import with_plain_etags
+from asyncguard._http.sending.messages import FILLING, watching
+from asyncguard._http.sharing.carriers import Common
 from asyncguard._http.sharing.refusals import OTHER_METHOD, because
-from asyncguard._http.site import Site
+from asyncguard._http.site import Site, checked_lists, checked_shared
 from asyncguard._http.visit import read
+from asyncguard._invalidation import path_changes
 from asyncguard._options import Function, LoadOptions, switch
 
 logger = logging.getLogger("asyncguard")
-_NEVER_IGNORED = (b"authorization", b"cookie", b"proxy-authorization", b"x-api-key")
-_FIX = (
-    'Name what is harmless, list your credentials as in credentials=["cookie:sessionid"], or say anyone=True'
-    " on the rules whose pages are the same for every user"
-)
+
+_LOCATIONS = (b"location", b"content-location")
+_HOSTS = (b"host", b"x-forwarded-host")
 
 
-def checked_lists(
-    ignore_headers: Iterable[str], ignore_cookies: Iterable[str], credentials: Iterable[str] | None
-) -> Lists:
-    headers = tuple(name.strip().lower() for name in texts("ignore_headers", ignore_headers, "x-app-version"))
-    cookies = tuple(map(str.strip, texts("ignore_cookies", ignore_cookies, "theme")))
-    for name in filter(Names(headers).__contains__, _NEVER_IGNORED):
-        raise ValueError(f"ignore_headers covers {name.decode()!r}, which is a credential. {_FIX}")
-    if "*" in cookies:
-        raise ValueError(f"ignore_cookies covers every cookie, sessions too. {_FIX}")
-    for name in sorted(known.ORIGIN.exact.intersection(map(str.encode, headers))):
-        raise ValueError(
-            f"ignore_headers names {name.decode()!r}, which says what site is asked and is always in the key:"
-            " remove it"
-        )
-    named: dict[str, list[str]] = {"header": [], "cookie": [], "query": []}
-    for text in texts("credentials", () if credentials is None else credentials, "cookie:sessionid"):
-        place, name_there = _credential(text)
-        named[place].append(name_there)
-    in_headers, in_cookies, in_query = map(tuple, named.values())
-    return Lists(headers, cookies, in_headers, in_cookies, in_query, credentials is not None)
-
-
-def checked_shared(shared: Iterable[Name]) -> tuple[Name, ...]:
-    found: list[Name] = []
-    for each in names_in("shared", shared, "state:pool"):
-        name = "client" if isinstance(each, str) and each.strip().lower() == "client" else carrier(each)
-        if name is None:
-            raise ValueError(
-                'shared takes "state:name", "scope:name", "context:name", a ContextVar or "client", not'
-                f" {each!r}. Headers and cookies go in ignore_headers and ignore_cookies"
-            )
-        found.append(name)
-    return tuple(found)
-
-
-def _credential(text: str) -> tuple[str, str]:
-    place, colon, name = map(str.strip, text.partition(":"))
-    place, name = (place.lower(), name) if colon else ("header", place)
-    if place == "header" and name.lower() == "cookie":
-        return "cookie", "*"
-    if place not in ("header", "cookie", "query") or not TOKEN.fullmatch(name.encode(errors="replace")):
-        raise ValueError(
-            f'credentials takes one name in each string, as in "x-token", "cookie:sessionid" or "query:sig",'
-            f" not {text!r}"
-        )
-    return place, name if place == "cookie" else name.lower()
-
-
-def failing_late(on_error: Callable[[Any, Exception], None]) -> Callable[[Function], Function]:
-    """For an `__init__`. While Starlette builds its stack, an error goes to `on_error` and is not raised.
+def _failing_late(init: Function) -> Function:
+    """While Starlette builds its stack, an error of the middleware's `__init__` is kept for later.
 
     It does that inside the lifespan. A server takes an exception there to mean that the app has no
     lifespan, and starts. Only the message `lifespan.startup.failed` stops it.
     """
 
-    def decorate(init: Function) -> Function:
-        @wraps(init)
-        def guarded(self: object, *args: Any, **kwargs: Any) -> None:
-            try:
-                init(self, *args, **kwargs)
-            except (TypeError, ValueError) as error:
-                callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(currentframe()))
-                if "build_middleware_stack" not in callers:
-                    raise
-                on_error(self, error)
+    @wraps(init)
+    def guarded(self: "CacheMiddleware", *args: Any, **kwargs: Any) -> None:
+        try:
+            init(self, *args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if all(caller.name != "build_middleware_stack" for caller in traceback.extract_stack()):
+                raise
+            self.app, self._sections, self._targets = Broken(error), Memo(lambda path: None), None
 
-        return cast("Function", guarded)
-
-    return decorate
+    return cast("Function", guarded)
 
 
 class Broken:
@@ -123,35 +65,17 @@ class Broken:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> NoReturn:
         if scope["type"] == "lifespan":
             await receive()
-            await send(_failure(self._error))
+            reason = f"CacheMiddleware: {type(self._error).__name__}: {self._error}"
+            await send({"type": "lifespan.startup.failed", "message": reason})
         raise self._error.with_traceback(None)  # or it would grow with each request
-
-
-def checking(check: Callable[[], None], send: Send) -> Send:
-    """Runs `check` once the app has started, as its lifespan may add routes."""
-
-    async def send_checked(message: Message) -> None:
-        if message["type"] == "lifespan.startup.complete":
-            check()  # Starlette reports what is raised here as a failed start.
-        await send(message)
-
-    return send_checked
-
-
-def _failure(error: Exception) -> Message:
-    return {"type": "lifespan.startup.failed", "message": f"CacheMiddleware: {type(error).__name__}: {error}"}
 
 
 class Declaring(HasEngine, Protocol):
     """A `Cache`, with what its decorators have been put on."""
 
     _context: Context
-
-    @property
-    def _pages(self) -> Iterable[Page]: ...
-
-    @property
-    def _loaders(self) -> WeakSet[Any]: ...
+    _pages: WeakSet[Page]
+    _loaders: WeakSet[Any]
 
 
 class CacheMiddleware:
@@ -207,11 +131,7 @@ class CacheMiddleware:
     A hit runs nothing inside it, so checks of address, rate or token expiry belong outside.
     """
 
-    def _break(self, error: Exception) -> None:
-        self.app: ASGIApp = Broken(error)
-        self._sections: Memo[str, Target | bool | None] = Memo(lambda path: None)
-
-    @failing_late(_break)
+    @_failing_late
     def __init__(
         self,
         app: ASGIApp,
@@ -229,20 +149,18 @@ class CacheMiddleware:
             raise TypeError(
                 f'cache must be a Cache, such as Cache("redis://localhost"), not a {type(cache).__name__}'
             )
-        lists = checked_lists(ignore_headers, ignore_cookies, credentials)
-        rules = reachable(rules)
         self.app = app
         self._engine = cache._engine
         self._cache = cache
         self._site = Site(
             cache._engine,
-            lists,
+            checked_lists(ignore_headers, ignore_cookies, credentials),
             Common(checked_shared(shared), cache._context),
             once(partial(owner_of, app)),
             switch("compress", compress),
             LoadOptions(ttl=0, version=version).version,
         )
-        self._rules = [Section(rule, self._site) for rule in rules]
+        self._rules = [Section(rule, self._site) for rule in reachable(rules)]
         self._sections = Memo(self._target)
         self._targets: Targets | None = None
         self._scan()  # for its errors; the app may get more routes before it starts
@@ -270,13 +188,16 @@ class CacheMiddleware:
             except (TypeError, ValueError) as error:
                 return Broken(error)(scope, receive, send)
             if has_router(self.app):
-                send = checking(partial(self._on_start, scope.get("app", self.app)), send)
+                send = partial(self._on_lifespan, scope.get("app", self.app), send)
         return self.app(scope, receive, send)
 
-    def _on_start(self, whole_app: object) -> None:
-        self._site.common.lifespan = copy_context()
-        self._start()
-        check_app(whole_app, self._cache)
+    async def _on_lifespan(self, whole_app: object, send: Send, message: Message) -> None:
+        """The lifespan may add routes. Starlette reports what is raised here as a failed start."""
+        if message["type"] == "lifespan.startup.complete":
+            self._site.common.lifespan = copy_context()
+            self._start()
+            check_app(whole_app, self._cache)
+        await send(message)
 
     def _scan(self) -> Targets:
         def is_left(leaf: Leaf) -> bool:
@@ -302,13 +223,13 @@ class CacheMiddleware:
         self, found: Target | bool | None, scope: Scope, receive: Receive, send: Send
     ) -> Awaitable[None]:
         """Any request but a GET whose target follows from its path."""
-        app, method, targets = self.app, scope["method"], getattr(self, "_targets", None)
+        app, method, targets = self.app, scope["method"], self._targets
         if targets is None:
             return app(scope, receive, send)  # which is `Broken`
         target = targets.find(route_path(scope), scope) if isinstance(found, bool) else found
         if method not in SAFE_METHODS:
             scope["headers"] = with_plain_etags(scope["headers"])
-            send = purging(self._site, targets, scope, send)
+            app = _purging(app, self._site, targets, scope)
         if target is None:
             return app(scope, receive, send)
         if method == "HEAD" and not target.takes_head:  # The app has its own answer, which may cost as much.
@@ -319,9 +240,8 @@ class CacheMiddleware:
             return app(scope, receive, send)
         section = target.section
         app = section.inside(scope, app) if FILLING in scope else app
-        return forward(
-            app, section, scope, receive, send, because("rule") if section.is_excluded else OTHER_METHOD
-        )
+        why = because("rule") if section.is_excluded else OTHER_METHOD
+        return forward(app, section, scope, receive, send, why)
 
 
 def check_app(app: object, cache: Declaring) -> None:
@@ -362,3 +282,56 @@ def _engines_of(layer: object) -> list[Engine | None]:
         caches = [args[0] if args else kwargs.get("cache") for args, kwargs in _added_to(layer)]
         return [getattr(each, "_engine", None) for each in caches]
     return [layer._engine] if isinstance(layer, CacheMiddleware) else []
+
+
+def _purging(app: ASGIApp, site: Site, targets: Targets, scope: Scope) -> ASGIApp:
+    """An unsafe method invalidates its own path, and those that its response names (RFC 9111, section 4.4).
+
+    It is done before the head leaves: a client follows a redirect without waiting for the body.
+    """
+    asked, partition = dict(scope), site.tenants.present()  # The app may change both.
+
+    async def purge(head: Message) -> None:
+        paths = _changed_paths(targets, asked, head) if head["status"] < 400 else ()
+        if changes := path_changes(site.engine, partition, paths):
+            await site.engine.tiers.change(changes)
+
+    return watching(app, purge)
+
+
+def _changed_paths(targets: Targets, scope: Scope, head: Message) -> Iterator[str]:
+    root, own = scope.get("root_path") or "", route_path(scope)
+    mount = root.removeprefix(scope.get("app_root_path", root))  # Apps often leave out a proxy's prefix.
+    paths = {own}
+    for name, value in head["headers"]:
+        if name.lower() in _LOCATIONS and (whole := _on_this_host(value, root + own, scope)):
+            inner = [path for prefix in (root, mount) if (path := below(prefix, whole)) is not None]
+            paths.update(inner[:1])
+            if not inner:
+                yield whole  # outside this mount, where another middleware may keep it
+    for path in paths:
+        if target := targets.find(path, scope) or (path != own and targets.find(_twin(path), scope)):
+            section = target.section
+            if section.is_purged_by(scope["method"]):
+                yield from (root + each for each in section.spellings(path))
+
+
+def _twin(path: str) -> str:
+    """Routers redirect between a path with a final slash and one without."""
+    return path[:-1] if path.endswith("/") else path + "/"
+
+
+def _on_this_host(location: bytes, base: str, scope: Scope) -> str | None:
+    """Its path. The scheme is not compared, as behind a proxy the app often has the wrong one."""
+    try:
+        url = urlsplit(urljoin(quote(base), location.decode(errors="replace").strip()))
+    except ValueError:
+        return None
+    hosts = {_plain_host(value.decode("latin-1")) for name, value in scope["headers"] if name in _HOSTS}
+    if url.scheme not in ("", "http", "https") or (url.netloc and _plain_host(url.netloc) not in hosts):
+        return None
+    return unquote(url.path) or "/"
+
+
+def _plain_host(host: str) -> str:
+    return host.lower().removesuffix(":80").removesuffix(":443").removesuffix(".")

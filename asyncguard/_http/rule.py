@@ -1,17 +1,22 @@
-"""`Rule`: which paths the middleware takes, and how it treats them."""
+"""`Rule`: which paths the middleware takes, and how. `Cache.page` leaves the same options on an endpoint."""
 
+import inspect
+import logging
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from starlette.endpoints import HTTPEndpoint
 from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp
 
 from asyncguard._bloom.public import BloomFilter
+from asyncguard._core.engine import Engine
 from asyncguard._core.lifetimes import LifetimeRule
-from asyncguard._http.routing.routes import Types, without_names
+from asyncguard._http.routing.routes import Leaf, Types, without_names
 from asyncguard._http.rules.fields import TOKEN
 from asyncguard._http.rules.freshness import Defaults
 from asyncguard._http.rules.stored import PageCodec
@@ -20,11 +25,14 @@ from asyncguard._http.sharing.headers import CONDITIONS, FOR_THE_APP, ONE_COOKIE
 from asyncguard._keys import Template
 from asyncguard._options import Duration, LoadOptions, seconds, switch
 
+logger = logging.getLogger("asyncguard")
+
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "PROPFIND", "QUERY", "TRACE"})
 
 _FOREIGN_PARAMETER = re.compile(r"<(?:\w+:)?\w+>|(?<=/):[A-Za-z_]\w*")
 _MAX_LOADS = 100
 _CODEC = PageCodec()
+_ATTRIBUTE = "_asyncguard_page"
 
 
 class Rule:
@@ -262,3 +270,75 @@ def _defaults(
     return Defaults(
         ttl, LifetimeRule(LoadOptions.given("Rule", ttl, {"null_ttl": null_ttl})).of(None).fresh, *windows
     )
+
+
+class _RouteRule(Rule):
+    """The rule of one route. With no `leaf` it only checks the options, and templates may name anything."""
+
+    def __init__(self, leaf: Leaf | None, options: dict[str, Any]) -> None:
+        self._names = None
+        if leaf is not None:
+            self._types = Types(leaf.dependant)
+            self._of_hosts = tuple(name for host in leaf.hosts for name in host.param_convertors)
+            self._names = [*self._of_hosts, *leaf.compiled[2]]
+        super().__init__("/{id}" if leaf is None else leaf.path, **options)
+
+    def _compile_path(self) -> None:
+        self._regex, self._format, self._converters = compile_path(self.path)
+        self._pattern = without_names(self._regex)
+
+
+class Page:
+    def __init__(self, engine: Engine, options: dict[str, Any], endpoint: Any) -> None:
+        self.engine = engine
+        self.name = f"{endpoint.__module__}.{getattr(endpoint, '__qualname__', type(endpoint).__qualname__)}"
+        self.is_served = False
+        self._options = options
+        self._is_reported = False
+
+    def rule(self, leaf: Leaf) -> Rule:
+        try:
+            return _RouteRule(leaf, self._options)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"@cache.page on {self.name} ({leaf.path}): {error}") from None
+
+    def report_if_unserved(self) -> None:
+        if not self.is_served and not self._is_reported:
+            self._is_reported = True
+            logger.warning(
+                "%s has @cache.page but is not cached, as no CacheMiddleware of that cache has found a GET"
+                " route to it. Add the route before the app starts, and app.add_middleware(CacheMiddleware,"
+                " cache=cache) with the same cache",
+                self.name,
+            )
+
+
+def declaring(engine: Engine, options: dict[str, Any], note: Callable[[Page], None]) -> Callable[[Any], Any]:
+    # Each route of the endpoint reads them again.
+    options = {name: tuple(each) if isinstance(each, Iterator) else each for name, each in options.items()}
+    _RouteRule(None, options)  # so that a wrong option fails where it is written
+
+    def declare(endpoint: Any) -> Any:
+        is_class = isinstance(endpoint, type) and issubclass(endpoint, HTTPEndpoint)
+        if not (hasattr(endpoint, "get") if is_class else inspect.isfunction(endpoint)):
+            raise TypeError(
+                f"@cache.page goes on a function, or on an HTTPEndpoint that has a get, not on {endpoint!r}"
+            )
+        if _ATTRIBUTE in vars(endpoint):
+            raise ValueError(f"{endpoint.__qualname__} already has @cache.page: merge the two")
+        note(page := Page(engine, options, endpoint))
+        # With no wrapper, as a route already holds the endpoint if this decorator stands above `@app.get`.
+        setattr(endpoint, _ATTRIBUTE, page)
+        return endpoint
+
+    return declare
+
+
+def page_of(endpoint: Any) -> Page | None:
+    while isinstance(endpoint, partial):
+        endpoint = endpoint.func
+    if isinstance(endpoint, type):  # A subclass is another page, unless it inherits a declared `get`.
+        found = vars(endpoint).get(_ATTRIBUTE) or getattr(getattr(endpoint, "get", None), _ATTRIBUTE, None)
+    else:
+        found = getattr(endpoint, _ATTRIBUTE, None)
+    return found if isinstance(found, Page) else None

@@ -1,11 +1,13 @@
 """A GET or HEAD under a rule: it passes the cache by, or memory answers it, or else a `Visit` does."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
+from os.path import commonprefix
 
+from msgspec import json
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.context.nesting import FRAME, enclosing_dependencies, only_reads
 from asyncguard._core.flight import Failed
@@ -13,27 +15,41 @@ from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.load import Load
 from asyncguard._core.request import NOTHING, Found, Request
 from asyncguard._core.stats.records import FLIGHT
+from asyncguard._http.filling.client import Client, after_an_empty_request
+from asyncguard._http.filling.draft import Draft
 from asyncguard._http.filling.fill import Fill
 from asyncguard._http.filling.load import AppFailed, AppOverloaded, PageLoad
-from asyncguard._http.filling.verified import verified
 from asyncguard._http.routing.targets import Target
-from asyncguard._http.rules.fields import HIT, Header, cache_status
+from asyncguard._http.rules.fields import HIT, Header, cache_status, decoded
+from asyncguard._http.rules.freshness import is_passing
 from asyncguard._http.rules.stored import Stored, Unshared
-from asyncguard._http.section import Place, Section
-from asyncguard._http.sending.client import Client, labelling
-from asyncguard._http.sending.forward import Turn, forward, send_error, send_overloaded, send_to_nobody
+from asyncguard._http.section import PathInfo, Section
+from asyncguard._http.sending.forward import Permit, forward, send_error, send_overloaded, send_to_nobody
 from asyncguard._http.sending.listener import ClientLeft, Listener
-from asyncguard._http.sending.messages import FILLING, Filling
+from asyncguard._http.sending.messages import (
+    BODY,
+    DISCONNECT,
+    FILLING,
+    START,
+    Filling,
+    end_unsent,
+    for_the_method,
+    labelled,
+    watching,
+)
 from asyncguard._http.sharing.anonymous import SharedRequest
 from asyncguard._http.sharing.decision import Admitted, decide
+from asyncguard._http.sharing.headers import IMPERSONAL
 from asyncguard._http.sharing.refusals import Refusal, because, because_of_the_response
 from asyncguard._tokens import tick
-from asyncguard._verify.check import is_chosen
+from asyncguard._verify.check import Check, is_chosen
+from asyncguard._verify.compare import where
 
 _MOST_LOOKUPS = 4  # each after the first is for an app whose Vary differs between responses
 _MOST_FAILURES = 8  # of other requests, that one waits through before it asks for itself
 _HEAD_START = 0.05
 _NOT_FOUND = PlainTextResponse("Not Found", 404)
+_REJECTED = cache_status("hit", "rejected")
 
 
 def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -55,7 +71,7 @@ def read(app: ASGIApp, target: Target, scope: Scope, receive: Receive, send: Sen
         return forward(app, section, scope, receive, send, decision)
     if engine.partitions_or_verifies and is_chosen(engine, section.policy):
         answer = partial(_share, app, target, scope, receive, send, decision)
-        return verified(app, section, scope, decision, answer)
+        return _verified(app, section, scope, decision, answer)
     return _share(app, target, scope, receive, send, decision)
 
 
@@ -83,7 +99,7 @@ class _KeepsFailing(AppFailed):
 
 
 class Visit:
-    _place: Place
+    _place: PathInfo
     _request: Request  # the latest that it has asked the core
 
     def __init__(
@@ -94,7 +110,7 @@ class Visit:
         self._scope = scope
         self._listener = Listener(receive)
         self._receive: Receive = self._listener.receive
-        self._send = send
+        self._send = for_the_method(scope, send)
         self._page_key, self._keyed, self._conditions = admitted
         self._lookups_left = _MOST_LOOKUPS
         self._is_head = scope["method"] == "HEAD"
@@ -143,12 +159,11 @@ class Visit:
         self._tell_outer_load(NOTHING)
         if isinstance(error, _KeepsFailing):
             self._section.policy.counters.count_shed()
-            outcome = cache_status(self._miss, "failing")
-            await send_error(self._send, error.status, outcome, is_head=self._is_head)
+            await send_error(self._send, error.status, cache_status(self._miss, "failing"))
         elif isinstance(error, ClientLeft):
             await send_to_nobody(self._send)
         else:
-            await send_overloaded(self._send, cache_status(self._miss), is_head=self._is_head)
+            await send_overloaded(self._send, cache_status(self._miss))
 
     async def _go_on(self, reason: str | Stored, receive: Receive, load: PageLoad | None = None) -> None:
         """A response is not for this client: for a reason, or because it is another variant."""
@@ -157,7 +172,7 @@ class Visit:
             status = cache_status(self._miss, reason)
             if load is None or not load.is_in_doubt:
                 return await self._forward(status)
-            with load.second_opinion(self._app, self._scope) as app:
+            with load.judging_the_retry(self._app, self._scope) as app:
                 return await forward(app, self._section, self._scope, receive, self._send, status)
         self._section.hints.note_other_variant(self._request.key, reason)
         self._lookups_left -= 1
@@ -193,12 +208,9 @@ class Visit:
             return None
         status = failures.status_for(request.key, self._scope)
         _, found = await engine.reader.locate(request)
-        if (
-            isinstance(found.value, Stored)
-            and found.value.is_reusable
-            and found.is_servable(engine.clock.now())
-        ):
-            return found.as_answer(engine.clock.now())
+        now = engine.clock.now()
+        if isinstance(found.value, Stored) and found.value.is_reusable and found.is_servable(now):
+            return found.as_answer(now)
         if status is not None:
             raise _KeepsFailing(status)
         return None
@@ -208,8 +220,9 @@ class Visit:
         if page is None:
             section.policy.counters.count_answer(found.source, found.is_stale)
             self._tell_outer_load(found)
-            rejected = labelling(self._send, cache_status("hit", "rejected"))
-            await (section.not_found or _NOT_FOUND)(self._scope, self._receive, rejected)
+            response = section.rule._not_found or _NOT_FOUND
+            rejection = watching(response, lambda head: head.update(labelled(head, _REJECTED)))
+            await rejection(self._scope, self._receive, self._send)
         elif isinstance(page, Unshared):
             section.hints.note_outcome(key, self._scope["path"], is_shared=False)
             await self._forward(cache_status(self._miss, page.reason))
@@ -223,18 +236,17 @@ class Visit:
 
     async def _revalidate(self, load: PageLoad, found: Found) -> None:
         """For a page that was never fresh, each request asks the app, and none waits for another."""
-        turn = Turn(self._section)
+        permit = Permit(self._section)
         try:
-            await turn.take(self._listener)
+            await permit.take(self._listener)
         except (Overloaded, ClientLeft) as error:
             if isinstance(error, ClientLeft) or (spare := await load.shed()) is None:
                 return await self._go_without(error)
             self._tell_outer_load(NOTHING)
-            age = self._section.engine.clock.now() - spare.born
-            return await self._client().answer(spare, cache_status("fwd=stale", "stale-if-error"), age)
+            return await self._client().answer_stale(spare, "fwd=stale")
         self._tell_outer_load(found)  # The app may answer 304, and make none of its cached calls.
-        with turn:
-            await self._fill(turn.ending_with_the_head(self._app), load, self._client(), None)
+        with permit:
+            await self._fill(watching(self._app, lambda _: permit.end()), load, self._client(), None)
 
     async def _load(self, load: Load) -> None:
         key, now = load.request.home, self._section.engine.clock.now()
@@ -251,7 +263,7 @@ class Visit:
 
         # The reload follows the answer in the same call, like a background task, so whatever outer
         # middleware lends to a request is still valid. A slow client must not delay it.
-        client.hang_up()
+        client.mark_answered()
         load.answer_caller(former)
         answering = asyncio.create_task(self._answer(former))
         try:
@@ -267,7 +279,7 @@ class Visit:
             self._miss = "fwd=stale"
             varied.update(load.former.vary)
         request = SharedRequest(self._section, self._scope, self._keyed, varied)
-        fill = Fill(load, client, request, self._scope, self._receive, self._miss)
+        fill = Fill(load, client, request, self._receive, self._miss)
         await fill.run(app, page_key, self._patience, partial(self._go_on, load=load))
 
     async def _answer(self, found: Found) -> None:
@@ -284,7 +296,7 @@ class Visit:
         )
 
     def _client(self) -> Client:
-        return Client(self._section.delivery, self._scope, self._send, self._conditions)
+        return Client(self._section, self._scope, self._send, self._conditions)
 
     def _tell_outer_load(self, found: Found) -> None:
         """A page inside another page, or one that a loader has asked the app for, is a cached call too."""
@@ -293,3 +305,75 @@ class Visit:
 
     async def _forward(self, why: Refusal | Header) -> None:
         await forward(self._app, self._section, self._scope, self._receive, self._send, why)
+
+
+async def _verified(
+    app: ASGIApp, section: Section, scope: Scope, admitted: Admitted, answer: Callable[[], Awaitable[None]]
+) -> None:
+    """For a request that `verify=` has chosen. Once its client is answered, the app is asked again.
+
+    It compares the status and the body. Headers hold dates and request ids, which always differ.
+    """
+    check, asked = Check(section.engine, scope["path"]), dict(scope)  # a copy, as routing edits the scope
+    (page_key, keyed, _), place = admitted, section.place(scope)
+    await answer()
+    if place is None:
+        return
+    key = section.variant_key(page_key, asked)
+    await check.find_hits(
+        [Request(section.policy, key, place.tags, place.member, tick(), section.terms)],
+        lambda page: isinstance(page, Stored) and page.is_reusable and section.is_for(page, asked),
+    )
+    with check.second_load(section.caps_loads) as has_room:
+        if has_room:
+            page = section.policy.decode(check.hits[0].entry, key)
+            request = SharedRequest(section, asked, keyed, {IMPERSONAL, *page.vary})
+            draft = await _ask_again(app, section, request.scope)
+            difference = _difference(page, draft, section.engine.options.max_size)
+            request.look_for_the_address(draft.headers, draft.body)
+            # What a fill would not have stored says nothing about the page that is stored.
+            if difference and not (request.personal_use() or request.is_echoed_in(draft.headers, draft.body)):
+                check.note_difference(check.hits[0], difference)
+    await check.judge()
+
+
+async def _ask_again(app: ASGIApp, section: Section, scope: Scope) -> Draft:
+    draft, has_ended = Draft(section, {"status": 500}), asyncio.Event()
+
+    async def leave_at_the_end() -> Message:
+        await has_ended.wait()
+        return {"type": DISCONNECT}
+
+    async def send(message: Message) -> None:
+        nonlocal draft
+        if message["type"] == START:
+            draft = Draft(section, message)
+        elif message["type"] == BODY:
+            has_room = draft.add(message.get("body", b""), message.get("more_body", False))
+            if not has_room:
+                raise OSError("the response is too large to compare")
+        if draft.has_ended:
+            has_ended.set()
+
+    try:
+        async with asyncio.timeout(section.policy.options.takeover):
+            await app(scope, after_an_empty_request(leave_at_the_end), send)
+    finally:
+        await end_unsent(scope, draft.status)
+    return draft
+
+
+def _difference(page: Stored, draft: Draft, max_size: int) -> str | None:
+    """Says where. A response that is cut short, or that reports an outage, tells nothing."""
+    if not draft.has_ended or is_passing(draft.status):
+        return None
+    if draft.status != page.status:
+        return "status"
+    # Decoded, as gzip writes the time into its output.
+    old, new = decoded(page.headers, page.body, max_size) or page.body, draft.content
+    if old == new:
+        return None
+    try:
+        return f"body{where(json.decode(old), json.decode(new))}"
+    except (ValueError, RecursionError):
+        return f"byte {len(commonprefix([old, new]))} of the body"  # noqa: RUF071 - these are no paths

@@ -1,11 +1,8 @@
 """What the client of a fill gets of the app's response."""
 
-from functools import partial
-
 import pytest
 
-from asyncguard._http.sending.client import Client
-from asyncguard._http.sending.forward import send_overloaded
+from asyncguard._http.filling.client import Client
 
 STATUS = (b"cache-status", b"asyncguard")
 HEADERS = [(b"content-length", b"4"), (b"etag", b'"a"')]
@@ -30,8 +27,3 @@ async def test_head_is_answered_by_the_head_of_a_relayed_response(conditions, st
     head, end = sent
     assert (head["status"], HEADERS[0] in head["headers"]) == (status, status == 200)
     assert (end["body"], end["more_body"]) == (b"", False)
-
-
-async def test_head_gets_no_body_with_a_response_of_ours():
-    await head_client(sent := []).answer_by(partial(send_overloaded, cache_status=STATUS))
-    assert (sent[0]["status"], sent[1]["body"]) == (503, b"")

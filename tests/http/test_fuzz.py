@@ -10,7 +10,7 @@ from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.freshness import Defaults, assess
 from asyncguard._http.rules.variants import selector
-from asyncguard._http.sharing.headers import Screen
+from asyncguard._http.sharing.headers import HeaderSorter
 from tests.http.support import Origin, get
 
 DATES = [b"Sun, 06 Nov 2094 08:49:37 GMT", b"Sunday, 06-Nov-94 08:49:60 GMT", b"Sun Nov  6 08:49:37 0001"]
@@ -74,7 +74,7 @@ def test_long_values_take_linear_time(unit):
     began = time.process_time()
     for name in [*REQUEST, *RESPONSE]:
         headers = [(name, value), (b"etag", b'"a"')]
-        Screen().sort(headers)
+        HeaderSorter().sort(headers)
         selector((name,), headers)
         assess(200, headers, Defaults(ttl=60), 0)
         excerpt(headers, 200, headers, 5, 0)

@@ -336,3 +336,11 @@ async def test_a_limit_holds_for_plain_endpoints_in_worker_threads(redis, whose)
         await eventually(lambda: database.running >= 3)
         await database.serve(cache, crowd, keys=63 if whose == "cache" else 90)
         assert database.peak == 3
+
+
+async def test_head_gets_no_body_with_a_503_of_ours(cache):
+    def respond(request):
+        raise Overloaded
+
+    reply = await get(cached(Origin(respond), cache), "/1", method="HEAD")
+    assert (reply.status, reply.body, reply.answered.is_set()) == (503, b"", True)

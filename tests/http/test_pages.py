@@ -244,12 +244,6 @@ async def test_a_page_that_is_not_served_is_reported_at_start_up(cache, caplog, 
     assert [page.__qualname__ in message for message in caplog.messages] == [True]
 
 
-async def test_with_no_middleware_and_no_lifespan_it_is_reported_when_called(cache, caplog):
-    app = Router([Route("/", cache.page(ttl=60)(endpoint()))])
-    assert not await is_cached(app, "/")
-    assert ["CacheMiddleware" in message for message in caplog.messages] == [True]
-
-
 async def test_a_route_that_the_lifespan_adds_is_found(cache, caplog):
     @asynccontextmanager
     async def lifespan(app):

@@ -6,7 +6,7 @@ from inspect import isawaitable
 from starlette.responses import Response
 from starlette.types import Message
 
-from asyncguard._http.rules.fields import Headers, content_length, decoded, field
+from asyncguard._http.rules.fields import content_length, decoded, field, lower_cased
 from asyncguard._http.rules.freshness import Freshness, assess
 from asyncguard._http.rules.stored import validators
 from asyncguard._http.section import Section
@@ -22,9 +22,9 @@ class Draft:
 
     def __init__(self, section: Section, head: Message) -> None:
         self._section = section
-        self.head = head
         self.status: int = head["status"]
-        self.headers: Headers = head["headers"]
+        self.headers = lower_cased(head.get("headers", ()))
+        self.head = {**head, "headers": self.headers}
         self.has_ended = False  # its last message has come
         self._length = content_length(self.headers)
         self._body = bytearray()
@@ -33,6 +33,10 @@ class Draft:
     @property
     def body(self) -> bytes:
         return bytes(self._body)
+
+    @property
+    def content(self) -> bytes:
+        return decoded(self.headers, self.body, self._section.engine.options.max_size) or self.body
 
     @property
     def is_whole(self) -> bool | None:
@@ -78,13 +82,12 @@ class Draft:
     async def veto(self) -> str | None:
         """The rule's `store_if` has the last word."""
         section = self._section
-        if section.store_if is None:
+        if section.rule._store_if is None:
             return None
-        body = self.body
-        response = Response(decoded(self.headers, body, section.engine.options.max_size) or body, self.status)
+        response = Response(self.content, self.status)
         response.raw_headers = list(self.headers)
         try:
-            verdict = section.store_if(response)
+            verdict = section.rule._store_if(response)
             return None if (await verdict if isawaitable(verdict) else verdict) else "store-if"
         except Exception:
             logger.exception("the store_if of %s failed, so the page is not stored", section.policy.name)

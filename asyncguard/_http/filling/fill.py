@@ -6,8 +6,8 @@
 
 The app's response is not sent while the lock is held, so no client can slow down another.
 
-draft.py judges the response, load.py tells the waiters and hides a failure, and retry.py lets the client
-ask for itself.
+draft.py judges the response, load.py tells the waiters and hides a failure, and client.py answers the
+client or lets it ask for itself.
 """
 
 import asyncio
@@ -16,18 +16,17 @@ from contextlib import closing, suppress
 from time import monotonic
 
 from msgspec.structs import replace
-from starlette.types import ASGIApp, Message, Receive, Scope
+from starlette.types import ASGIApp, Message, Receive
 
 from asyncguard._core.lifetimes import is_client_error
+from asyncguard._http.filling.client import Client, Gate, GoOn, NobodyListens, Retry, after_an_empty_request
 from asyncguard._http.filling.draft import Draft
-from asyncguard._http.filling.hints import EVERYONE, RELOAD, Asker
-from asyncguard._http.filling.load import PageLoad, StandIns
-from asyncguard._http.filling.retry import GoOn, Line, Retry
-from asyncguard._http.rules.fields import cache_status, lower_cased
+from asyncguard._http.filling.hints import EVERYONE, RELOAD, Fingerprint
+from asyncguard._http.filling.load import PageLoad
+from asyncguard._http.rules.fields import cache_status
 from asyncguard._http.rules.freshness import FAILED
 from asyncguard._http.rules.stored import Stored
-from asyncguard._http.sending.client import Client, NobodyListens
-from asyncguard._http.sending.forward import is_overload, reports_overload
+from asyncguard._http.sending.forward import is_overload, reports_overload, send_overloaded
 from asyncguard._http.sending.messages import BODY, FILLING, START, Filling, end_unsent
 from asyncguard._http.sharing.anonymous import SharedRequest
 
@@ -40,92 +39,77 @@ _UNAVAILABLE = (502, 503, 504)
 
 
 class Fill:
-    _filling: Filling
-    _retry: Retry
-    _draft: Draft
-
     def __init__(
-        self,
-        load: PageLoad,
-        client: Client,
-        request: SharedRequest,
-        scope: Scope,
-        receive: Receive,
-        miss: str,
+        self, load: PageLoad, client: Client, request: SharedRequest, receive: Receive, miss: str
     ) -> None:
         self._load = load
         self._section = load.section
         self._client = client
         self._request = request
-        self._scope = scope
-        self._is_head = scope["method"] == "HEAD"
-        self._line = Line(receive, on_left=load.abandon)  # Whatever the app sends then may be cut short.
-        self._stand_ins = StandIns(load, client, self._line, miss)
+        self._scope = client.scope
+        self._is_head = client.scope["method"] == "HEAD"
+        self._gate = Gate(receive, on_left=load.abandon)
         self._outcome = miss
         self._began = monotonic()
-        self._status = 500  # until the app has sent one
+        self._draft = Draft(load.section, {"status": 500})  # until the app has sent a head
         self._is_held = False  # the draft is being held back
         self._is_decided = False  # it is too late for an older response to stand in
         self._has_served_its_own = False  # the client got this call's response, by way of the store
         self._lock = asyncio.Lock()  # between the app's messages and the timer's release
         self._timer: asyncio.TimerHandle | None = None
         self._release: asyncio.Task[None] | None = None
+        self._watch: asyncio.Task[None] | None = None  # for a hang
+        self._has_hung = False  # and the watch is answering the client, or has done so
 
     async def run(self, app: ASGIApp, page_key: str | None, patience: float | None, go_on: GoOn) -> None:
         """Calls `go_on` if the response is of no use to its client: with the reason, or another's variant."""
-        self._retry = Retry(go_on, self._line)
+        self._retry = Retry(go_on, self._gate)
         self._filling = self._request.scope[FILLING] = Filling(page_key)
         if self._load.former is not None:
             self._request.scope["headers"] += self._load.former.validators
         if not (is_reload := self._client.is_answered):
             # Once nobody waits for it any more, a long poll should learn that its client has left.
-            self._line.open_in(self._section.policy.options.takeover if patience is None else patience)
-            self._stand_ins.watch_for_a_hang(self._is_too_late)
+            self._gate.open_in(self._section.policy.options.takeover if patience is None else patience)
+            if self._load.has_fallback:
+                self._watch = asyncio.create_task(self._hide_a_hang())
         with closing(self._retry):
             try:
                 await self._call(app)
                 if self._release is not None:
                     await self._release
-                await self._stand_ins.finish()
+                if self._watch is not None and self._has_hung:
+                    await self._watch
             finally:
                 await self._clean_up(is_reload)
             await self._retry.finish()
 
     async def _clean_up(self, is_reload: bool) -> None:
-        for pending in (self._timer, self._release):
+        for pending in (self._timer, self._release, self._watch):
             if pending is not None:
                 pending.cancel()
-        self._stand_ins.close()
         self._retry.stop_waiting()
-        self._line.open()
-        if is_reload or self._stand_ins.has_hung or self._retry.is_due:
-            await end_unsent(self._request.scope, self._status)
+        self._gate.open()
+        if is_reload or self._has_hung or self._retry.is_due:
+            await end_unsent(self._request.scope, self._draft.status)
         if not self._retry.is_due:
-            self._show_routing()
-
-    async def _is_too_late(self) -> bool:
-        async with self._lock:
-            return self._is_decided
+            self._request.show_routing()
 
     async def _call(self, app: ASGIApp) -> None:
         try:
             with self._load.running():
-                await app(self._request.scope, self._line.for_the_fill(), self._send)
+                await app(self._request.scope, after_an_empty_request(self._gate.hear), self._send)
         except Exception as error:
             async with self._lock:
                 if not await self._recover(error):
                     raise
         else:
             async with self._lock:
-                await self._finish()
-
-    def _show_routing(self) -> None:
-        self._request.show_routing(but=FILLING)
+                await (self._store() if self._is_held and self._draft.has_ended else self._give_up())
 
     async def _send(self, message: Message) -> None:
         async with self._lock:
             if message["type"] == START and not self._retry.is_due:
-                await self._on_head({**message, "headers": lower_cased(message.get("headers", ()))})
+                await self._on_head(message)
             elif message["type"] == BODY and self._is_held:
                 await self._on_chunk(message.get("body", b""), message.get("more_body", False))
             else:
@@ -133,10 +117,10 @@ class Fill:
 
     async def _on_head(self, head: Message) -> None:
         self._draft, former = Draft(self._section, head), self._load.former
-        status = self._status = head["status"]
+        status = head["status"]
         if former is not None:
             self._outcome += f"; fwd-status={status:d}"
-        if reports_overload(head):
+        if reports_overload(self._draft.head):
             return await self._shed()
         if status in FAILED and await self._hide(status):
             return
@@ -145,7 +129,7 @@ class Fill:
         elif (reason := self._draft.refusal(monotonic() - self._began)) is None:
             self._is_held = True
             self._release_in(_HOLD)
-        elif reason == "too-large" and self._client.wants_less(status, head["headers"]):
+        elif reason == "too-large" and self._client.wants_less(status, self._draft.headers):
             # The app can seek to a range, where we would have to read a gigabyte to reach it.
             await self._discard(reason)
             raise NobodyListens
@@ -164,7 +148,7 @@ class Fill:
             return await self._discard("too-large")
         reason = self._draft.refusal(monotonic() - self._began)
         await (self._refuse(reason) if reason else self._store())
-        self._client.hang_up()  # The 304's own empty body is still to come.
+        self._client.mark_answered()  # The 304's own empty body is still to come.
 
     async def _on_chunk(self, chunk: bytes, more: bool) -> None:
         if not self._draft.add(chunk, more):
@@ -179,9 +163,6 @@ class Fill:
             self._release_in(_HOLD_AFTER_THE_END)
         else:
             await (self._store() if is_whole else self._give_up())
-
-    async def _finish(self) -> None:
-        await (self._store() if self._is_held and self._draft.has_ended else self._give_up())
 
     async def _recover(self, error: Exception) -> bool:
         """True if the client has a whole answer that the server would spoil on seeing this error."""
@@ -202,29 +183,51 @@ class Fill:
 
     async def _on_crash(self, is_outage: bool) -> None:
         if is_outage and self._is_held:
-            self._load.break_off()
+            if self._load.load is not None:
+                self._section.policy.counters.count_error()
+            self._load.release_waiters()
         is_failure = is_outage and not self._is_held
         if self._may_mislead(500) and not self._client.is_answered:
             # It may have missed what it was not shown. If not, the client's own request raises again.
             self._stop_holding()
-            if is_failure:
-                self._load.doubt()
+            self._load.is_in_doubt = is_failure
             self._dismiss("error")
         elif is_failure:
-            await self._load.fail(500, self._asker(500))
+            await self._load.fail(500, self._whose_failure(500))
 
     async def _hide(self, error: Exception | int) -> bool:
-        if (stored := await self._load.stand_in(error)) is None:
+        if (stored := await self._load.fallback_for(error)) is None:
             return False
         self._stop_holding()
-        self._show_routing()
-        await self._stand_ins.for_an_error(stored, self._outcome)
+        self._request.show_routing()
+        await self._client.answer_stale(stored, self._outcome)
+        self._gate.open()
         return True
 
     async def _shed(self) -> None:
         self._stop_holding()
-        self._show_routing()
-        await self._stand_ins.for_overload(self._outcome)
+        self._request.show_routing()
+        if (stored := await self._load.shed()) is not None:
+            await self._client.answer_stale(stored, self._outcome)
+        elif not self._client.is_answered:
+            self._section.policy.counters.count_shed()
+            self._client.mark_answered()
+            await send_overloaded(self._client.send, cache_status(self._outcome))
+        self._gate.open()
+
+    async def _hide_a_hang(self) -> None:
+        """From a task of its own, so that a slow client cannot keep the new page from being stored.
+
+        Outer middleware is shown nothing of the call's scope: it would close a session that is still in use.
+        """
+        found = await self._load.until_it_hangs()
+        async with self._lock:
+            if found is None or self._is_decided:
+                return
+        self._has_hung = True
+        self._gate.close()
+        self._section.policy.counters.count_answer(found.source, found.is_stale)
+        await self._client.answer_stale(found.value, self._outcome)
 
     async def _store(self) -> None:
         request, draft = self._request, self._draft
@@ -248,10 +251,10 @@ class Fill:
         is_stored = await self._load.share(stored, draft.freshness, self._scope["path"])
         if not is_theirs:
             return self._dismiss("redirect" if self._section.is_for(stored, self._scope) else stored)
-        self._show_routing()
+        self._request.show_routing()
         outcome = cache_status(f"{self._outcome}; stored" if is_stored else self._outcome)
         await self._client.answer(answer, outcome, draft.freshness.age or None)
-        self._line.open()
+        self._gate.open()
 
     async def _give_up(self) -> None:
         """The response is broken. Its client gets what it would have got with no cache."""
@@ -263,8 +266,8 @@ class Fill:
     async def _let_go(self, reason: str) -> None:
         body = self._stop_holding()
         await self._end_unshared(reason)
-        self._line.open()
-        self._show_routing()
+        self._gate.open()
+        self._request.show_routing()
         await self._client.start(self._draft.head, cache_status(self._outcome, reason))
         if body or self._draft.has_ended:
             await self._client.relay({"type": BODY, "body": body, "more_body": not self._draft.has_ended})
@@ -285,7 +288,7 @@ class Fill:
     async def _discard(self, reason: str) -> None:
         self._stop_holding()
         if self._draft.status == 500 and not self._client.is_answered:
-            self._load.doubt()
+            self._load.is_in_doubt = True
         else:
             self._retry.keep_a_place(self._section)
             await self._end_unshared(reason)
@@ -293,22 +296,21 @@ class Fill:
 
     async def _end_unshared(self, reason: str) -> None:
         if (status := self._draft.status) in FAILED:
-            await self._load.fail(status, self._asker(status), reason)
+            await self._load.fail(status, self._whose_failure(status), reason)
         else:
             await self._load.keep_private(status, reason, self._scope["path"])
 
-    def _asker(self, status: int) -> Asker:
-        """Whose failure this is."""
+    def _whose_failure(self, status: int) -> Fingerprint:
         if status in _UNAVAILABLE and self._section.is_anonymous:
             return EVERYONE
-        return RELOAD if self._client.is_answered else Asker.of(self._scope)
+        return RELOAD if self._client.is_answered else Fingerprint.of(self._scope)
 
     def _dismiss(self, reason: str | Stored) -> None:
         """Its client has no use for this call."""
         if not self._client.is_answered:
-            self._line.stay_as_it_is()
+            self._gate.cancel_timer()
             self._retry.plan(reason)
-        self._client.hang_up()
+        self._client.mark_answered()
 
     def _stop_holding(self) -> bytes:
         was_held, self._is_held, self._is_decided = self._is_held, False, True
@@ -325,7 +327,7 @@ class Fill:
             if self._is_held and self._release is None:
                 self._release = asyncio.create_task(release())
 
-        self._line.stay_as_it_is()
+        self._gate.cancel_timer()
         if self._timer is not None:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, start)

@@ -22,24 +22,24 @@ _FORGOTTEN_AFTER = 60.0
 _MOST_KINDS = 64
 
 
-class Asker(NamedTuple):
+class Fingerprint(NamedTuple):
     """Hashes of a request: its method and the names of its headers, and all that it says."""
 
     kind: int
     whole: int
 
     @classmethod
-    def of(cls, scope: Scope) -> "Asker":
+    def of(cls, scope: Scope) -> "Fingerprint":
         headers = tuple((name, value) for name, value in scope["headers"] if name not in known.TRACING)
         address = (scope.get("client") or ("",))[0]
         kind = hash((scope["method"], frozenset(name for name, _ in headers)))
         return cls(kind, hash((kind, headers, address, scope.get("query_string"))))
 
 
-EVERYONE = Asker(0, 0)
+EVERYONE = Fingerprint(0, 0)
 """For a failure that has nothing to do with the request."""
 
-RELOAD = Asker(1, 1)
+RELOAD = Fingerprint(1, 1)
 """For a call with no client, which cannot tell whether a client's own request would have worked."""
 
 
@@ -51,11 +51,11 @@ class _Failing:
     kinds: set[int] = field(default_factory=set)
     wholes: set[int] = field(default_factory=set)
 
-    def covers(self, asker: Asker) -> bool:
+    def covers(self, request: Fingerprint) -> bool:
         """One client with a request that breaks the app must not close the page to all that look like it."""
         if EVERYONE.kind in self.kinds:
             return True
-        return asker.kind in self.kinds and (asker.whole in self.wholes or len(self.wholes) >= _IN_A_ROW)
+        return request.kind in self.kinds and (request.whole in self.wholes or len(self.wholes) >= _IN_A_ROW)
 
 
 class Failures(BoundedDict[str, _Failing]):
@@ -65,21 +65,18 @@ class Failures(BoundedDict[str, _Failing]):
     that has no reason to fare better.
     """
 
-    def note(self, key: str, status: int, asker: Asker, took: float) -> None:
+    def note(self, key: str, status: int, request: Fingerprint, took: float) -> None:
         now, page = monotonic(), self.get(key)
         if page is None or now - took > page.at + _FORGOTTEN_AFTER:
             page = self.put(key, _Failing())
-        if asker != EVERYONE:
+        if request != EVERYONE:
             page.kinds.discard(EVERYONE.kind)
         page.status, page.at = status, now
         page.count += 1 if took < _PAUSE else _IN_A_ROW  # Its waiters should not sit through two more.
         if len(page.kinds) < _MOST_KINDS:
-            page.kinds.add(asker.kind)
+            page.kinds.add(request.kind)
         if len(page.wholes) < _IN_A_ROW:
-            page.wholes.add(asker.whole)
-
-    def forget(self, key: str) -> None:
-        self.pop(key, None)
+            page.wholes.add(request.whole)
 
     def is_paused(self, key: str) -> bool:
         page = self.get(key)
@@ -88,7 +85,7 @@ class Failures(BoundedDict[str, _Failing]):
     def status_for(self, key: str, scope: Scope) -> int | None:
         """What this request gets without a call of the app."""
         page = self.get(key)
-        return page.status if page and self.is_paused(key) and page.covers(Asker.of(scope)) else None
+        return page.status if page and self.is_paused(key) and page.covers(Fingerprint.of(scope)) else None
 
 
 class Hints:

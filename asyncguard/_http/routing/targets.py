@@ -13,7 +13,6 @@ from starlette.routing import Host, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncguard._core.context.nesting import enclosing_loads
-from asyncguard._http.pages import Page, page_of
 from asyncguard._http.routing.routes import (
     Leaf,
     Security,
@@ -24,10 +23,10 @@ from asyncguard._http.routing.routes import (
     shape,
     without_names,
 )
-from asyncguard._http.rule import Rule
+from asyncguard._http.rule import Page, Rule, page_of
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.section import Section
-from asyncguard._http.sending.messages import START
+from asyncguard._http.sending.messages import watching
 from asyncguard._http.site import Site
 
 logger = logging.getLogger("asyncguard")
@@ -64,17 +63,14 @@ class Target(Struct, eq=False):
         tenants = self.section.site.tenants
         before, was_known = tenants.present(), not tenants.are_unknown()
 
-        async def send_checked(message: Message) -> None:
-            if message["type"] == START:
-                has_switched = was_known and tenants.present() != before
-                if has_switched:
-                    tenants.note_switch()
-                if has_switched or (self.is_page and self.leaf and scope["endpoint"] != self.leaf.endpoint):
-                    for load in enclosing_loads():
-                        load.dependencies.add_failure()
-            await send(message)
+        def check(head: Message) -> None:
+            has_switched = was_known and tenants.present() != before
+            tenants.is_set_inside |= has_switched
+            if has_switched or (self.is_page and self.leaf and scope["endpoint"] != self.leaf.endpoint):
+                for load in enclosing_loads():
+                    load.dependencies.add_failure()
 
-        await app(scope, receive, send_checked)
+        await watching(app, check)(scope, receive, send)
 
 
 class Targets:
@@ -92,7 +88,7 @@ class Targets:
         for leaf in filterfalse(is_left, declared):
             section = Section(declared[leaf].rule(leaf), site).declaring(declared_names(leaf.dependant))
             self._pages[leaf] = section, Security(leaf.dependant)
-            declared[leaf].note_served()
+            declared[leaf].is_served = True
         self._given = rules
         self._rules = rules if rules or declared else [Section(Rule("/{path:path}"), site)]
         self._shapes = {leaf: shape(leaf.path) for leaf in leaves}

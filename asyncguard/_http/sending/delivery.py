@@ -11,13 +11,6 @@ from starlette.types import Scope, Send
 
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules import known
-from asyncguard._http.rules.codings import (
-    PREFERS_GZIP,
-    Compression,
-    gzip_headers,
-    may_transform,
-    with_weak_etag,
-)
 from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.fields import Header, Headers, field, members, without
 from asyncguard._http.rules.freshness import states_lifetime
@@ -25,16 +18,20 @@ from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, tag_header
 from asyncguard._http.rules.variants import varying_on
 from asyncguard._http.sending.gzip import (
+    PREFERS_GZIP,
+    Compression,
     OuterGzip,
     copies_beside,
     find_outer_gzip,
+    gzip_headers,
+    may_transform,
+    with_weak_etag,
     would_compress,
     would_show_itself,
 )
 from asyncguard._http.sending.messages import BODY, FILLING, START
 from asyncguard._http.sharing.carriers import Carriers
-from asyncguard._http.sharing.headers import NEGOTIATED, ONE_COOKIE
-from asyncguard._http.sharing.query import Queries
+from asyncguard._http.sharing.headers import NEGOTIATED, ONE_COOKIE, Queries
 from asyncguard._http.site import Site
 
 _IMPERSONAL = (known.HARMLESS, known.ORIGIN, known.SELECTING)

@@ -15,19 +15,18 @@ from asyncguard._core.limits.waiting import Overloaded
 from asyncguard._core.scheduling import Alarm
 from asyncguard._http.rules.fields import Header
 from asyncguard._http.section import Section
-from asyncguard._http.sending.client import labelled
 from asyncguard._http.sending.listener import ClientLeft, Listener
-from asyncguard._http.sending.messages import BODY, START, rereadable
+from asyncguard._http.sending.messages import BODY, START, for_the_method, labelled
 from asyncguard._http.sharing.refusals import Refusal
 
 _DETAIL = b'; detail="overloaded"'
 _CLIENT_CLOSED_REQUEST = 499  # nginx's
 
 
-class Turn:
+class Permit:
     """A call of the app that is no load, and is under the limits on loads until its response starts.
 
-    Take it, and then call the app inside `with turn:`, where a load may borrow its place.
+    Take it, and then call the app inside `with permit:`, where a load may borrow its place.
     """
 
     __slots__ = ("_alarm", "_entered", "_section", "_slot", "_started", "try_take")
@@ -71,16 +70,6 @@ class Turn:
             self._alarm = None
             self._slot.give_back(USED if self._started else OTHER, self._started)
 
-    def ending_with_the_head(self, app: ASGIApp) -> ASGIApp:
-        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            async def end_and_send(message: Message) -> None:
-                self.end()
-                await send(message)
-
-            await app(scope, receive, end_and_send)
-
-        return watched
-
 
 def is_overload(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):  # from a task group
@@ -101,13 +90,13 @@ def reports_overload(head: Message) -> bool:
     )
 
 
-async def send_overloaded(send: Send, cache_status: Header, *, is_head: bool = False) -> None:
+async def send_overloaded(send: Send, cache_status: Header) -> None:
     """Any detail of `cache_status` is replaced."""
     name, value = cache_status
-    await send_error(send, 503, (name, value.partition(b"; detail=")[0] + _DETAIL), is_head=is_head)
+    await send_error(send, 503, (name, value.partition(b"; detail=")[0] + _DETAIL))
 
 
-async def send_error(send: Send, status: int, cache_status: Header, *, is_head: bool) -> None:
+async def send_error(send: Send, status: int, cache_status: Header) -> None:
     text = HTTPStatus(status).phrase.encode()
     headers = [
         (b"content-type", b"text/plain; charset=utf-8"),
@@ -117,7 +106,7 @@ async def send_error(send: Send, status: int, cache_status: Header, *, is_head: 
         cache_status,
     ]
     await send({"type": START, "status": status, "headers": headers})
-    await send({"type": BODY, "body": b"" if is_head else text})
+    await send({"type": BODY, "body": text})
 
 
 async def send_to_nobody(send: Send) -> None:
@@ -128,101 +117,77 @@ async def send_to_nobody(send: Send) -> None:
         await send({"type": BODY, "body": b""})
 
 
-async def forward(
+def forward(
     app: ASGIApp, section: Section, scope: Scope, receive: Receive, send: Send, why: Refusal | Header
-) -> None:
-    """Call the app for a response that passes the cache by.
-
-    A request that has looked in the cache is counted already, and brings just its `Cache-Status`.
-    """
-    method, listener = scope["method"], None
-    is_limited = section.caps_loads and not section.is_excluded and method in ("GET", "HEAD")
-    turn = Turn(section) if is_limited and section.engine.is_in_use() else None
-    passage = _Passage(section, send, why, method == "HEAD", turn)
-    try:
-        if turn is None:
-            return await app(scope, receive, passage.send)
-        if not turn.try_take():
-            listener = Listener(receive)
-            receive = listener.receive
-            if not await passage.queue(turn, listener):
-                return
-        with turn:
-            await app(scope, receive, passage.send)
-    except Exception as error:
-        if not is_overload(error) or not await passage.shed():
-            raise
-    finally:
-        passage.count_bypass()
-        if listener is not None:
-            listener.close()
+) -> Awaitable[None]:
+    """A request that has looked in the cache is counted already, and brings just its `Cache-Status`."""
+    return _Bypass(section, for_the_method(scope, send), why).run(app, scope, receive)
 
 
-class _Passage:
-    """One response on its way past the cache."""
+class _Bypass:
+    """One call of the app whose response passes the cache by."""
 
-    def __init__(
-        self, section: Section, send: Send, why: Refusal | Header, is_head: bool, turn: Turn | None
-    ) -> None:
+    _permit: Permit | None = None
+    _has_started = _is_shed = False
+
+    def __init__(self, section: Section, send: Send, why: Refusal | Header) -> None:
         self._section = section
         self._send = send
-        self._uncounted: Refusal | None = why if isinstance(why, Refusal) else None
+        self._uncounted = why if isinstance(why, Refusal) else None
         self._cache_status = why.status if isinstance(why, Refusal) else why
-        self._is_head = is_head
-        self._turn = turn
-        self._has_started = self._is_shed = False
 
-    async def queue(self, turn: Turn, listener: Listener) -> bool:
-        """False if the request has been answered in place of a turn."""
+    async def run(self, app: ASGIApp, scope: Scope, receive: Receive) -> None:
+        section, listener = self._section, Listener(receive)
+        is_limited = section.caps_loads and not section.is_excluded and scope["method"] in ("GET", "HEAD")
         try:
-            await turn.take(listener)
-        except Overloaded:
-            self._count_as_a_read()
-            await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
+            if not is_limited or not section.engine.is_in_use():
+                await app(scope, receive, self._pass_on)
+            elif (permit := Permit(section)).try_take() or await self._queue(permit, listener):
+                self._permit = permit
+                with permit:
+                    await app(scope, listener.receive, self._pass_on)
+        except Exception as error:
+            if not is_overload(error) or self._has_started:
+                raise
+            await self._shed()
+        finally:
+            self._count()
+            listener.close()
+
+    async def _queue(self, permit: Permit, listener: Listener) -> bool:
+        """False if the request has been answered instead."""
+        try:
+            await permit.take(listener)
+            return True
+        except Overloaded:  # which the core has counted
+            self._is_shed = True
+            await send_overloaded(self._send, self._cache_status)
         except ClientLeft:
             await send_to_nobody(self._send)
-        else:
-            return True
         return False
 
-    def send(self, message: Message) -> Awaitable[None]:
-        if self._is_shed:
-            return _nothing()
-        if message["type"] != START:
-            is_blanked = self._is_head and message["type"] == BODY
-            return self._send({**message, "body": b""} if is_blanked else message)
-        if self._turn is not None:
-            self._turn.end()
-        if message["status"] >= 500 and reports_overload(message := rereadable(message)):
-            return self._replace_response()
-        self._has_started = True
-        self.count_bypass()
-        return self._send(labelled(message, self._cache_status))
+    async def _pass_on(self, message: Message) -> None:
+        if message["type"] == START and not self._is_shed:
+            if self._permit is not None:
+                self._permit.end()
+            if reports_overload(message := labelled(message, self._cache_status)):
+                return await self._shed()
+            self._has_started = True
+            self._count()
+        if not self._is_shed:
+            await self._send(message)
 
-    async def shed(self) -> bool:
-        """False if it is too late."""
-        if not self._has_started:
-            await self._replace_response()
-        return self._is_shed
+    async def _shed(self) -> None:
+        if not self._is_shed:
+            self._is_shed = True
+            self._section.policy.counters.count_shed()
+            await send_overloaded(self._send, self._cache_status)
 
-    def count_bypass(self) -> None:
+    def _count(self) -> None:
         """Only once it cannot be shed any more, as each request has one outcome."""
-        if (refusal := self._uncounted) is not None:
-            self._uncounted = None
-            (_, reason, name), counters = refusal, self._section.policy.counters
+        refusal, self._uncounted, counters = self._uncounted, None, self._section.policy.counters
+        if refusal is not None and self._is_shed:
+            counters.reads.add()
+        elif refusal is not None:
+            _, reason, name = refusal
             counters.count_bypass(reason if name is None else counters.client_names.label(reason, name))
-
-    def _count_as_a_read(self) -> None:
-        if self._uncounted is not None:
-            self._uncounted = None
-            self._section.policy.counters.reads.add()
-
-    async def _replace_response(self) -> None:
-        self._has_started = self._is_shed = True
-        self._count_as_a_read()
-        self._section.policy.counters.count_shed()
-        await send_overloaded(self._send, self._cache_status, is_head=self._is_head)
-
-
-async def _nothing() -> None:
-    pass

@@ -6,12 +6,14 @@ kept for the app. A read that is under way is never cancelled, which might lose 
 
 import asyncio
 from collections import deque
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any
 
 from starlette.types import Message, Receive
 
-DISCONNECT = "http.disconnect"
+from asyncguard._http.sending.messages import DISCONNECT
+
 # An upload does not move into memory while it queues. Behind more than this, its client is not heard.
 _MOST_BYTES = 1 << 16
 _MOST_MESSAGES = 64
@@ -21,7 +23,7 @@ class ClientLeft(Exception):
     """Nobody is there to take a response."""
 
 
-class Listener:
+class Listener(AbstractContextManager["Listener"]):
     """A wait inside `with listener:` ends in `ClientLeft` if the client leaves, once `listen` is called.
 
     Afterwards read the request through its `receive`, and `close` it at the end.
@@ -34,9 +36,6 @@ class Listener:
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         waiting, self._waiting = self._waiting, None

@@ -1,13 +1,15 @@
 """The ASGI messages of a response, and what one `CacheMiddleware` tells another that it stands inside."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncguard._http.rules.fields import lower_cased
+from asyncguard._http.rules.fields import Header, lower_cased
 from asyncguard._http.rules.stored import cache_tags
 
 START, BODY = "http.response.start", "http.response.body"
+DISCONNECT = "http.disconnect"
 FILLING = "asyncguard.filling"
 
 
@@ -22,17 +24,36 @@ class Filling:
     page_key: str | None
     tags: set[str] = field(default_factory=set)
 
-    def watching(self, app: ASGIApp) -> ASGIApp:
-        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            async def note_tags(message: Message) -> None:
-                if message["type"] == START:
-                    message = rereadable(message)
-                    self.tags.update(cache_tags(lower_cased(message["headers"])))
-                await send(message)
+    def note_tags(self, head: Message) -> None:
+        self.tags.update(cache_tags(lower_cased(head["headers"])))
 
-            await app(scope, receive, note_tags)
 
-        return watched
+def watching(app: ASGIApp, on_head: Callable[[Message], Awaitable[None] | None]) -> ASGIApp:
+    """The app, with `on_head` called before the head of its response goes on."""
+
+    async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_watched(message: Message) -> None:
+            if message["type"] == START and (pending := on_head(message := rereadable(message))):
+                await pending
+            await send(message)
+
+        await app(scope, receive, send_watched)
+
+    return watched
+
+
+def for_the_method(scope: Scope, send: Send) -> Send:
+    """HEAD gets no body."""
+    if scope["method"] != "HEAD":
+        return send
+    return lambda message: send({**message, "body": b""} if message["type"] == BODY else message)
+
+
+def labelled(head: Message, cache_status: Header) -> Message:
+    """The app's `Date` is left out, as in a stored page: uvicorn and Hypercorn would send their own too."""
+    headers = [header for header in head.get("headers", ()) if header[0].lower() != b"date"]
+    headers.append(cache_status)
+    return {**head, "headers": headers}
 
 
 def rereadable(head: Message) -> Message:

@@ -4,34 +4,42 @@ Under a `ttl` the app never asked to be cached, so it cannot be trusted to say w
 It is therefore shown only what is in the key, and tracing headers. A mistake then costs a hit, never a leak.
 
 With no `ttl` most pages are not cached at all, so the first call gets the request as it is. If that call saw
-something personal and its response may be shared, a signpost is stored in its place: a variant that is for
-no request. It leads every client to another variant, which is made without the personal headers.
+something personal and its response may be shared, an empty variant that suits no request is stored instead.
+That leads every client to another variant, which is made without the personal headers.
 """
 
 import copy
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
+from uuid import UUID
 
 from msgspec.structs import replace
 from starlette.authentication import AuthCredentials, BaseUser, UnauthenticatedUser
 from starlette.types import Scope
 
+from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, Headers, decoded, without
 from asyncguard._http.rules.freshness import Freshness
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.rules.variants import selector, varying_on
 from asyncguard._http.section import Section
+from asyncguard._http.sending.messages import FILLING
 from asyncguard._http.sharing.carriers import LITESTAR, is_known
-from asyncguard._http.sharing.headers import CONDITIONS, IMPERSONAL
+from asyncguard._http.sharing.headers import CONDITIONS, IMPERSONAL, is_opaque
 from asyncguard._http.sharing.identity import session_state, unkeyed_credential
-from asyncguard._http.sharing.tracing import Echoes, ids_in_state, ids_in_variables, split_off_tracing
 from asyncguard._http.sharing.withheld import Address, Host, Uses, guarded, shown
 
 _NOBODY = "unknown"  # RFC 7239's word. With None, every `request.client.host` would raise.
 _NOT_FOR_USE = "unknown.invalid"  # which no page holds by chance
 _BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
+_SHORTEST_VALUE = 6  # below that it is a flag, such as `x-b3-sampled: 1`, and any page may contain it
+_ID = re.compile(rb"[0-9A-Za-z]{8,}")
+_RANDOM_ID = re.compile(rb"[0-9A-Fa-f-]{16,}")
+_MOST_ECHOES = 48
+_IDS_IN_STATE = ("correlation_id", "request_id", "trace_id")
 
 
 class _Session(dict[str, Any]):
@@ -53,8 +61,8 @@ class SharedRequest:
         self._varied = varied
         self.traces = section.hints.may_trace
         self._headers = self._shown_headers(varied, self.traces)
-        self._ids = ids_in_state(original.get("state") or {}) if self.traces else {}
-        self._logged_ids = ids_in_variables(value for each, value in copy_context().items() if is_known(each))
+        self._ids = _ids_in_state(original.get("state") or {}) if self.traces else {}
+        self._logged_ids = _ids_in_variables()
         is_impersonal = section.is_anonymous or IMPERSONAL in varied
         self._uses = Uses(is_clients_own=not is_impersonal)
         withheld = (*_BODILESS_SENDS, "tls") if section.is_anonymous else _BODILESS_SENDS
@@ -77,20 +85,18 @@ class SharedRequest:
         if self._was_misled():
             return True
         if not section.is_anonymous:
-            lacks_headers = IMPERSONAL in self._varied and self._headers != self._shown_headers(
-                (), self.traces
-            )
+            is_impersonal = IMPERSONAL in self._varied
+            lacks_headers = is_impersonal and self._headers != self._shown_headers((), self.traces)
             return lacks_headers or section.loses_parameters(status, original)
-        if without(original["headers"], CONDITIONS) != self._headers or section.anyone:
+        if section.anyone or original.get("client") is not None:
             return True
-        return original.get("client") is not None or section.query(original) != original.get(
-            "query_string", b""
-        )
+        lacks_query = section.query(original) != original.get("query_string", b"")
+        return lacks_query or without(original["headers"], CONDITIONS) != self._headers
 
-    def show_routing(self, but: str) -> None:
+    def show_routing(self) -> None:
         """Outer middleware reads what the app leaves in the scope, often as soon as the head arrives."""
         left = shown(self.scope).items()
-        self._original.update(item for item in left if item[0] not in self._changes and item[0] != but)
+        self._original.update(item for item in left if item[0] not in self._changes and item[0] != FILLING)
         if "state" in self._changes:
             state = self._original["state"]
             own = {LITESTAR: state[LITESTAR]} if LITESTAR in state else {}
@@ -113,7 +119,8 @@ class SharedRequest:
 
     def personal_use(self) -> str | None:
         """Where the app has used something withheld: "state", "scope" or "client". Logs the cure."""
-        name = self._uses.name or ("client" if self._has_used_the_address() else None)
+        is_address = self._has_used_the_address and "client" not in self._section.site.common.shared
+        name = self._uses.name or ("client" if is_address else None)
         if name is not None:
             self._section.site.refusals.report_use(self._section.policy.name, name)
         return name and name.partition(":")[0]
@@ -124,32 +131,34 @@ class SharedRequest:
             content = decoded(headers, body, self._section.engine.options.max_size) or body
             self._host.is_used |= text in content or any(text in value for _, value in headers)
 
+    @property
     def _has_used_the_address(self) -> bool:
-        is_used = self._host is not None and self._host.is_used
-        return is_used and "client" not in self._section.site.common.shared
+        return self._host is not None and self._host.is_used
 
     def _was_misled(self) -> bool:
         if self._uses.is_clients_own:
             return self._uses.was_misled
-        return self._uses.name is not None or (self._host is not None and self._host.is_used)
+        return self._uses.name is not None or self._has_used_the_address
 
     def is_echoed_in(self, headers: Headers, body: bytes) -> bool:
         """Whether the response may show a tracing header that is not in its key."""
         in_the_key = {*self._varied, *(name for name, _ in self._keyed)}
         seen = [header for header in self._headers if header[0] not in in_the_key]
-        if not (echoes := Echoes(seen, [*self._ids.values(), *self._logged_ids])):
+        if not (echoes := _echoes(seen, [*self._ids.values(), *self._logged_ids])):
             return False
         content = decoded(headers, body, self._section.engine.options.max_size)
-        values = b"\n".join(value for _, value in split_off_tracing(headers)[0])
-        return content is None or echoes.are_in(content) or echoes.are_in(values)
+        if content is None or len(echoes) > _MOST_ECHOES:  # A client chooses how many there are.
+            return True
+        values = b"\n".join(value for _, value in _split_off_tracing(headers)[0])
+        return any(text in content or text in values for text in echoes)
 
     def page(self, status: int, headers: Headers, body: bytes, freshness: Freshness) -> tuple[Stored, Stored]:
         """The response as it is stored, and as this request's own client gets it."""
-        shared, own = split_off_tracing(headers)
+        shared, own = _split_off_tracing(headers)
         stored = Stored.of(status, shared, body, self._headers, freshness, self._section.engine.clock.now())
         if self._was_personal(stored.vary):
-            signpost = replace(stored, body=b"", vary=(IMPERSONAL, *stored.vary), selector="nobody")
-            return signpost, signpost
+            empty = replace(stored, body=b"", vary=(IMPERSONAL, *stored.vary), selector="nobody")
+            return empty, empty
         # The app has seen these, so they belong to the key even if this response does not say so.
         impersonal = {IMPERSONAL}.intersection(self._varied)
         usual = self._shown_headers(impersonal, False)
@@ -167,7 +176,7 @@ class SharedRequest:
         """Whether the app has seen something personal that the response does not vary on."""
         if self._section.is_anonymous or IMPERSONAL in self._varied:
             return False
-        if self._host is not None and self._host.is_used:
+        if self._has_used_the_address:
             return True
         allowed = self._shown_headers({IMPERSONAL, *self._varied, *vary}, self.traces)
         # A header that is varied on comes as it was sent, so only Cookie is compared by value.
@@ -176,7 +185,7 @@ class SharedRequest:
 
     def _shown_headers(self, varied: Collection[bytes], traces: bool) -> list[Header]:
         scope = self._original
-        return self._section.screen.for_the_app(
+        return self._section.sorter.for_the_app(
             scope["headers"], scope.get("scheme", "http"), varied=varied, traces=traces
         )
 
@@ -223,3 +232,34 @@ def _litestar_anew(state: dict[str, Any]) -> dict[str, Any]:
     with suppress(AttributeError):
         fresh.exception_handlers = parsed.exception_handlers
     return {LITESTAR: fresh}
+
+
+def _echoes(request: Headers, ids: Iterable[bytes]) -> set[bytes]:
+    """The texts by which a response would betray the request: each whole value, and each id in one."""
+    values = [value for name, value in request if name in known.TRACING and len(value) >= _SHORTEST_VALUE]
+    values += ids
+    return {*values, *(each for value in values for each in _ID.findall(value) if not each.isalpha())}
+
+
+def _ids_in_state(state: Mapping[str, object]) -> dict[str, bytes]:
+    """The ids that outer middleware has left in `request.state`, for the app's log."""
+    found = {name: state.get(name) for name in _IDS_IN_STATE}
+    texts = {
+        name: str(value).encode(errors="replace")
+        for name, value in found.items()
+        if isinstance(value, str | UUID)
+    }
+    return {name: text for name, text in texts.items() if is_opaque(text) and len(text) >= _SHORTEST_VALUE}
+
+
+def _ids_in_variables() -> list[bytes]:
+    """The ids among what tracing and logging keep in the context. A path there may well be in its page."""
+    values = (value for variable, value in copy_context().items() if is_known(variable))
+    texts = (str(value).encode(errors="replace") for value in values if isinstance(value, str | UUID))
+    return list(filter(_RANDOM_ID.fullmatch, texts))
+
+
+def _split_off_tracing(response: Headers) -> tuple[list[Header], list[Header]]:
+    """The headers of the page, and those that name one request, such as an `X-Request-ID`."""
+    own = [header for header in response if header[0] in known.TRACING]
+    return [header for header in response if header not in own], own

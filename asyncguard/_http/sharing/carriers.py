@@ -66,8 +66,14 @@ class Carriers:
         self._labels = {each: f"{index}:{text_of(each)}" for index, each in enumerate(vary)}
 
     def sort(self, scope: Scope) -> Carried:
-        entries = self._of_the_scope(scope) + self._of_the_state(scope.get("state") or {})
-        return self._sort(entries + self._of_the_context(copy_context()))
+        entries, vary, lifespan = self._of_the_scope(scope), self._vary, self._common.state
+        for name, value in (scope.get("state") or {}).items():
+            if lifespan.get(name, _MISSING) is not value and name != LITESTAR:
+                entries.append((f"state:{name}", value))
+        for variable, value in copy_context().items():
+            if not is_known(variable) or variable in vary or text_of(variable) in vary:
+                entries.append((variable, value))
+        return self._sort(entries)
 
     def _of_the_scope(self, scope: Scope) -> list[tuple[Name, Any]]:
         if not (names := scope.keys() - USUAL_SCOPE):
@@ -79,22 +85,6 @@ class Carriers:
         elif not scope.get("session"):
             names -= {"session"}
         return [(f"scope:{name}", value) for name, value in scope.items() if name in names]
-
-    def _of_the_state(self, state: dict[str, Any]) -> list[tuple[Name, Any]]:
-        lifespan = self._common.state
-        return [
-            (f"state:{name}", value)
-            for name, value in state.items()
-            if lifespan.get(name, _MISSING) is not value and name != LITESTAR
-        ]
-
-    def _of_the_context(self, context: Context) -> list[tuple[Name, Any]]:
-        vary = self._vary
-        return [
-            (variable, value)
-            for variable, value in context.items()
-            if not is_known(variable) or variable in vary or text_of(variable) in vary
-        ]
 
     def _sort(self, entries: list[tuple[Name, Any]]) -> Carried:
         names, withheld, values = [], [], dict[str, str]()

@@ -5,7 +5,7 @@ page, or a reason to bypass the cache. What nobody has listed is never taken to 
 
     carrier                     sorted in      what is unknown there
     headers, cookies            headers.py     bypasses
-    query                       query.py       is in the key
+    query                       headers.py     is in the key
     user, session, certificate  identity.py    bypasses
     context variables           carriers.py    bypasses, as nothing shows who reads one
     request.state, the scope    carriers.py    has its name in the key, and its value withheld
@@ -30,19 +30,19 @@ Admitted = tuple[str, Headers, Headers]
 
 
 def decide(section: Section, scope: Scope) -> Admitted | Refusal:
-    screened: Any = section.screen.sort(scope["headers"])
-    if type(screened) is bytes:
-        return section.site.refusals[screened]
+    result: Any = section.sorter.sort(scope["headers"])
+    if type(result) is bytes:
+        return section.site.refusals[result]
     if (query := scope.get("query_string")) and (name := section.queries[query].credential):
         return section.site.refusals[b"query:" + name]
-    keyed, conditions = screened
+    keyed, conditions = result
     who = ""
     names: tuple[str, ...] = ()
     if scope.get("state") or scope.get("extensions") or copy_context() or not USUAL_SCOPE.issuperset(scope):
         if isinstance(added := _what_was_added(section, scope, keyed), Refusal):
             return added
         who, names = added
-    key = section.keys[  # recent.py reads these
+    key = section.keys[  # section.py takes these apart
         query,
         # Both: `path` merges "/a%2Fb" with "/a/b", and middleware that rewrites it leaves `raw_path`.
         scope.get("raw_path"),
@@ -75,5 +75,5 @@ def _may_name_a_tenant(section: Section, scope: Scope) -> bool:
     if not (section.anyone or section.site.lists.names_all_credentials):
         return False
     return section.site.tenants.are_unknown() and (
-        section.screen.has_strangers(scope["headers"]) or bool(unkeyed_credential(scope, ()))
+        section.sorter.has_strangers(scope["headers"]) or bool(unkeyed_credential(scope, ()))
     )

@@ -1,4 +1,4 @@
-"""Sorting a request's headers and cookies, and which of them the app sees when it makes a shared page.
+"""Sorting a request's headers, cookies and query, and what the app sees of them when it makes a shared page.
 
 A header or cookie is harmless, part of the key, or possibly a credential. The last is the default: a
 name that nobody listed keeps its request away from the cache.
@@ -6,14 +6,15 @@ name that nobody listed keeps its request away from the cache.
 
 import enum
 import re
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
 
 from asyncguard._http.rules import known
 from asyncguard._http.rules.fields import Header, Headers, field, without
 from asyncguard._http.rules.known import Names
 from asyncguard._http.rules.memo import Memo
-from asyncguard._http.sharing.tracing import is_opaque
 
 NEGOTIATED = frozenset({b"accept", b"accept-language"})
 """In the key under a rule's `ttl`: an app that never asked to be cached has no reason to send `Vary`."""
@@ -40,6 +41,8 @@ _SEPARATORS = b";, \t\n\r\f\v"
 _USUAL_CODINGS = re.compile(
     rb"(?:(?:br|compress|dc[bz]|deflate|gzip|identity|zstd|\*)(?: ?; ?q=[01](?:\.\d)?)?(?:, ?|\Z)){1,9}", re.I
 )
+# Ids, with only the labels that AWS, Google and nginx give them. Any other pair may name a user.
+_OPAQUE = re.compile(rb"(?:(?:(?:Root|Self|Parent|Sampled|Lineage|o|t)=)?[\w.:/+|~-]++=*+(?:;|\Z))*+")
 _DEFAULT_PORTS = {"http": b":80", "https": b":443"}
 
 
@@ -78,7 +81,7 @@ class Lists:
         return name not in known.CREDENTIALS and name not in FOR_THE_APP
 
 
-class Screen:
+class HeaderSorter:
     """Sorts the headers of the requests under one rule. `is_anonymous` is true under a `ttl`."""
 
     def __init__(
@@ -91,10 +94,8 @@ class Screen:
     ) -> None:
         self._vary = vary
         self._is_anonymous = is_anonymous
-        self._ignored_headers, self._ignored_cookies = (
-            Names(lists.ignore_headers),
-            Names(lists.ignore_cookies),
-        )
+        self._ignored_headers = Names(lists.ignore_headers)
+        self._ignored_cookies = Names(lists.ignore_cookies)
         self._credentials = Names(lists.credential_headers)
         self._credential_cookies = Names(lists.credential_cookies)
         self._kinds, self._cookie_kinds = Memo(self._kind), Memo(self._cookie_kind)
@@ -247,6 +248,11 @@ def plain_value(name: bytes, value: bytes, scheme: str) -> bytes:
     return _without_nodes(value) if name == b"forwarded" else value
 
 
+def is_opaque(value: bytes) -> bool:
+    """A page would escape other text, and its echo could then not be found."""
+    return _OPAQUE.fullmatch(value) is not None
+
+
 def _plain_for_a_range(headers: Headers) -> Headers:
     """A range is of the plain bytes, so it must not be cut from a page that was compressed further in."""
     return headers if field(headers, b"range") is None else without(headers, (b"accept-encoding",))
@@ -268,3 +274,31 @@ def _cookie_names(header: bytes) -> list[bytes]:
 def _cookies(header: bytes) -> list[Header]:
     pairs = (cookie.partition(b"=") for cookie in header.split(b";"))
     return [(name.strip(), value.strip()) for name, _, value in pairs]
+
+
+class Query(NamedTuple):
+    kept: bytes  # for the key, and for the request that fills the cache
+    credential: bytes | None  # the name of a parameter that rules out sharing
+
+
+class Queries(Memo[bytes, Query]):
+    """`queries[query_string]` sorts it. `counted` is a rule's `query`, and `ignored` its `ignore_query`."""
+
+    def __init__(
+        self, counted: Sequence[str] | None, ignored: Sequence[str], credentials: Sequence[str], anyone: bool
+    ) -> None:
+        super().__init__(self._sort)
+        self._counted = None if counted is None else Names(counted)
+        self._ignored = Names(ignored)
+        self._credentials = Names(() if anyone else (*known.CREDENTIAL_QUERY.texts, *credentials))
+
+    def _sort(self, query: bytes) -> Query:
+        kept, counted = [], self._counted
+        for pair in query.split(b"&"):
+            name = unquote_to_bytes(pair.partition(b"=")[0].replace(b"+", b" "))
+            # A rule that names a credential exactly wants a copy for each value.
+            if name.lower() in self._credentials and (counted is None or name not in counted.exact):
+                return Query(query, name)
+            if name not in self._ignored and (counted is None or name in counted):
+                kept.append(pair)
+        return Query(b"&".join(kept), None)

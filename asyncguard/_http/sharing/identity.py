@@ -25,9 +25,6 @@ class Tenants:
         self._engine = engine
         self.is_set_inside = False  # the app has been seen to replace a partition that was set outside
 
-    def note_switch(self) -> None:
-        self.is_set_inside = True
-
     def present(self) -> str:
         """The prefix of this context's partition. Empty if there is none, or if its function raises."""
         try:

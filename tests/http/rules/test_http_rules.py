@@ -5,7 +5,7 @@ from asyncguard._http.rules.conditions import excerpt
 from asyncguard._http.rules.fields import directives, end_to_end, http_date, printable_name
 from asyncguard._http.rules.freshness import Defaults, Freshness, assess
 from asyncguard._http.rules.variants import selector, varies_on
-from asyncguard._http.sharing.headers import Lists, Screen
+from asyncguard._http.sharing.headers import HeaderSorter, Lists
 
 NOW = 784111777
 DATE = "Sun, 06 Nov 1994 08:49:37 GMT"
@@ -172,11 +172,13 @@ def test_conditions_and_ranges(lines, expected):
     ["session=1", "_ga=1; session=1", "_ga=1 session=1", "_ga=1,session=1", "_GA=1", "token", "=_ga"],
 )
 def test_a_cookie_that_is_not_only_analytics_is_a_credential(cookie):
-    assert Screen().sort(headers(f"cookie: {cookie}")).startswith(b"cookie:")
+    assert HeaderSorter().sort(headers(f"cookie: {cookie}")).startswith(b"cookie:")
 
 
 def test_ignored_names_are_harmless_unless_they_are_in_the_key():
-    screen = Screen(Lists(ignore_headers=("x-app-*",), ignore_cookies=("theme*",)), vary=[b"x-app-tenant"])
+    screen = HeaderSorter(
+        Lists(ignore_headers=("x-app-*",), ignore_cookies=("theme*",)), vary=[b"x-app-tenant"]
+    )
     request = headers(
         "cookie: _ga=1; _ga_X=2; theme2=dark", "x-app-build: 7", "x-app-tenant: a", "range: bytes=1-"
     )
@@ -214,7 +216,7 @@ def test_the_table_is_well_formed():
 
 
 def test_a_pattern_of_the_users_covers_no_known_credential():
-    screen = Screen(Lists(ignore_headers=("cf-*", "x-csrf-token"), ignore_cookies=("s*", "csrftoken")))
+    screen = HeaderSorter(Lists(ignore_headers=("cf-*", "x-csrf-token"), ignore_cookies=("s*", "csrftoken")))
     assert screen.sort(headers("cf-access-jwt-assertion: 1")) == b"cf-access-jwt-assertion"
     assert screen.sort(headers("cookie: skin=1; sessionid=1")) == b"cookie:sessionid"
     assert screen.sort(headers("cf-new: 1", "x-csrf-token: 1", "cookie: skin=1; csrftoken=1")) == ([], [])
@@ -222,7 +224,7 @@ def test_a_pattern_of_the_users_covers_no_known_credential():
 
 def test_forwarded_is_in_the_key_without_its_addresses():
     def key(value):
-        return Screen().sort(headers(f"forwarded: {value}"))
+        return HeaderSorter().sort(headers(f"forwarded: {value}"))
 
     assert key("for=192.0.2.1;host=a") == key('For="[2001:db8::1]:80";host=a') != key("for=192.0.2.1;host=b")
     assert key("for=1;host=a.for=1") != key("for=1;host=a.for=2")
