@@ -351,6 +351,7 @@ async def test_a_hit_leaves_its_route_in_the_scope(cache, other_cache, source, b
         {"user": "ann"},
         {"session": {"id": 1}},
         {"extensions": {"tls": {"client_cert_chain": ["a"]}}},
+        {"extensions": {"tls": {"client_cert_name": "CN=ann"}}},
     ],
 )
 async def test_a_hit_is_not_given_to_the_next_request_if_that_differs(cache, change):

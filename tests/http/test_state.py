@@ -1,5 +1,6 @@
 """What a shared page may read in `request.state`: the lifespan's entries, and the tenant."""
 
+from collections import deque
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -135,3 +136,30 @@ async def test_an_entry_whose_key_is_not_plain_text_is_withheld_too(cache, key):
     origin = Origin(lambda request: PlainTextResponse(request.scope["state"][key]))
     app = CacheMiddleware(origin, cache, [Rule("/", ttl=60)])
     assert [(await visit(app, state={key: city})).text for city in ("Ulm", "Graz")] == ["Ulm", "Graz"]
+
+
+class Masked(str):
+    name = property(str.lower)
+
+    def __repr__(self):
+        return "***"
+
+
+class Settings(dict):
+    def __init__(self, name):
+        self.name = name
+
+
+class Trail(deque):
+    name = property(lambda self: self[0])
+
+    def __init__(self, name):
+        super().__init__([name])
+        self.kind = "shop"
+
+
+@pytest.mark.parametrize("kind", [Masked, Settings, Trail])
+async def test_tenants_of_a_built_in_types_subclass_stay_apart(cache, kind):
+    app = shop(cache)
+    replies = [await visit(app, state={"tenant": kind(name)}) for name in "aba"]
+    assert ([reply.text for reply in replies], replies[-1].outcome) == (list("aba"), "hit")

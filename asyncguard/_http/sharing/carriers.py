@@ -1,6 +1,7 @@
 """What outer middleware has left in `request.state`, the scope and context variables. See decision.py."""
 
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
@@ -31,6 +32,7 @@ _TENANTS = [f"{place}:{name}" for place in ("state", "scope") for name in known.
 USUAL_SCOPE = frozenset(map(sys.intern, known.SCOPE.texts))  # as a scope's keys are, for a quicker test
 _MOST_PARTS = 500
 _SCALARS = (str, bytes, int, float, Decimal, UUID, Enum, PurePath, date, time, timedelta, tzinfo, type(None))
+_COLLECTIONS = (set, frozenset, list, tuple, deque, dict)
 _MISSING = object()
 
 
@@ -147,7 +149,7 @@ def _content(value: object) -> str | None:
 
 def _parts(value: Any, seen: set[int]) -> Iterator[object]:
     if isinstance(value, _SCALARS):
-        yield value
+        yield str.__str__(value) if isinstance(value, str) else value  # A subclass's repr may mask its text.
         return
     if callable(value):
         raise TypeError
@@ -156,10 +158,12 @@ def _parts(value: Any, seen: set[int]) -> Iterator[object]:
         return
     if isinstance(value, set | frozenset):
         items = sorted(value)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         items = list(value)
     else:
         items = [each for pair in _fields(value).items() for each in pair]
+    if isinstance(value, _COLLECTIONS) and (attributes := getattr(value, "__dict__", None)):
+        items.append(attributes)  # which a subclass has beside its items
     yield len(items)
     for item in items:
         yield from _parts(item, seen | {id(value)})

@@ -73,7 +73,8 @@ def _is_unset(partition: Callable[[], Any]) -> bool:
 
 def unkeyed_credential(scope: Scope, keyed: Headers) -> str | None:
     """Name a credential in the scope that none of the headers in the key can account for."""
-    if (extensions := scope.get("extensions")) and (extensions.get("tls") or {}).get("client_cert_chain"):
+    tls = (extensions := scope.get("extensions")) and extensions.get("tls")
+    if tls and (tls.get("client_cert_chain") or tls.get("client_cert_name")):
         return "client-certificate"
     if scope.get("session") and not any(name == b"cookie" for name, _ in keyed):
         return "session"
