@@ -1,4 +1,4 @@
-"""`CacheMiddleware`: match a rule, decide whether the request may share, and answer from memory."""
+"""`CacheMiddleware`: start up, find a request's rule, and invalidate what an unsafe method changes."""
 
 import logging
 import traceback

@@ -1,4 +1,4 @@
-"""A rule bound to a cache: the keys, tags and members of its requests."""
+"""A rule bound to a cache: the keys, tags and members of its requests, and which request is behind a key."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress

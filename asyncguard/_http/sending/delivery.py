@@ -12,7 +12,7 @@ from starlette.types import Scope, Send
 from asyncguard._http.rule import Rule
 from asyncguard._http.rules import known
 from asyncguard._http.rules.conditions import excerpt
-from asyncguard._http.rules.fields import Header, Headers, field, members, without
+from asyncguard._http.rules.fields import Header, Headers, directives, field, members, without
 from asyncguard._http.rules.freshness import states_lifetime
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored, tag_header
@@ -24,7 +24,6 @@ from asyncguard._http.sending.gzip import (
     copies_beside,
     find_outer_gzip,
     gzip_headers,
-    may_transform,
     with_weak_etag,
     would_compress,
     would_show_itself,
@@ -170,7 +169,8 @@ class Delivery:
 
     def _negotiated_head(self, headers: Headers) -> Headers | None:
         """None for a page that is never compressed."""
-        if self._compression and self._compression.covers(headers) and may_transform(headers):
+        may_transform = b"no-transform" not in directives(field(headers, b"cache-control"))
+        if self._compression and self._compression.covers(headers) and may_transform:
             return varying_on(headers, [b"accept-encoding"])
         return None
 

@@ -19,7 +19,7 @@ from starlette.middleware import gzip
 from starlette.types import Scope, Send
 
 from asyncguard._core.memory.tier import Memory
-from asyncguard._http.rules.fields import Header, Headers, directives, field, members, without
+from asyncguard._http.rules.fields import Header, Headers, field, members, without
 from asyncguard._http.rules.memo import Memo
 from asyncguard._http.rules.stored import Stored
 from asyncguard._http.site import Site
@@ -53,10 +53,6 @@ class Compression(NamedTuple):
         media_type = (field(headers, b"content-type") or b"").partition(b";")[0].strip().lower()
         names = media_type, media_type.partition(b"+")[0], media_type.partition(b"/")[0] + b"/*"
         return field(headers, b"content-encoding") is None and self.excluded_types.isdisjoint(names)
-
-
-def may_transform(headers: Headers) -> bool:
-    return b"no-transform" not in directives(field(headers, b"cache-control"))
 
 
 def _prefers_gzip(accept_encoding: bytes) -> bool:

@@ -33,8 +33,11 @@ def watching(app: ASGIApp, on_head: Callable[[Message], Awaitable[None] | None])
 
     async def watched(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_watched(message: Message) -> None:
-            if message["type"] == START and (pending := on_head(message := rereadable(message))):
-                await pending
+            if message["type"] == START:
+                # An app may give its headers as an iterator, and a look would leave none for the client.
+                message = {**message, "headers": list(message.get("headers", ()))}
+                if pending := on_head(message):
+                    await pending
             await send(message)
 
         await app(scope, receive, send_watched)
@@ -56,11 +59,6 @@ def labelled(head: Message, cache_status: Header) -> Message:
     return {**head, "headers": headers}
 
 
-def rereadable(head: Message) -> Message:
-    """An app may give its headers as an iterator, and a look at them would leave none for the client."""
-    return {**head, "headers": list(head.get("headers", ()))}
-
-
 async def end_unsent(scope: Scope, status: int) -> None:
     """End a call whose response goes to no client: a reload, a check, or one that was discarded.
 
@@ -69,9 +67,7 @@ async def end_unsent(scope: Scope, status: int) -> None:
     or roll back by its status.
     """
     hooks = getattr(scope.get("litestar_app"), "before_send", ())
-    for message in (
-        {"type": START, "status": status, "headers": []},
-        {"type": BODY, "body": b"", "more_body": False},
-    ):
+    head = {"type": START, "status": status, "headers": []}
+    for message in (head, {"type": BODY, "body": b"", "more_body": False}):
         for hook in hooks:
             await hook(message, scope)

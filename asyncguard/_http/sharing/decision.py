@@ -23,7 +23,7 @@ from asyncguard._http.rules.fields import Headers
 from asyncguard._http.section import Section
 from asyncguard._http.sharing.carriers import USUAL_SCOPE
 from asyncguard._http.sharing.identity import unkeyed_credential, user_id
-from asyncguard._http.sharing.refusals import Refusal, because
+from asyncguard._http.sharing.refusals import PARTITION, Refusal, because
 
 Admitted = tuple[str, Headers, Headers]
 """The page's key, the headers that are in it, and the request's conditions."""
@@ -56,7 +56,8 @@ def decide(section: Section, scope: Scope) -> Admitted | Refusal:
     if section.engine.partition is None:
         return key, keyed, conditions
     if _may_name_a_tenant(section, scope):
-        return section.site.refusals.of_partition()
+        section.site.refusals.report(PARTITION)
+        return because("partition")
     return section.site.tenants.of_keys() + key, keyed, conditions
 
 

@@ -29,7 +29,7 @@ NONCE = (
     "a page of %s is not shared, as its Content-Security-Policy has a nonce, which must differ for each"
     " response. To cache it, allow its scripts by their hashes, as in script-src 'sha256-...'"
 )
-_PARTITION = (
+PARTITION = (
     "requests with a credential or an unknown name are not cached, as the cache's partition is not yet set"
     " when they arrive. Set it in outer middleware. If it is a constant, use Cache(namespace=...) instead"
 )
@@ -70,10 +70,6 @@ class Refusals(dict[bytes, Refusal]):
         self._advise(f"requests are not cached while the context variable {name!r} is set", f"context:{name}")
         label = printable_name(name.encode(errors="replace"))
         return Refusal(cache_status("fwd=bypass", f"context {label}"), "context", label)
-
-    def of_partition(self) -> Refusal:
-        self.report(_PARTITION)
-        return because("partition")
 
     def report_use(self, rule: str, name: str) -> None:
         """A page has used a withheld value."""
