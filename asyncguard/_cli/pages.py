@@ -96,7 +96,7 @@ async def show(cache: Cache, address: Address, most: int, wait: float, json: boo
         )
     copies = await _with_requests(cache, copies, wait)
     copies.sort(key=lambda copy: (address.distance_to(copy.asked), copy.info.age))
-    _print(address.path, copies, len(keys), _differences(known.values()), json)
+    _print(address, copies, len(keys), _differences(known.values()), json)
 
 
 def _differences(requests: Iterable[Asked]) -> dict[str, int]:
@@ -131,13 +131,18 @@ def _page_key(key: str) -> str:
     return found[0] if (found := _PAGE_KEY.search(key)) else ""
 
 
-def _print(path: str, copies: list[Copy], left_out: int, differences: dict[str, int], json: bool) -> None:
+def _print(
+    address: Address, copies: list[Copy], left_out: int, differences: dict[str, int], json: bool
+) -> None:
+    path = address.path
     if json:
         documents = list(map(_document, copies))
         print_json({"path": path, "copies": documents, "left_out": left_out, "differences": differences})
         return
     more = f" Raise --most to see {left_out:,} more." if left_out else ""
     print_rows([[f"{counted(len(copies), 'copy', 'copies')} of {path}.{more}"]])
+    if address.query and (best := copies[0].asked) and any(address.distance_to(best)[2:]):
+        print_rows([["None is known to have exactly this query, though a rule may ignore a part of it."]])
     if parts := [f"{name} ({count:,} values)" for name, count in differences.items()]:
         print_rows([[f"They differ in {', '.join(parts)}."]])
     for copy in copies:

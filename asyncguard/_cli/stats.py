@@ -195,7 +195,7 @@ class _Table:
         coarse = (+Counter(each.coarse)).most_common(_MOST_REASONS)
         return [
             *((name, text) for name, counts in groups.items() if (text := self._reasons(counts))),
-            *(("coarse", f"{remark} ({self._count(count)})") for remark, count in coarse),
+            *(("coarse", f"{remark} (loads: {self._count(count)})") for remark, count in coarse),
             *(("advice", sentence) for sentence in each.advice),
         ]
 

@@ -84,6 +84,13 @@ def test_the_likeliest_of_many_copies_comes_first(command, on_redis, get):
     assert (found["copies"][0]["url"], found["left_out"]) == ("http://a.test/?page=7", 10)
 
 
+def test_it_says_when_no_copy_has_the_query(command, on_redis, get):
+    app = site(on_redis())
+    get(app, "http://a.test/items?id=7&size=1")
+    assert "exactly this query" in command("inspect", "/items?id=2&size=1")
+    assert "exactly this query" not in command("inspect", "/items?size=1&id=7") + command("inspect", "/items")
+
+
 def test_a_note_says_why_a_page_is_not_shared(command, on_redis, get):
     get(site(on_redis(), {"Set-Cookie": "id=1"}), "http://a.test/me")
     assert command("inspect", "/me", "--json")["copies"][0]["not_shared"] == "set-cookie"
