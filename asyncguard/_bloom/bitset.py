@@ -8,9 +8,9 @@ from bitarray import bitarray
 
 from asyncguard._bloom.arithmetic import Header, positions, split_digests
 
-# Bits. Each step takes about as long as hashing a chunk of ids: a third of a millisecond.
-_SET_PER_STEP = 2400
-_SWEPT_PER_STEP = 1 << 22
+# Bits. A step takes about a quarter of a millisecond, as hashing a chunk of ids does.
+_SET_PER_STEP = 1800
+_SWEPT_PER_STEP = 1 << 21
 
 
 class Bitset:
