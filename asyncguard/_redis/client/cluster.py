@@ -123,6 +123,8 @@ class Cluster(Connections):
         """As `BlockingReads.mget`, from any thread."""
         if (sole := self.sole) is not None:
             return None if self._held else sole.blocking_reads.mget(names)
+        if len(self.owners) == 1:  # a lone server, which the loop has lost since this thread looked
+            return None
         values: dict[str, Any] = {}
         for slot, some in by_slot(names, str):
             part = self.parts.get(self.owners[slot])

@@ -11,6 +11,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from asyncguard import Cache, CacheMiddleware, Rule, SignedPickle
+from asyncguard._sync.portal import PORTAL
 from tests.redis.app import running
 from tests.support import eventually_sync
 
@@ -206,3 +207,10 @@ async def test_a_large_page_is_a_hit_and_passes_verification(redis, caplog):
         assert [answer.text for answer in answers] == [LARGE] * 2
     assert "hit" in answers[0].headers["cache-status"]
     assert not caplog.records
+
+
+def test_a_thread_whose_lone_server_has_just_been_lost_leaves_the_read_to_the_loop(redis, plain):
+    app = plain(redis.url)
+    reads = app.cache._engine.tiers.store.links.get(PORTAL.loop).blocking_reads
+    PORTAL.end_tasks()  # between the thread's choice of the connections and its read
+    assert reads.mget(["asyncguard:row:1"]) is None
