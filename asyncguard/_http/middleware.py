@@ -246,6 +246,12 @@ class CacheMiddleware:
 
 def check_app(app: object, cache: Declaring) -> None:
     """At start-up: raise the errors of mounted apps, which get no lifespan, and log misplaced decorators."""
+    router = getattr(app, "router", None)
+    if getattr(router, "on_startup", None) or getattr(router, "on_shutdown", None):
+        logger.warning(
+            "the app's on_event handlers do not run, as it has a lifespan. Call them in a lifespan of your"
+            " own, around `async with cache:`"
+        )
     if not (leaves := leaves_of(app)):
         return
     for layer in {id(each): each for leaf in leaves for each in leaf.layers}.values():

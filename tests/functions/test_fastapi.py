@@ -185,3 +185,13 @@ async def test_a_bypass_in_a_dependency_needs_async_def(cache):
         assert (await client.get("/async")).json() == "new"
         with pytest.raises(RuntimeError, match="write async def"):
             await client.get("/plain")
+
+
+async def test_a_lifespan_that_hides_the_apps_own_start_up_is_logged(caplog):
+    cache = Cache()
+    app = FastAPI(lifespan=cache.lifespan)
+    async with cache.lifespan(app):
+        assert "on_event" not in caplog.text
+    app.router.on_startup.append(print)
+    async with cache.lifespan(app):
+        assert "on_event handlers do not run" in caplog.text

@@ -6,6 +6,7 @@ import io
 import json
 import random
 import re
+import secrets
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -418,3 +419,21 @@ async def test_names_as_users_type_them(cache):
 def test_names_that_make_no_sense(options):
     with pytest.raises((TypeError, ValueError), match="state:"):
         site(Cache(), str, **options)
+
+
+@ttls
+@pytest.mark.parametrize("shared", [[], ["state:csrf"]])
+async def test_a_page_that_shows_a_token_which_it_has_left_in_the_state(cache, caplog, ttl, shared):
+    def new_token(request):
+        request.state.csrf = secrets.token_urlsafe()
+        return request.state.csrf
+
+    app, cookies = site(cache, new_token, ttl=ttl, shared=shared), []
+
+    async def outer(scope, receive, send):
+        await app(scope, receive, send)
+        cookies.append(scope["state"].get("csrf"))
+
+    pages = [(await visit(outer, "/", state={})).body.decode() for _ in range(3)]
+    assert pages == ([cookies[0]] * 3 if shared else cookies)
+    assert ('shared=["state:csrf"]' in caplog.text) is not bool(shared)

@@ -235,6 +235,8 @@ class Fill:
         request.look_for_the_address(headers, body)
         if reason := request.obstacle() or request.personal_use() or await draft.veto():
             return await self._refuse(reason)
+        if request.shows_own_token(headers, body):
+            return await self._refuse("state")
         if request.is_echoed_in(headers, body):
             if not request.traces:  # The id is in a context variable, which cannot be withheld.
                 return await self._refuse("tracing")

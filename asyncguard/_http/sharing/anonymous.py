@@ -9,6 +9,7 @@ That leads every client to another variant, which is made without the personal h
 """
 
 import copy
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -30,6 +31,7 @@ from asyncguard._http.sending.messages import FILLING
 from asyncguard._http.sharing.carriers import LITESTAR, is_known
 from asyncguard._http.sharing.headers import CONDITIONS, IMPERSONAL, is_opaque
 from asyncguard._http.sharing.identity import session_state, unkeyed_credential
+from asyncguard._http.sharing.refusals import OWN_TOKEN
 from asyncguard._http.sharing.withheld import Address, Host, Uses, guarded, shown
 
 _NOBODY = "unknown"  # RFC 7239's word. With None, every `request.client.host` would raise.
@@ -38,6 +40,7 @@ _BODILESS_SENDS = ("http.response.pathsend", "http.response.zerocopysend")
 _SHORTEST_VALUE = 6  # below that it is a flag, such as `x-b3-sampled: 1`, and any page may contain it
 _ID = re.compile(rb"[0-9A-Za-z]{8,}")
 _RANDOM_ID = re.compile(rb"[0-9A-Fa-f-]{16,}")
+_TOKEN = re.compile(r"[\w.+/=-]{16,}", re.ASCII)
 _MOST_ECHOES = 48
 _IDS_IN_STATE = ("correlation_id", "request_id", "trace_id")
 
@@ -57,6 +60,7 @@ class SharedRequest:
     def __init__(self, section: Section, original: Scope, keyed: Headers, varied: Collection[bytes]) -> None:
         self._section = section
         self._original = original
+        self._state = dict(original.get("state") or ())  # as it was before the call
         self._keyed = keyed
         self._varied = varied
         self.traces = section.hints.may_trace
@@ -130,6 +134,23 @@ class SharedRequest:
         if self._host is not None and (text := str.encode(self._host, errors="replace")) != _NOBODY.encode():
             content = decoded(headers, body, self._section.engine.options.max_size) or body
             self._host.is_used |= text in content or any(text in value for _, value in headers)
+
+    def shows_own_token(self, headers: Headers, body: bytes) -> bool:
+        """Whether the page shows a token that the app has left in the state. Logs the cure.
+
+        Outer middleware may go on to put it into this visitor's cookie, as for a form's CSRF token.
+        """
+        section = self._section
+        tokens = {
+            f"state:{key}": value.encode()
+            for key, value in shown(self._changes.get("state", {})).items()
+            if isinstance(value, str) and value is not self._state.get(key) and _TOKEN.fullmatch(value)
+        }
+        for name in tokens.keys() - section.site.common.shared:
+            if tokens[name] in (decoded(headers, body, section.engine.options.max_size) or body):
+                section.site.refusals.report(OWN_TOKEN, section.policy.name, json.dumps(name))
+                return True
+        return False
 
     @property
     def _has_used_the_address(self) -> bool:

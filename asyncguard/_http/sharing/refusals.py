@@ -29,6 +29,10 @@ NONCE = (
     "a page of %s is not shared, as its Content-Security-Policy has a nonce, which must differ for each"
     " response. To cache it, allow its scripts by their hashes, as in script-src 'sha256-...'"
 )
+OWN_TOKEN = (
+    "a page of %s is not shared, as it shows a text that it has put into request.state, which may be a token"
+    " for one visitor. If it is the same for everyone, write CacheMiddleware(shared=[%s])"
+)
 PARTITION = (
     "requests with a credential or an unknown name are not cached, as the cache's partition is not yet set"
     " when they arrive. Set it in outer middleware. If it is a constant, use Cache(namespace=...) instead"
