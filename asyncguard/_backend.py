@@ -30,7 +30,7 @@ from asyncguard._redis.turns import RedisTurns
 from asyncguard._redis.unconfigured import UnconfiguredStore, Unsent, forget_unsent, report_unsent
 from asyncguard._siblings import shared_file
 from asyncguard._sql.activation import activate
-from asyncguard._sql.port import SqlDatabases
+from asyncguard._sql.arguments import SqlDatabases
 from asyncguard._sync.portal import LOADERS, PORTAL
 from asyncguard._testing.isolation import ISOLATION
 from asyncguard._threads import at_fork, green_threads

@@ -11,13 +11,12 @@ from asyncguard._cache import Cache
 from asyncguard._sql.activation import activate
 
 try:
-    from sqlalchemy import Connection, Engine
+    from sqlalchemy import Column, Connection, Engine, Table
     from sqlalchemy.engine.mock import MockConnection
 
     from asyncguard._sql.watch import hooks  # noqa: F401  It installs them.
-    from asyncguard._sql.watch.engines import check_dialect, checked_engine, shown
+    from asyncguard._sql.watch.engines import shown
     from asyncguard._sql.watch.ids import Ids
-    from asyncguard._sql.watch.ignored import checked_columns
     from asyncguard._sql.watch.postgres import triggers
     from asyncguard._sql.watch.watcher import Watcher, watcher_of
 except ModuleNotFoundError as error:
@@ -57,7 +56,8 @@ class Watch:
                 an index of its table. If it does not, the log says so, and each write of the table makes
                 the filter let every id through until it has been rebuilt.
         """
-        self._watcher.sources.append(source := Ids(self._engine, column))
+        source = Ids(self._engine, _column(column, "ids takes a column of a table, such as User.id"))
+        self._watcher.sources.append(source)
         return source
 
 
@@ -84,11 +84,15 @@ def watch(
     """
     if not isinstance(cache, Cache):
         raise TypeError(f"watch takes the cache and then the engine, not a {type(cache).__name__} first")
-    primary, *copies = map(checked_engine, [engine, *replicas])
-    columns = checked_columns(ignore)
+    primary, *copies = map(_engine, [engine, *replicas])
+    is_one = isinstance(ignore, str) or hasattr(ignore, "expression") or not hasattr(ignore, "__iter__")
+    rule = "ignore takes columns of tables, such as [User.last_seen]"
+    columns = [_column(each, rule) for each in ([ignore] if is_one else ignore)]
+    if keys := [column for column in columns if column.primary_key]:
+        raise ValueError(f"{keys[0]} cannot be ignored, as rows are known by their primary key")
     watcher = watcher_of(cache._engine, primary)
     for column in columns:
-        watcher.ignored.add(column)
+        watcher.ignore(column)
     for replica in copies:
         watcher.add_replica(replica)
     return Watch(watcher, engine)
@@ -132,5 +136,27 @@ def _is_postgres(connection: Connection, name: str) -> bool:
             f"{name} takes a Connection, not a {type(connection).__name__}. Pass op.get_bind() or what"
             f" engine.begin() gives, or write: await connection.run_sync({name})"
         )
-    check_dialect(connection.dialect.name)
-    return connection.dialect.name == "postgresql"
+    return _checked_dialect(connection) == "postgresql"
+
+
+def _engine(given: Any) -> Engine:
+    if not isinstance(engine := getattr(given, "sync_engine", given), Engine):
+        raise TypeError(f"watch takes an Engine or an AsyncEngine, not a {type(given).__name__}")
+    _checked_dialect(engine)
+    return engine
+
+
+def _checked_dialect(bind: Connection | Engine) -> str:
+    if (name := bind.dialect.name) not in ("postgresql", "sqlite"):
+        raise ValueError(
+            f"only PostgreSQL and SQLite can be watched, not {name}. Invalidate by hand there:"
+            " transactions are safe with no set-up"
+        )
+    return name
+
+
+def _column(given: Any, rule: str) -> Column[Any]:
+    column = getattr(given, "expression", given)
+    if not isinstance(column, Column) or not isinstance(column.table, Table):
+        raise TypeError(f"{rule}, not {given!r}")
+    return column

@@ -3,14 +3,13 @@ they have chosen. The context alone would miss some: one that was begun in anoth
 """
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from asyncguard._bounded import BoundedDict
 from asyncguard._codec.libraries import library_names
 from asyncguard._core.context.choices import Choices
-from asyncguard._core.context.nesting import join
-from asyncguard._sql.drivers import choice_of, is_driver, is_proxy, transaction_of, untraced
+from asyncguard._sql import drivers
 
 Joiner: TypeAlias = Callable[[Any], Choices]
 
@@ -21,10 +20,11 @@ _POOLS = frozenset({"asyncpg.Pool", "psycopg_pool.BasePool", "psycopg2.AbstractC
 
 class _Joiners(BoundedDict[type, Joiner | None]):
     def __missing__(self, cls: type) -> Joiner | None:
-        named = (BY_NAME[name] for name in library_names(cls) if name in BY_NAME)
-        return self.put(
-            cls, _join_proxy if is_proxy(cls) else _join_driver if is_driver(cls) else next(named, None)
-        )
+        if drivers.is_proxy(cls):
+            return self.put(cls, _join_proxy)
+        if driver := drivers.driver_of(cls):
+            return self.put(cls, partial(drivers.join_driver, driver))
+        return self.put(cls, next((BY_NAME[name] for name in library_names(cls) if name in BY_NAME), None))
 
 
 _OF_SESSIONS = _Joiners(_MOST_TYPES)
@@ -52,14 +52,8 @@ def join_before_a_hit(values: Iterable[object]) -> Choices:
     return choices
 
 
-def _join_driver(connection: object) -> Choices:
-    if (transaction := transaction_of(connection)) is not None:
-        join(transaction)
-    return (choice_of(connection),)
-
-
 def _join_proxy(proxy: object) -> Choices:
-    value = untraced(proxy)
+    value = drivers.untraced(proxy)
     return () if (joiner := _OF_SESSIONS[type(value)]) is None else joiner(value)
 
 
@@ -83,3 +77,18 @@ def _has_a_pool(holder: object) -> bool:
 @lru_cache(maxsize=_MOST_TYPES)
 def _is_pool(cls: type) -> bool:
     return not _POOLS.isdisjoint(library_names(cls))
+
+
+class SqlDatabases:
+    """All that cached functions use of this folder: the `Databases` of `_functions/ports.py`."""
+
+    joiners = JOINERS
+    join_transactions = staticmethod(join_transactions)
+    join_before_a_hit = staticmethod(join_before_a_hit)
+    ask_before_call = staticmethod(drivers.ask_before_call)
+    ask_before_blocking_call = staticmethod(drivers.ask_before_blocking_call)
+    ask_after_load = staticmethod(drivers.ask_after_load)
+    ask_after_blocking_load = staticmethod(drivers.ask_after_blocking_load)
+
+    def is_driver(self, value: object) -> bool:
+        return drivers.driver_of(type(drivers.untraced(value))) is not None

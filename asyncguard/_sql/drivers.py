@@ -4,17 +4,16 @@ A driver says whether it is in a transaction, but not whether that has written, 
 may have written. PostgreSQL can be asked, and must be, as psycopg begins one for every SELECT.
 """
 
-import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from asyncguard._codec.libraries import library_names
-from asyncguard._core.context.choices import DATABASE, LATER, is_declared, note_use
-from asyncguard._core.context.nesting import always, doubt_loads, enclosing_loads
-from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
-from asyncguard._core.store import Change
+from asyncguard._core.context.choices import DATABASE, LATER, Choices, is_declared, note_use
+from asyncguard._core.context.nesting import always, doubt_loads, enclosing_loads, join
+from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Transaction
 
 # Old servers and look-alikes, such as CockroachDB, lack it. To call it there would abort the transaction.
 CAN_TELL = "SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'txid_current_if_assigned' LIMIT 1"
@@ -32,7 +31,7 @@ _MAY_HAVE_CHOSEN = (
 _UNSEEN = frozenset({(LATER, "a role, a search_path or row security on a driver's connection")})
 
 
-def _ask_psycopg(connection: Any, question: str) -> bool:
+async def _ask_psycopg(connection: Any, question: str) -> bool:
     if connection.info.transaction_status != _IN_TRANSACTION:
         return False
     with connection.cursor() as cursor:
@@ -54,8 +53,9 @@ async def _ask_asyncpg(connection: Any, question: str) -> bool:
 
 class _Driver(NamedTuple):
     in_transaction: Callable[[Any], object]
-    ask: Callable[[Any, str], Any] = lambda connection, question: False
-    version: Callable[[Any], object] = lambda connection: connection.info.server_version
+    ask: Callable[[Any, str], Awaitable[bool]] | None = None
+    is_async: bool = False  # If not, `ask` blocks and never suspends.
+    version: Callable[[Any], object] = attrgetter("info.server_version")
     address: Callable[[Any], object] = attrgetter(
         "info.host", "info.port", "info.dbname", "info.user", "info.options"
     )
@@ -65,18 +65,19 @@ def _libpq_is_busy(connection: Any) -> bool:
     return not connection.closed and connection.info.transaction_status != _IDLE
 
 
-_SQLITE = _Driver(lambda connection: connection.in_transaction, version=type, address=lambda connection: None)
+_SQLITE = _Driver(attrgetter("in_transaction"), address=lambda connection: None)
 _ASYNCPG = _Driver(
-    lambda connection: connection.is_in_transaction(),
+    methodcaller("is_in_transaction"),
     _ask_asyncpg,
-    methodcaller("get_server_version"),
-    attrgetter("_addr", "_params.database", "_params.user", "_params.server_settings"),
+    is_async=True,
+    version=methodcaller("get_server_version"),
+    address=attrgetter("_addr", "_params.database", "_params.user", "_params.server_settings"),
 )
 _DRIVERS = {
     "aiosqlite.Connection": _SQLITE,
     "asyncpg.Connection": _ASYNCPG,
     "asyncpg.PoolConnectionProxy": _ASYNCPG,
-    "psycopg.AsyncConnection": _Driver(_libpq_is_busy, _ask_async_psycopg),
+    "psycopg.AsyncConnection": _Driver(_libpq_is_busy, _ask_async_psycopg, is_async=True),
     "psycopg.Connection": _Driver(_libpq_is_busy, _ask_psycopg),
     "psycopg2.connection": _Driver(_libpq_is_busy, _ask_psycopg),
     "sqlite3.Connection": _SQLITE,
@@ -87,43 +88,25 @@ def _look_up(cls: type) -> _Driver | None:
     return next((_DRIVERS[name] for name in library_names(cls) if name in _DRIVERS), None)
 
 
-_driver: Callable[[type], _Driver | None] = lru_cache(maxsize=1024)(_look_up)
-
-
-@lru_cache(maxsize=1024)
-def is_proxy(cls: type) -> bool:
+def _is_proxy(cls: type) -> bool:
     """Datadog and OpenTelemetry wrap connections with wrapt, whose module's name depends on its build."""
     return any(base.__name__ in ("ObjectProxy", "BaseObjectProxy") for base in cls.__mro__)
 
 
+driver_of: Callable[[type], _Driver | None] = lru_cache(maxsize=1024)(_look_up)
+is_proxy: Callable[[type], bool] = lru_cache(maxsize=1024)(_is_proxy)
+
+
 def untraced(value: Any) -> Any:
-    while is_proxy(cast(type, type(value))):
+    while is_proxy(type(value)):
         value = value.__wrapped__
     return value
-
-
-def is_driver(cls: type) -> bool:
-    return _driver(cls) is not None
-
-
-def is_connection(value: object) -> bool:
-    return is_driver(type(untraced(value)))
-
-
-def choice_of(connection: Any) -> Choice:
-    """Its database and user. Its statements go unseen, and so do the settings that they change."""
-    try:
-        return frozenset(
-            {(DATABASE, repr(cast(_Driver, _driver(cast(type, type(connection)))).address(connection)))}
-        )
-    except Exception:  # It is closed, as the loader will find.
-        return NO_CHOICE
 
 
 def in_transaction(connection: Any) -> bool | None:
     """None for a driver that is not known here."""
     connection = untraced(connection)
-    if (driver := _driver(type(connection))) is None:
+    if (driver := driver_of(type(connection))) is None:
         return None
     try:
         return bool(driver.in_transaction(connection))
@@ -141,45 +124,15 @@ def raw_rows(raw: Any, sql: str, *parameters: Any) -> list[Any]:
         cursor.close()
 
 
-def _ask_blocking(connection: Any, question: str) -> bool:
-    connection = untraced(connection)
-    if (driver := _driver(type(connection))) is None or inspect.iscoroutinefunction(driver.ask):
-        return False
-    try:
-        version = driver.version(connection)
-        if version not in _VERSIONS_THAT_CAN_TELL and not driver.ask(connection, CAN_TELL):
-            return False
-        _VERSIONS_THAT_CAN_TELL.add(version)
-        return bool(driver.ask(connection, question))
-    except Exception:  # The loader will meet the same trouble, and raise it.
-        return False
+class _DriverTransaction(Transaction):
+    """Whenever a call is given its connection, it may have written since it was last asked.
 
-
-async def _ask(connection: Any, question: str) -> bool:
-    connection = untraced(connection)
-    if (driver := _driver(type(connection))) is None or not inspect.iscoroutinefunction(driver.ask):
-        return _ask_blocking(connection, question)
-    try:
-        version = driver.version(connection)
-        if version not in _VERSIONS_THAT_CAN_TELL and not await driver.ask(connection, CAN_TELL):
-            return False
-        _VERSIONS_THAT_CAN_TELL.add(version)
-        return bool(await driver.ask(connection, question))
-    except Exception:
-        return False
-
-
-class DriverTransaction:
-    """Whenever a call is given its connection, it may have written since it was last asked."""
-
-    starves_a_load = False  # its pool is unknown
-    choice = settings = NO_CHOICE  # It counts only for a call that is given its connection.
-    chosen_at = opened_at = 0
+    Its commit goes unseen, so only `settle` heals an invalidation that comes before that.
+    """
 
     def __init__(self, connection: object) -> None:
         self.connection: object = connection
-        self.is_to_be_asked = True
-        self.has_only_read = False
+        self.has_only_read: bool | None = None  # None: it is to be asked
 
     @property
     def is_open(self) -> bool:
@@ -191,59 +144,61 @@ class DriverTransaction:
     def has_written(self) -> bool:
         return not self.has_only_read and self.is_open
 
-    @property
-    def is_plain(self) -> bool:
-        return self.has_only_read and self.is_open
 
-    def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
-        """Only `settle` heals an invalidation that comes before such a commit."""
-
-
-def transaction_of(connection: object) -> DriverTransaction | None:
-    if not in_transaction(connection):
-        return None
-    for joined in _joined():
-        if joined.connection is connection:
-            joined.is_to_be_asked, joined.has_only_read = True, False
-            return joined
-    return DriverTransaction(connection)
+def join_driver(driver: _Driver, connection: object) -> Choices:
+    """Gives its database and user. Its statements go unseen, and so do the settings that they change."""
+    if in_transaction(connection):
+        if joined := next((each for each in _joined() if each.connection is connection), None):
+            joined.has_only_read = None
+        else:
+            join(_DriverTransaction(connection))
+    try:
+        return (frozenset({(DATABASE, repr(driver.address(connection)))}),)
+    except Exception:  # It is closed, as the loader will find.
+        return (NO_CHOICE,)
 
 
-def _joined() -> list[DriverTransaction]:
-    return [each for each in TRANSACTIONS.get() if isinstance(each, DriverTransaction)]
+def _joined() -> list[_DriverTransaction]:
+    return [each for each in TRANSACTIONS.get() if isinstance(each, _DriverTransaction)]
 
 
-async def ask_before_call() -> None:
+async def ask_before_call(*, may_suspend: bool = True) -> None:
     """Only the connections that this call was given. Another may be in use by another task."""
     for each in _joined():
-        if each.is_to_be_asked:
-            each.is_to_be_asked = False
-            each.has_only_read = await _ask(each.connection, _SEES_WHAT_OTHERS_DO)
+        if each.has_only_read is None:
+            each.has_only_read = False  # for the other tasks meanwhile
+            each.has_only_read = await _ask(each.connection, _SEES_WHAT_OTHERS_DO, may_suspend)
+
+
+async def ask_after_load(connections: Iterable[object], *, may_suspend: bool = True) -> None:
+    """A loader may leave writes that its caller then rolls back, or have read one tenant's rows."""
+    for connection in filter(in_transaction, connections):
+        minds_choices = not all(is_declared(load.tiers.options) for load in enclosing_loads())
+        if not await _ask(connection, _HAS_ONLY_READ, may_suspend):
+            doubt_loads(always)
+        elif minds_choices and await _ask(connection, _MAY_HAVE_CHOSEN, may_suspend):
+            note_use(_UNSEEN, 0)
 
 
 def ask_before_blocking_call() -> None:
-    for each in _joined():
-        if each.is_to_be_asked:
-            each.is_to_be_asked = False
-            each.has_only_read = _ask_blocking(each.connection, _SEES_WHAT_OTHERS_DO)
-
-
-async def ask_after_load(connections: Iterable[object]) -> None:
-    """A loader may leave writes that its caller then rolls back, or have read one tenant's rows."""
-    for connection in filter(in_transaction, connections):
-        if not await _ask(connection, _HAS_ONLY_READ):
-            doubt_loads(always)
-        elif _minds_choices() and await _ask(connection, _MAY_HAVE_CHOSEN):
-            note_use(_UNSEEN, 0)
+    with suppress(StopIteration):
+        ask_before_call(may_suspend=False).send(None)
 
 
 def ask_after_blocking_load(connections: Iterable[object]) -> None:
-    for connection in filter(in_transaction, connections):
-        if not _ask_blocking(connection, _HAS_ONLY_READ):
-            doubt_loads(always)
-        elif _minds_choices() and _ask_blocking(connection, _MAY_HAVE_CHOSEN):
-            note_use(_UNSEEN, 0)
+    with suppress(StopIteration):
+        ask_after_load(connections, may_suspend=False).send(None)
 
 
-def _minds_choices() -> bool:
-    return not all(is_declared(load.tiers.options) for load in enclosing_loads())
+async def _ask(connection: Any, question: str, may_suspend: bool) -> bool:
+    driver = driver_of(type(connection := untraced(connection)))
+    if driver is None or driver.ask is None or (driver.is_async and not may_suspend):
+        return False
+    try:
+        version = driver.version(connection)
+        if version not in _VERSIONS_THAT_CAN_TELL and not await driver.ask(connection, CAN_TELL):
+            return False
+        _VERSIONS_THAT_CAN_TELL.add(version)
+        return await driver.ask(connection, question)
+    except Exception:  # The loader will meet the same trouble, and raise it.
+        return False

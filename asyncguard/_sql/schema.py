@@ -3,27 +3,51 @@
 import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 from uuid import UUID
 
 # Only these have one spelling for each value. `citext`, `char(n)`, numbers and times have several.
 Kind: TypeAlias = Literal["integer", "text", "uuid"]
 
-MOST_PINS = 8  # each costs every write of the table a tag or two
+_MOST_INDEXED = 8  # each costs every write of the table a tag or two
 LONGEST_VALUE = 200  # characters of a value that a trigger reports
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 
 
+class Column(NamedTuple):
+    name: str
+    kind: Kind | None
+    rank: int | None  # if it leads an index or a foreign key. The lowest is the most selective.
+    place_in_key: int | None  # from 1, if it is in the primary key
+    is_unique: bool
+    may_be_null: bool = False  # even in the primary key, as on SQLite
+    is_virtual: bool = False  # no trigger of PostgreSQL sees such a one change
+    type_id: int = 0
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Table:
-    """`pins` are the columns whose values its triggers report, the most selective first."""
+    """`indexed` are the columns whose values its triggers report, the most selective first."""
 
     name: str  # in tags. A partition has that of its root.
-    pins: Mapping[str, Kind]
+    indexed: Mapping[str, Kind]
     columns: Mapping[str, Kind | None] = field(default_factory=dict)  # all in their order, or else none
-    key: Sequence[str] = ()  # the pins that are in the primary key and never NULL, the most selective first
+    key: Sequence[
+        str
+    ] = ()  # those of them that are in the primary key and never NULL, the most selective first
     unique: Set[str] = frozenset()  # the columns in which no two rows have the same value
+
+    @classmethod
+    def of(cls, name: str, columns: Sequence[Column], reported: Sequence[str]) -> "Table":
+        kinds = {each.name: each.kind for each in columns}
+        indexed = {column: kind for column in reported if (kind := kinds.get(column))}
+        places = {
+            each.name: each.place_in_key for each in columns if each.place_in_key and not each.may_be_null
+        }
+        key = sorted(places.keys() & indexed.keys(), key=lambda column: -places[column])
+        unique = {each.name for each in columns if each.is_unique}
+        return cls(name, indexed, {} if any(each.is_virtual for each in columns) else kinds, key, unique)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +69,18 @@ class Schema:
         if self.dialect == "sqlite":
             return [name] if (namespace or "main").lower() == "main" else []
         return [f"{each}.{name}" for each in self.namespaces.get(name, ()) if namespace in (None, each)]
+
+
+def columns_to_report(columns: Sequence[Column]) -> tuple[str, ...]:
+    """Those that queries are likely to pick rows by, the most selective first, and the primary key."""
+    indexed = [each for each in columns if each.kind and each.rank is not None]
+    indexed.sort(key=lambda each: each.rank or 0)
+    key = [each for each in columns if each.kind and each.place_in_key]
+    return tuple(dict.fromkeys(each.name for each in indexed[:_MOST_INDEXED] + key))
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
 
 
 def as_reported(kind: Kind, value: object) -> str | None:

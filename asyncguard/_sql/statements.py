@@ -41,19 +41,18 @@ _READ_ONLY = frozenset(
 
 
 class Statement(NamedTuple):
-    writes: bool
-    alters: bool  # the schema, or rows without firing a trigger
-    functions: frozenset[str]  # that it calls, and that may write
-    sets_isolation: bool
-    sets_default_isolation: bool  # for the connection's later transactions too
-    rolls_back: bool  # perhaps only to a savepoint
+    writes: bool = False
+    alters: bool = False  # the schema, or rows without firing a trigger
+    functions: frozenset[str] = frozenset()  # that it calls, and that may write
+    sets_isolation: bool = False
+    sets_default_isolation: bool = False  # for the connection's later transactions too
+    rolls_back: bool = False  # perhaps only to a savepoint
     locks: bool = False
     sets: bool = False  # some setting
     saves: bool = False  # it makes a savepoint
 
 
-PLAIN_READ = Statement(False, False, frozenset(), False, False, False)
-PLAIN_WRITE = Statement(True, False, frozenset(), False, False, False)
+PLAIN_READ, PLAIN_WRITE = Statement(), Statement(writes=True)
 
 
 def code_of(sql: str) -> str:

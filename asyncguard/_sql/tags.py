@@ -12,8 +12,8 @@ $posts:+             which rows it has                   an insert, a delete, or
 $posts:/title        that column, of any row             an update that changes it
 
 The last two also follow the tag of a value, and then concern only the rows that had or have that, as in
-`$posts:user_id=<hash>+`. A write makes those for every pin but the first, which is mostly the primary key.
-Whatever invalidates a tag that begins with `$posts:` also invalidates `$posts`.
+`$posts:user_id=<hash>+`. A write makes those for each reported column but the first, which is mostly the
+primary key. Whatever invalidates a tag that begins with `$posts:` also invalidates `$posts`.
 
 On PostgreSQL the name of a table has that of its schema, as in `$public.posts`.
 """

@@ -10,6 +10,7 @@ from django.conf import UserSettingsHolder, global_settings, settings
 from django.db import connections, transaction
 from django.db.backends.signals import connection_created
 from django.db.utils import ConnectionHandler
+from psycopg.sql import SQL
 
 from asyncguard import Cache
 from tests.sql import roles
@@ -118,6 +119,49 @@ def test_each_tenant_has_its_own(cache, connection, is_local):
             assert tenant() == name
         assert tenant() == ("" if is_local else name)
     assert loads(cache) == 3
+
+
+@POSTGRES
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda name: run(SQL("SET app.tenant = {}").format(name)),
+        lambda name: run(f"SET app.tenant = '{name}'".encode()),
+        lambda name: run("SELECT choose(%s)", name),
+        lambda name: connections["default"].cursor().callproc(procname="choose", params=[name]),
+    ],
+)
+def test_a_choice_in_a_composed_statement_or_a_function(cache, connection, choose):
+    source = "SELECT set_config('app.tenant', $1, false)"
+    run(f"CREATE OR REPLACE FUNCTION choose(text) RETURNS text LANGUAGE sql AS $${source}$$")
+    connection.close()
+    tenant = reading(cache, "SELECT current_setting('app.tenant')")
+    for name in "ab":
+        choose(name)
+        assert tenant() == name
+
+
+@POSTGRES
+def test_a_write_by_a_function_that_is_rolled_back_is_not_cached(cache, connection):
+    role = reading(cache)
+    with suppress(Undo), transaction.atomic():
+        run("SELECT promote(true)")
+        assert role() == "admin"
+        raise Undo
+    assert role() == "guest"
+
+
+@POSTGRES
+@pytest.mark.parametrize("scope", ["", "SESSION CHARACTERISTICS AS"])
+def test_a_snapshot_that_a_statement_has_asked_for_is_not_cached(cache, connection, database, scope):
+    role, ask = reading(cache), f"SET {scope} TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+    run(ask if scope else "SELECT 1")
+    with transaction.atomic():
+        run("SELECT 1" if scope else ask)
+        run("SELECT 1")
+        database.execute(PROMOTE_SQL)
+        assert role() == "guest"
+    assert role() == "admin"
 
 
 @POSTGRES

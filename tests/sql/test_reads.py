@@ -21,9 +21,9 @@ from asyncguard._sql.reads.reader import Path, Reader
 from asyncguard._sql.reads.rows import Result
 from asyncguard._sql.schema import LONGEST_VALUE, Schema, Table, as_reported
 from asyncguard._sql.tags import ANY_WRITE, SCHEMA, bulk_tag, name_tag, row_tag, table_tag
+from asyncguard._sql.watch import sqlite
 from asyncguard._sql.watch.postgres import catalog
-from asyncguard._sql.watch.sqlite import Sqlite
-from asyncguard._sql.watch.written import Report, tags_of
+from asyncguard._sql.watch.reports import Report, tags_of
 from tests.support.differential import forum
 from tests.support.differential.queries import Query, from_text, listed, queries_for, shown
 
@@ -136,7 +136,7 @@ class Database:
             random.choice([update, update, table.delete().where(is_it), table.insert().values(new)])
         )
         name = table.name.lower() if self.is_sqlite else f"public.{table.name}"
-        after, pins = self.rows(table), list(self.schema.tables[name].pins)
+        after, pins = self.rows(table), list(self.schema.tables[name].indexed)
         olds, news = ([self._reported(row) for row in rows] for rows in (before - after, after - before))
         changed = [each for each in olds[0] if olds[0][each] != news[0][each]] if olds and news else None
         olds, news = ([[row[pin] for pin in pins] for row in rows] for rows in (olds, news))
@@ -177,7 +177,7 @@ def on_database(request, tmp_path):
         try:
             with engine.connect() as connection:
                 if driver == "sqlite":
-                    return check(Database(connection, Sqlite(engine, lambda: None).reflect(connection)))
+                    return check(Database(connection, sqlite.reflect(connection)))
                 schema = catalog.reflect(connection, hears_ddl=True)
                 connection.rollback()
                 connection.exec_driver_sql("SET session_replication_role = replica")  # no cascades

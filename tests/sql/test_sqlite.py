@@ -12,8 +12,8 @@ from sqlalchemy.exc import IntegrityError, OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from asyncguard import Cache
-from asyncguard._sql.watch.writes import Writes
-from asyncguard._sql.watch.written import Report
+from asyncguard._sql.watch.reports import Report
+from asyncguard._sql.watch.watcher import Watcher
 from asyncguard.sqlalchemy import watch
 
 SCHEMA = """
@@ -407,9 +407,22 @@ def test_an_update_that_changes_nothing_drops_nothing(site):
 )
 def test_an_update_reports_its_changed_columns_and_the_primary_key(plain, monkeypatch, change, changed):
     many = ", ".join(f"c{number}" for number in range(1201))
-    plain.write(f"CREATE TABLE wide (a INT, b REAL, n, word TEXT COLLATE NOCASE, {many}, PRIMARY KEY (a, b))")
+    plain.write(f"CREATE TABLE wide (a INT, b INT, n, word TEXT COLLATE NOCASE, {many}, PRIMARY KEY (a, b))")
     plain.write("INSERT INTO wide (a, b, n, word) VALUES (1, 2, 1, 'a')")
     reports = []
-    monkeypatch.setattr(Writes, "invalidations", lambda _, heard: reports.extend(heard) or [])
+    monkeypatch.setattr(Watcher, "invalidations", lambda _, heard: reports.extend(heard) or [])
     plain.write(f"UPDATE wide SET {change}")
-    assert reports == [Report("wide", ("a", "b"), [["1", "2.0"]], [["1", "2.0"]], changed)]
+    assert reports == [Report("wide", ("a", "b"), [["1", "2"]], [["1", "2"]], changed)]
+
+
+@pytest.mark.parametrize("statements", [1, 50])
+def test_a_large_transaction_keeps_few_reports(plain, monkeypatch, statements):
+    monkeypatch.setattr("asyncguard._sql.watch.reports._MOST_REPORTS", 10)
+    counts, invalidations = [], Watcher.invalidations
+    monkeypatch.setattr(
+        Watcher, "invalidations", lambda it, heard: counts.append(len(heard)) or invalidations(it, heard)
+    )
+    rows = [", ".join(f"({id})" for id in range(10 + n, 60, statements)) for n in range(statements)]
+    writes = [f"INSERT INTO users (id) VALUES {each}" for each in rows]
+    assert plain.shows(lambda: plain.write(*writes), "SELECT * FROM users WHERE id = 59")
+    assert counts == [11]

@@ -4,6 +4,7 @@ import asyncio
 import random
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 
 import asyncpg
 import httpx
@@ -47,6 +48,11 @@ SCHEMA = """
     );
     CREATE FUNCTION choose(name text) RETURNS text LANGUAGE sql
         AS $$SELECT set_config('app.tenant', name, true)$$;
+    CREATE FUNCTION log_in(name text) RETURNS text LANGUAGE plpgsql AS $$BEGIN RETURN choose(name); END$$;
+    CREATE FUNCTION standard(name text) RETURNS text RETURN set_config('app.tenant', name, true);
+    CREATE PROCEDURE become(name text) LANGUAGE sql AS $$SELECT set_config('app.tenant', name, false)$$;
+    CREATE TABLE members (role text); GRANT ALL ON members TO PUBLIC;
+    CREATE FUNCTION promote() RETURNS void LANGUAGE sql AS $$UPDATE members SET role = 'admin'$$;
     CREATE ROLE tenant_ LOGIN; GRANT ALL ON invoices TO PUBLIC;
 """
 
@@ -250,6 +256,33 @@ async def test_a_hot_call_notices_a_later_choice(engines, get):
             session.rollback()
             choose(session, "b")
             assert get(session) == ["b"]
+
+
+@pytest.mark.parametrize("sql", ["SELECT log_in('{}')", "SELECT standard('{}')", "CALL become('{}')"])
+async def test_a_choice_that_is_made_deep_in_a_function(engines, get, sql):
+    for name in TENANTS:
+        with engines.main.connect() as connection, Session(connection) as session:
+            connection.exec_driver_sql(sql.format(name))
+            if sql.startswith("CALL"):  # which counts as a write, and sets it for the connection
+                connection.commit()
+            assert get(session) == [name]
+
+
+async def test_a_function_that_sets_a_column_named_role_chooses_nobody(cache, engines, get):
+    for _ in range(2):
+        with Session(engines.main) as session:
+            assert get(session) == TENANTS
+            session.execute(text("SELECT promote()"))
+            session.commit()
+    assert (loads(cache), hits(cache)) == (1, 1)
+
+
+async def test_engines_whose_creator_alone_knows_the_database(url, get):
+    for name in TENANTS:
+        engine = create_engine("postgresql+psycopg://", creator=partial(psycopg.connect, url(None, name)))
+        with Session(engine) as session:
+            assert get(session) == [name]
+        engine.dispose()
 
 
 async def test_a_job_that_is_given_no_session_shares_nothing(cache, engines):

@@ -9,7 +9,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from asyncguard._core.store import Change
 
@@ -21,40 +21,45 @@ NO_CHOICE: Choice = frozenset()
 _CHECK_EVERY = 0.05
 
 
-class Transaction(Protocol):
+class Transaction:
+    opened_at = 0  # the tick at which its session or connection was opened, or 0
+
     @property
-    def is_open(self) -> bool: ...
+    def is_open(self) -> bool:
+        raise NotImplementedError
 
     @property
     def has_written(self) -> bool:
         """Or taken a lock, and has neither committed nor rolled back."""
+        raise NotImplementedError
 
     @property
     def choice(self) -> Choice:
         """All that decides whose rows it sees."""
+        return self.settings
 
     @property
     def settings(self) -> Choice:
         """The part of that which statements have set."""
+        return NO_CHOICE
 
     @property
     def chosen_at(self) -> int:
         """The tick at which its settings last changed, or 0."""
-
-    @property
-    def opened_at(self) -> int:
-        """The tick at which its session or connection was opened, or 0."""
+        return 0
 
     @property
     def is_plain(self) -> bool:
-        """Open, with no writes and no settings. It saves each hit the three questions."""
+        """Each hit asks, so a subclass may have a quicker way to the answer."""
+        return self.is_open and not self.has_written and not self.settings
 
     @property
     def starves_a_load(self) -> bool:
         """Whether some load is waiting for a connection of the pool that this one came from."""
+        return False
 
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
-        """Call `send` when it has committed. Equal senders may be merged."""
+        """Call `send` when it has committed, if that can be seen. Equal senders may be merged."""
 
 
 class Borrowed(Exception):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from asyncguard._sql.reads.parsing import PARAMETER
-from asyncguard._sql.reads.pins import Level, name_of
+from asyncguard._sql.reads.lookups import Level, Lookup, TableOf, name_of
+from asyncguard._sql.reads.parsing import Parsed, is_parameter
 from asyncguard._sql.schema import Kind, Schema, Table
 
 ALL = ""  # in place of a column's name: the whole row
@@ -28,14 +28,17 @@ class Output(NamedTuple):
 
 
 class Columns:
-    def __init__(
-        self, tree: Any, levels: dict[int, Level], schema: Schema, lost: Set[str], *, has_result: bool
-    ) -> None:
-        """`lost` are the words that the tree lacks. The query of a view has no result that we would see."""
-        self._levels, self._schema = levels, schema
+    def __init__(self, parsed: Parsed, schema: Schema, table_of: TableOf, *, has_result: bool) -> None:
+        """The query of a view has no result that we would see."""
+        tree, self.schema = parsed.tree, schema
+        levels = self.levels = dict[int, Level]()  # by the `id` of their SELECT
+        for select in tree.find_all(exp.Select):
+            levels[id(select)] = Level(select, schema, table_of, levels)
+        self.lookups: dict[int, Lookup] = {}
         self.tables: dict[int, Table] = {}
         self._subqueries: dict[int, Level] = {}
         for level in levels.values():
+            self.lookups.update(level.lookups())
             self.tables |= {id(level.items[alias]): table for alias, table in level.tables.items()}
             for item in level.items.values():
                 if isinstance(item, exp.Subquery) and id(item.this) in levels:
@@ -46,7 +49,7 @@ class Columns:
             self._outputs_of(level)
         self.root = levels.get(id(tree)) if has_result else None
         self.result = (self._outputs[self.root] if self.root else None) or []
-        self.uses = [*self._named(tree), *self._by_position(), *self._by_joins(), *self._by_words(lost)]
+        self.uses = [*self._named(tree), *self._by_position(), *self._unnamed(parsed.lost)]
         self.deciding: defaultdict[int, set[str]] = defaultdict(set)
         for source in [*(source for _, source in self.uses), *self._compared_outputs()]:
             for item, column in self._origins(source):
@@ -65,7 +68,7 @@ class Columns:
         """If the node is surely that column, of an item of this level."""
         if not isinstance(node, exp.Column) or not isinstance(node.this, exp.Identifier):
             return None
-        name = name_of(node.this, self._schema)
+        name = name_of(node.this, self.schema)
         if node.table:
             items = [level.items[found[0]]] if (found := level.column(node)) else []
         else:
@@ -98,13 +101,13 @@ class Columns:
         if isinstance(node, exp.Star):
             return self._expanded(level.all_items)
         if isinstance(node, exp.Column) and isinstance(node.this, exp.Star):
-            item = None if node.db else level.items.get(name_of(node.args["table"], self._schema))
+            item = None if node.db else level.items.get(name_of(node.args["table"], self.schema))
             return self._expanded([item]) if item else []
         if node.is_star and not isinstance(node, exp.Query):  # as in `(users).*`
             return []
         name = each.args.get("alias") or (node.this if isinstance(node, exp.Column) else None)
         is_named = isinstance(name, exp.Identifier)
-        return [Output(name_of(name, self._schema) if is_named else None, self.source_of(level, node))]
+        return [Output(name_of(name, self.schema) if is_named else None, self.source_of(level, node))]
 
     def _expanded(self, items: list[Any]) -> list[Output]:
         names = {id(item): self._names(id(item)) or [] for item in items}
@@ -143,13 +146,13 @@ class Columns:
                     yield from ((node, Source(id(item), ALL)) for item in level.all_items)
 
     def _qualified(self, node: Any) -> list[Source]:
-        name = name_of(node.this, self._schema) if isinstance(node.this, exp.Identifier) else ALL
+        name = name_of(node.this, self.schema) if isinstance(node.this, exp.Identifier) else ALL
         items = [item for level in self._around(node) for item in level.all_items]
         return [Source(id(item), name) for item in items if item.alias_or_name.lower() == node.table.lower()]
 
     def _unqualified(self, node: Any) -> list[Source]:
         """It may be a column of any level around it, a whole row, or the name of an output."""
-        name, levels = name_of(node.this, self._schema), self._around(node)
+        name, levels = name_of(node.this, self.schema), self._around(node)
         items = [item for level in levels for item in level.all_items]
         columns = [Source(id(item), name) for item in items if name in (self._names(id(item)) or [name])]
         rows = [Source(id(item), ALL) for item in items if item.alias_or_name.lower() == name.lower()]
@@ -173,16 +176,14 @@ class Columns:
                     meant = (outputs or [])[at - 1 : at] if at else outputs or []
                     yield from ((term.this, output.source) for output in meant if output.source)
 
-    def _by_joins(self) -> Iterator[tuple[Any, Source]]:
-        for level in filter(_merges_columns, self._levels.values()):
-            yield from ((level.select, Source(id(item), ALL)) for item in level.all_items)
-
-    def _by_words(self, lost: Set[str]) -> Iterator[tuple[Any, Source]]:
+    def _unnamed(self, lost: Set[str]) -> Iterator[tuple[Any, Source]]:
         """The parser drops some arguments, and takes some columns for units or for a lambda's variables."""
-        for level in self._levels.values():
+        for level in self.levels.values():
+            merges_columns = _merges_columns(level)
             for item in level.all_items:
                 names = self._names(id(item))
-                if item.alias_or_name.lower() in lost or (names is None and id(item) in self._subqueries):
+                is_opaque = names is None and id(item) in self._subqueries
+                if is_opaque or item.alias_or_name.lower() in lost or merges_columns:
                     yield level.select, Source(id(item), ALL)
                 yield from ((level.select, Source(id(item), n)) for n in names or () if n.lower() in lost)
             for output in self._outputs[level] or ():
@@ -209,12 +210,8 @@ class Columns:
         """The innermost first."""
         levels = []
         while (node := node.parent_select) is not None:
-            levels.append(self._levels[id(node)])
+            levels.append(self.levels[id(node)])
         return levels
-
-
-def is_parameter(node: Any) -> bool:
-    return isinstance(node, exp.Column) and not node.table and node.name.startswith(PARAMETER)
 
 
 def _groups_rows(level: Level) -> bool:

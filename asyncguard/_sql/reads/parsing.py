@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from sqlglot import Dialect, TokenType, exp
 
 Place: TypeAlias = int | str  # of a value among the driver's parameters
+Places: TypeAlias = tuple[tuple[Place, ...], ...]  # for each name in a `Shape`
 
 PARAMETER = "asyncguard_parameter_"
 
@@ -49,7 +50,7 @@ class Shape(NamedTuple):
     """
 
     text: str
-    places: tuple[tuple[Place, ...], ...]  # for each name
+    places: Places
 
 
 class Parsed(NamedTuple):
@@ -83,6 +84,10 @@ def shape_of(sql: str, paramstyle: str) -> Shape:
         return f"{found[1] or ''} {PARAMETER}{len(groups) - 1} {found[3] or ''}"
 
     return Shape(_LISTS.sub(name, re.sub(_PLACEHOLDERS[paramstyle], mark, sql, flags=re.S)), tuple(groups))
+
+
+def is_parameter(node: Any) -> bool:
+    return isinstance(node, exp.Column) and not node.table and node.name.startswith(PARAMETER)
 
 
 def outline(sql: str) -> str:

@@ -6,7 +6,7 @@ A mistake in the direction of doubt costs only hits.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from sqlglot import exp
 
 from asyncguard._sql.reads.columns import Columns
-from asyncguard._sql.reads.parsing import Parsed, Place, parse, shape_of
-from asyncguard._sql.reads.pins import levels_in, name_of
+from asyncguard._sql.reads.lookups import name_of
+from asyncguard._sql.reads.parsing import Parsed, Places, parse, shape_of
 from asyncguard._sql.reads.rows import Listing, Result, Rows, Run, listing_of, rows_in
 from asyncguard._sql.schema import Schema, Table
 from asyncguard._sql.statements import classify, code_of
@@ -53,7 +53,7 @@ class Reading(NamedTuple):
     tags: frozenset[str] = frozenset()
     rows: tuple[Rows, ...] = ()
     unwatched: frozenset[str] = frozenset()
-    places: tuple[tuple[Place, ...], ...] = ()
+    places: Places = ()
     reads_the_clock: bool = False
     needs_path: bool = False  # several schemas have one of its names, so read it again with the `Path`
     listing: Listing | None = None
@@ -65,13 +65,11 @@ class Reading(NamedTuple):
     def coarse(self, tags: set[str]) -> Iterator[tuple[str, str]]:
         """The tables of which these tags cover more than some rows, each with the reason."""
         if ANY_WRITE in tags:
-            yield (
-                "any table",
-                "any write drops it, as it calls a function, is under row security or was not understood",
-            )
+            cause = "any write drops it, as it calls a function, is under row security or was not understood"
+            yield "any table", cause
         for each in self.rows:
             if why := each.why_coarse(tags):
-                yield each.table, why
+                yield each.table.name, why
 
     def tags_for(
         self, parameters: Any, result: Result | None = None, earlier: Sequence[tuple[Listing, Run]] = ()
@@ -109,9 +107,9 @@ class Reader:
 
     def _query(self, text: str, path: Path | None, depth: int) -> Reading:
         is_kept = depth or len(text) <= _LONGEST_PARSED  # the schema holds a view's text anyway
-        return (
-            self._by_shape(text, path, depth) if is_kept and depth <= _DEEPEST_VIEW else self._unknown(text)
-        )
+        if is_kept and depth <= _DEEPEST_VIEW:
+            return self._by_shape(text, path, depth)
+        return self._unknown(text)
 
     def _read_shape(self, text: str, path: Path | None, depth: int) -> Reading:
         code = code_of(text)
@@ -133,9 +131,8 @@ class Reader:
         for each in texts:  # which grows
             for name in set(self._names_in(each)) - seen:
                 seen.add(name)
-                if (source := schema.functions.get(name, "")) is None or _BUILDS_A_QUERY.search(
-                    source.lower()
-                ):
+                source = schema.functions.get(name, "")
+                if source is None or _BUILDS_A_QUERY.search(source.lower()):
                     unwatched |= schema.unwatched
                 keys = schema.keys_of(name)
                 unwatched.update(key for key in keys if key in schema.unwatched)
@@ -153,11 +150,9 @@ class Reader:
     def _parts(self, parsed: Parsed, path: Path | None, depth: int) -> Iterator[Reading]:
         schema, tree = self.schema, parsed.tree
         yield from self._calls(parsed)
-        levels = levels_in(tree, schema, lambda node: self._table(node, path))
-        columns = Columns(tree, levels, schema, parsed.lost, has_result=not depth)
-        pins = {item: pin for level in levels.values() for item, pin in level.pins()}
-        rows = rows_in(levels.values(), columns, pins, schema.dialect)
-        yield Reading(listing=listing_of(columns, pins, schema.dialect))
+        columns = Columns(parsed, schema, lambda node: self._table(node, path), has_result=not depth)
+        rows = rows_in(columns)
+        yield Reading(listing=listing_of(columns))
         for node in tree.find_all(exp.Table):
             yield from self._relation(node, node.this, node.args.get("db"), path, depth, rows.get(id(node)))
         for node in tree.find_all(exp.In) if schema.dialect == "sqlite" else ():
@@ -175,39 +170,36 @@ class Reader:
             is_virtual = isinstance(name, exp.Anonymous) and name.name.lower() not in _PLAIN_IN_SQLITE
             yield _UNKNOWN if is_virtual and schema.dialect == "sqlite" else Reading()
             return
-        name = name_of(name, schema)
-        if not namespace and self._is_cte(node, name):
+        if (keys := self._keys(node, name := name_of(name, schema), namespace, path)) is None:
             return
-        if len(keys := self._keys(name, namespace, path)) != 1:
-            is_ambiguous = len(keys) > 1
-            unknown = Reading(unwatched=frozenset({name}), needs_path=is_ambiguous)
+        if len(keys) != 1:
+            unknown = Reading(unwatched=frozenset({name}), needs_path=len(keys) > 1)
             yield _UNKNOWN if schema.dialect == "sqlite" else unknown
             return
-        yield Reading(rows=(rows,)) if rows else self._whole(keys[0], depth)
-        if schema.dialect == "postgres":
-            yield Reading(frozenset(self._tags_of_meaning(name, keys[0], path, is_bare=not namespace)))
+        (key,) = keys
+        yield Reading(rows=(rows,)) if rows else self._whole(key, depth)
+        if schema.dialect == "postgres":  # These change when the name comes to mean something else.
+            if (table := schema.tables.get(key)) is None or table.name != key:
+                yield Reading(frozenset({bulk_tag(key)}))
+            if not namespace and not (path and key == f"{path.first}.{name}"):
+                yield Reading(frozenset({name_tag(name)}))
 
-    def _keys(self, name: str, namespace: Any, path: Path | None) -> list[str]:
+    def _keys(self, node: Any, name: str, namespace: Any, path: Path | None) -> list[str] | None:
+        """Of the relations that it may mean. None for a query of a WITH."""
         schema = self.schema
         if namespace:
             return schema.keys_of(name, name_of(namespace, schema))
+        if self._is_cte(node, name):
+            return None
         if path is None:
             return schema.keys_of(name)
         return [key for each in path.namespaces for key in schema.keys_of(name, each)][:1]
 
-    def _tags_of_meaning(self, name: str, key: str, path: Path | None, *, is_bare: bool) -> Iterable[str]:
-        """Those that change when the name comes to mean something else."""
-        if (table := self.schema.tables.get(key)) is None or table.name != key:
-            yield bulk_tag(key)
-        if is_bare and not (path and key == f"{path.first}.{name}"):
-            yield name_tag(name)
-
     def _table(self, node: Any, path: Path | None) -> Table | None:
         if not isinstance(node, exp.Table) or not isinstance(node.this, exp.Identifier):
             return None
-        name, namespace = name_of(node.this, self.schema), node.args.get("db")
-        keys = [] if not namespace and self._is_cte(node, name) else self._keys(name, namespace, path)
-        return self.schema.tables.get(keys[0]) if len(keys) == 1 else None
+        keys = self._keys(node, name_of(node.this, self.schema), node.args.get("db"), path)
+        return self.schema.tables.get(keys[0]) if keys and len(keys) == 1 else None
 
     def _is_cte(self, node: Any, name: str) -> bool:
         """In PostgreSQL, `WITH users AS (SELECT * FROM users)` reads the table."""
@@ -229,7 +221,7 @@ class Reader:
         if key in schema.unwatched:
             return Reading(unwatched=frozenset({key}))
         if key in schema.tables:
-            return Reading(rows=(Rows(schema.tables[key].name),))
+            return Reading(rows=(Rows(schema.tables[key]),))
         if key in schema.views:
             return self._query(schema.views[key], None, depth + 1)
         return self._unknown(schema.opaque.get(key, ""))

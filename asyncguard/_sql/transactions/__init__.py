@@ -1,1 +1,1 @@
-"""Following the transactions of SQLAlchemy and Django, on any database. Start at `connections.py`."""
+"""Following the transactions of SQLAlchemy and Django, on any database. Start at `state.py`."""

@@ -2,19 +2,20 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from secrets import token_hex
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import URL, Engine, NullPool
+from sqlalchemy import URL, Connection, Engine, NullPool
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.event import registry
 
 from asyncguard._core.context.choices import DATABASE, LATER, SCHEMAS
 from asyncguard._core.context.transactions import NO_CHOICE, Choice
-from asyncguard._sql.settings import Settings
+from asyncguard._sql.transactions.functions import Functions
 from asyncguard._sql.transactions.hooks import MISSING, around, require
+from asyncguard._sql.transactions.settings import Settings
 from asyncguard._tokens import tick
 
 _DATABASE, _CHOICE = "_asyncguard_database", "_asyncguard_choice"
@@ -36,28 +37,30 @@ class Database:
         while (proxied := getattr(engine, "_proxied", None)) is not None:
             engine = proxied
         self._schemas = _schemas_in(engine.get_execution_options())
-        self.has_settings = engine.dialect.name != "sqlite"
-        self.choice: Choice = frozenset({(DATABASE, repr((_address(engine), self._schemas)))})
+        self._has_settings = engine.dialect.name != "sqlite"
+        self._own = frozenset({(DATABASE, repr((_address(engine), self._schemas)))})
         self.left_over: WeakSet[Settings] = WeakSet()  # of connections that keep some between transactions
         self.has_left_over = False  # ever, which is quicker to ask
+        self.functions = Functions()
+        self.before_commit: list[Callable[[Connection], object]] = []  # in time to add a `Participant`
 
-    def schemas(self, options: Mapping[str, Any]) -> Choice:
+    def choice(self, options: Mapping[str, Any]) -> Choice:
+        """Under these execution options."""
         schemas = _schemas_in(options)
-        return NO_CHOICE if schemas == self._schemas else frozenset({(SCHEMAS, schemas)})
+        return self._own if schemas == self._schemas else self._own | {(SCHEMAS, schemas)}
 
-    def before_checkout(self, engine: Engine) -> Choice:
-        """What may yet be chosen for a session that has no connection."""
-        if not self.has_settings:
-            return NO_CHOICE
-        if self.has_left_over and self.left_over:
-            return _LEFT_OVER
-        begin = engine.dispatch.begin
-        return (listening("begin", begin) if begin else NO_CHOICE) or self.on_checkout(engine)
+    def after_checkout(self, engine: Engine, options: Mapping[str, Any]) -> Choice:
+        """A listener for that has the driver's connection, so its statements go unseen."""
+        if self._has_settings and (listeners := engine.pool.dispatch.checkout):
+            return self.choice(options) | listening("checkout", listeners)
+        return self.choice(options)
 
-    def on_checkout(self, engine: Engine) -> Choice:
-        """Such a listener has the driver's connection, so its statements go unseen."""
-        listeners = engine.pool.dispatch.checkout
-        return listening("checkout", listeners) if self.has_settings and listeners else NO_CHOICE
+    def before_checkout(self, engine: Engine, options: Mapping[str, Any]) -> Choice:
+        """With what may yet be chosen for a session that has no connection."""
+        choice = self.after_checkout(engine, options)
+        if not self._has_settings:
+            return choice
+        return choice | (_LEFT_OVER if self.left_over else listening("begin", engine.dispatch.begin))
 
 
 def database_of(engine: Engine) -> Database:
@@ -70,8 +73,7 @@ def choice_of_engine(engine: Engine) -> Choice:
     known: tuple[object, int, Database, Choice] | None = getattr(engine, _CHOICE, None)
     if known is None or known[0] is not options or known[1] != at or known[2].has_left_over or MISSING:
         database = database_of(engine)
-        choice = database.choice | database.schemas(options) | database.before_checkout(engine)
-        known = vars(engine)[_CHOICE] = options, at, database, choice
+        known = vars(engine)[_CHOICE] = options, at, database, database.before_checkout(engine, options)
     return known[3]
 
 
@@ -101,6 +103,8 @@ def _address(engine: Engine) -> object:
     try:  # Nothing else tells of `connect_args`, by which engines with one URL may differ.
         given = inspect.getclosurevars(engine.pool._creator).nonlocals["cparams"]
     except (AttributeError, KeyError, TypeError, ValueError):
+        if not url.database:  # The application's own `creator` alone knows which it is.
+            return token_hex(8)
         given = {}
     named = {"host": url.host, "port": url.port, "user": url.username, "database": url.database, **url.query}
     named |= {name.replace("dbname", "database"): given[name] for name in _ADDRESS if name in given}

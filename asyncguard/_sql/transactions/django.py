@@ -1,5 +1,6 @@
 """Follows the transactions of Django's connections. Importing this module installs its hooks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,56 +19,38 @@ from asyncguard._core.context.nesting import (
 )
 from asyncguard._core.context.transactions import Choice, Sender
 from asyncguard._core.store import Change
-from asyncguard._sql.drivers import in_transaction
-from asyncguard._sql.settings import Settings, assignments, note_assignment
+from asyncguard._sql.drivers import in_transaction, untraced
 from asyncguard._sql.statements import Statement, classify
+from asyncguard._sql.transactions.functions import Functions
 from asyncguard._sql.transactions.hooks import around
-from asyncguard._sql.transactions.resend import Unsent
+from asyncguard._sql.transactions.settings import Settings, assignments
+from asyncguard._sql.transactions.state import State
 from asyncguard._tokens import tick
 
-_STATE = "_asyncguard_state"
+_STATE, _HAS_SET_ISOLATION = "_asyncguard_state", "_asyncguard_has_set_isolation"
+_FUNCTIONS: defaultdict[str, Functions] = defaultdict(Functions)  # by the alias of the database
 
 
-class _Atomic:
-    """One transaction, as the core's `Transaction`. Between two, it stands for the settings alone."""
+class _Atomic(State):
+    """One transaction. Between two, it stands for the settings alone."""
 
-    starves_a_load = False  # Each thread has a connection of its own.
+    followed: Settings
+    is_begun = has_ended = False
 
     def __init__(self, settings: Settings) -> None:
         self.followed = settings
-        self.unsent = Unsent()
-        self.first_statement: int | None = None  # a tick
-        self.is_begun = self.is_dirty = self.holds_locks = self.has_ended = False
 
     @property
     def is_open(self) -> bool:
         return not self.has_ended and (self.is_begun or bool(self.settings))
 
     @property
-    def has_written(self) -> bool:
-        return (self.is_dirty or self.holds_locks) and not self.has_ended
-
-    @property
-    def is_plain(self) -> bool:
-        return self.is_open and not (self.has_written or self.settings)
-
-    @property
     def settings(self) -> Choice:
         return self.followed.choice
 
-    choice = settings
-    opened_at = 0
-
-    @property
-    def chosen_at(self) -> int:
-        return self.followed.changed_at
-
     def send_again(self, send: Sender, changes: Sequence[Change]) -> None:
         if self.is_begun:
-            self.unsent.add(send, changes)
-
-    def is_uncommitted(self) -> bool:
-        return self.is_dirty
+            super().send_again(send, changes)
 
 
 def _state_of(database: Any) -> _Atomic:
@@ -75,44 +58,50 @@ def _state_of(database: Any) -> _Atomic:
     return state
 
 
-def _keeps_a_snapshot(database: Any) -> bool:
+def _sees_each_commit(database: Any, state: _Atomic) -> bool:
     level = database.settings_dict["OPTIONS"].get("isolation_level", "read committed")
-    return database.vendor == "sqlite" or "committed" not in getattr(level, "name", str(level)).lower()
+    is_unknown = state.isolation_is_unknown or hasattr(database, _HAS_SET_ISOLATION)
+    is_committed = "committed" in getattr(level, "name", str(level)).lower()
+    return is_committed and not is_unknown and database.vendor != "sqlite"
 
 
 def _before_statement(database: Any, state: _Atomic, statement: Statement) -> None:
     if is_in_a_load():
         note_use(state.settings, 0, state.chosen_at)
-        if state.first_statement is not None and _keeps_a_snapshot(database):
+        if state.first_statement and not _sees_each_commit(database, state):
             doubt_loads(always, begun_after=state.first_statement)
-        if statement.locks:
-            note_lock()
+    if statement.sets_default_isolation:
+        setattr(database, _HAS_SET_ISOLATION, True)
     if not database.autocommit:
         state.is_begun, state.first_statement = True, state.first_statement or tick()
-        state.holds_locks |= statement.locks
-        state.is_dirty |= statement.writes
-        if state.is_dirty:  # After a rollback to a savepoint, the rest may yet commit.
-            doubt_loads(always if statement.rolls_back else state.is_uncommitted)
+        state.note_text(statement)
+    elif statement.locks:
+        note_lock()
+
+
+def _after_statement(database: Any, state: _Atomic, statement: Statement, sql: str, parameters: Any) -> None:
+    is_postgres = database.vendor == "postgresql"
+    made = [*assignments(sql, parameters)] if statement.sets else []
+    if is_postgres:
+        made += state.note_calls(statement, _FUNCTIONS[database.alias], database.connection)
+        state.holds_locks &= state.is_begun  # Under autocommit they have ended with the statement.
+    if made or state.chosen_at or statement.saves:
+        is_pending = is_postgres and bool(in_transaction(database.connection))
+        state.followed.after(statement, made, is_pending=is_pending)
 
 
 def _run(run: Callable[..., Any], cursor: Any, sql: Any, *args: Any, **kwargs: Any) -> Any:
     database, state = cursor.db, _state_of(cursor.db)
-    statement = classify(sql if isinstance(sql, str) else "CALL")
-    _before_statement(database, state, statement)
+    # psycopg takes bytes too, and what `psycopg.sql` has composed.
+    text = sql.as_string(untraced(database.connection)) if hasattr(sql, "as_string") else sql
+    text = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    _before_statement(database, state, statement := classify(text))
     try:
         result = run(cursor, sql, *args, **kwargs)
-        if statement.sets:
-            for assignment in assignments(sql, args[0] if args else kwargs.get("params")):
-                state.followed.assign(assignment)
-                note_assignment(assignment)
-        if state.chosen_at or statement.saves:
-            is_pending = database.vendor == "postgresql" and bool(in_transaction(database.connection))
-            state.followed.after(statement, is_pending=is_pending)
+        _after_statement(database, state, statement, text, args[0] if args else kwargs.get("params"))
         return result
     except Exception:
-        state.followed.on_error()
-        if state.is_dirty:
-            doubt_loads(always)
+        state.note_error()
         raise
     finally:
         if state.is_open:
@@ -133,7 +122,11 @@ def _end(database: Any, settings: Settings | None, *, is_committed: bool = False
 
 around(CursorWrapper, "execute")(_run)
 around(CursorWrapper, "executemany")(_run)
-around(CursorWrapper, "callproc")(_run)  # A name is no harmless statement, so it counts as a write.
+
+
+@around(CursorWrapper, "callproc")
+def _call(call: Callable[..., Any], cursor: Any, procname: str, *args: Any, **kwargs: Any) -> Any:
+    return _run(lambda *_: call(cursor, procname, *args, **kwargs), cursor, f"CALL {procname}()")
 
 
 @around(BaseDatabaseWrapper, "set_autocommit")
@@ -153,7 +146,8 @@ def _commit(commit: Callable[..., None], database: Any) -> None:
         commit(database)
         _end(database, None, is_committed=True)
     finally:  # An error does not prove that it failed.
-        unsent.send(None)
+        if unsent:
+            unsent.send(None)
 
 
 @around(BaseDatabaseWrapper, "rollback")

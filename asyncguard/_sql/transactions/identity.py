@@ -4,7 +4,6 @@ A session answers with an object that it holds, even where a SELECT has just rea
 that is given one which was read before the load began is good for its own caller alone.
 """
 
-from functools import cache
 from typing import Any
 
 from sqlalchemy import orm
@@ -34,9 +33,7 @@ class Reads:
         note_borrowing(self._opened)
         if found is None or self.overwrites or instance_state(found).expired:
             self._ticks[key] = tick()
-            if (
-                len(self._ticks) > 2 * len(identity_map) + _MOST_GONE
-            ):  # The session lets go of unused objects.
+            if len(self._ticks) > 2 * len(identity_map) + _MOST_GONE:  # It lets go of unused objects.
                 self._ticks = {k: at for k, at in self._ticks.items() if k in identity_map or k == key}
         else:
             doubt_loads(always, begun_after=self._ticks.get(key, 0))
@@ -50,20 +47,13 @@ def _on_query(init: Method) -> Method:
         try:
             if (reads := getattr(context.session.identity_map, _READS, None)) is not None:
                 reads.overwrites = context.populate_existing
-                if reads.overwrites:
-                    _follow_lookups()
         except AttributeError as error:
             note_missing(f"QueryContext.{error.name}")
 
     return on_query
 
 
-@cache
-def _follow_lookups() -> None:
-    """Needed only once some query has overwritten objects, which in most applications none does."""
-    wrap(Session, "_identity_lookup")(_on_lookup)
-
-
+@wrap(Session, "_identity_lookup")
 def _on_lookup(look_up: Method) -> Method:
     """`session.get` and a lazy many-to-one take the object as it is, whatever the last query did."""
 
@@ -94,6 +84,5 @@ def _on_get(get: Method) -> Method:
     return get_and_note
 
 
-require(Session, "_identity_lookup")
 if require(orm, "QueryContext"):
     wrap(orm.QueryContext, "__init__")(_on_query)

@@ -23,11 +23,11 @@ from asyncguard._core.context.nesting import (
     join,
     note_borrowing,
 )
-from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender
+from asyncguard._core.context.transactions import NO_CHOICE, TRANSACTIONS, Choice, Sender, Transaction
 from asyncguard._core.policy import Policy
 from asyncguard._core.store import Change
 from asyncguard._sql.arguments import BY_NAME
-from asyncguard._sql.transactions.connections import Work, join_connection, join_engine, work_of
+from asyncguard._sql.transactions.connections import join_connection, join_engine
 from asyncguard._sql.transactions.databases import (
     Listeners,
     choice_of_engine,
@@ -38,6 +38,7 @@ from asyncguard._sql.transactions.databases import (
 from asyncguard._sql.transactions.hooks import MISSING, Method, require, wrap
 from asyncguard._sql.transactions.identity import Reads
 from asyncguard._sql.transactions.resend import Unsent
+from asyncguard._sql.transactions.work import Work, work_of
 
 _UNIT = "_asyncguard_unit"
 _ROUTES = frozenset({(LATER, "its own get_bind")})
@@ -54,8 +55,8 @@ if not hasattr(Session(), "binds"):
     require(Session(), "_Session__binds")
 
 
-class _Unit:
-    """A session, as the core's `Transaction`."""
+class _Unit(Transaction):
+    """A session."""
 
     # Most sessions never change these, and so do not pay for setting them.
     is_expected = False  # a task has opened it and not closed it, so a transaction may yet begin
@@ -120,19 +121,18 @@ class _Unit:
 
     def _work_out_choice(self, session: Session) -> Choice:
         works, events = self._all_works(session), session.dispatch
-        choice = listening("do_orm_execute", events.do_orm_execute) | listening(
-            "after_begin", events.after_begin
-        )
+        choice = listening("do_orm_execute", events.do_orm_execute)
+        choice |= listening("after_begin", events.after_begin)
         if type(session).get_bind is not Session.get_bind and is_applications(type(session).get_bind):
             choice |= _ROUTES
         binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", {})
         for bind in filter(None, {session.bind, *binds.values()}):
-            database = database_of(bind.engine)
-            choice |= database.choice | database.schemas(bind.get_execution_options())
-            if "schema_translate_map" in (options := getattr(session, "execution_options", {})):
-                choice |= database.schemas(options)
-            if not works or binds:
-                choice |= database.before_checkout(bind.engine)
+            database, options = database_of(bind.engine), bind.get_execution_options()
+            choice |= database.choice(options)
+            if binds or not works:
+                choice |= database.before_checkout(bind.engine, options)
+            if "schema_translate_map" in (own := getattr(session, "execution_options", {})):
+                choice |= database.choice(own)
         # Which of its databases it has used so far makes no difference.
         return choice.union(part for work in works for part in work.choice if part[0] is not DATABASE)
 
@@ -153,8 +153,9 @@ class _Unit:
             for send, changes in self._unsent.items() if self._unsent else ():
                 work.send_again(send, [*changes])
 
-    def on_end(self) -> None:
-        self._works, self._unsent = (), None
+    def on_end(self, transaction: SessionTransaction) -> None:
+        if transaction.parent is None:
+            self._works, self._unsent = (), None
 
     def _all_works(self, session: Session | None) -> tuple[Work, ...]:
         """One that is bound to a connection is part of its transaction, before it has used it too."""
@@ -180,7 +181,7 @@ def _unit_of(session: Session) -> _Unit:
 
 
 def _join(session: Session) -> Choices:
-    unit: _Unit = getattr(session, _UNIT, None) or _unit_of(session)
+    unit: _Unit = getattr(session, _UNIT, None) or _unit_of(session)  # which spares each hit a call
     if unit not in TRANSACTIONS.get():
         if unit.is_expected or session.in_transaction():
             join(unit)
@@ -260,17 +261,8 @@ def _close(close: Method) -> Method:
     return close_session
 
 
-def _on_connection(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    _unit_of(session).on_connection(connection)
-
-
-def _on_end(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None:
-        _unit_of(session).on_end()
-
-
-event.listen(Session, "after_begin", _on_connection)
-event.listen(Session, "after_transaction_end", _on_end)
+event.listen(Session, "after_begin", lambda session, _, taken: _unit_of(session).on_connection(taken))
+event.listen(Session, "after_transaction_end", lambda session, ended: _unit_of(session).on_end(ended))
 BY_NAME["sqlalchemy.Session"] = _join
 BY_NAME["sqlalchemy.AsyncSession"] = lambda session: _join(session.sync_session)
 BY_NAME["sqlalchemy.scoped_session"] = BY_NAME["sqlalchemy.async_scoped_session"] = _join_scoped

@@ -1,4 +1,4 @@
-"""Which engines can be watched, and which of them reach the same database."""
+"""Which engines reach the same database, and how we reach it ourselves."""
 
 import os
 import socket
@@ -6,22 +6,6 @@ from secrets import token_hex
 from typing import Any
 
 from sqlalchemy import Engine, create_engine, event
-
-
-def checked_engine(given: Any) -> Engine:
-    engine = getattr(given, "sync_engine", given)
-    if not isinstance(engine, Engine):
-        raise TypeError(f"watch takes an Engine or an AsyncEngine, not a {type(given).__name__}")
-    check_dialect(engine.dialect.name)
-    return engine
-
-
-def check_dialect(name: str) -> None:
-    if name not in ("postgresql", "sqlite"):
-        raise ValueError(
-            f"only PostgreSQL and SQLite can be watched, not {name}. Invalidate by hand there:"
-            " transactions are safe with no set-up"
-        )
 
 
 def name_of_database(engine: Engine) -> object:
@@ -71,3 +55,8 @@ def own_engine(theirs: Engine, **options: Any) -> Engine:
 
 def shown(engine: Engine) -> str:
     return str(engine.url.set(query={}))  # A password may be there too.
+
+
+def cause_of(error: Exception) -> str:
+    """In one line, and without the statement."""
+    return " ".join(str(getattr(error, "orig", None) or error).split()) or type(error).__name__

@@ -12,8 +12,7 @@ from sqlalchemy import Connection, Engine, event
 
 from asyncguard._core.context.choices import note_unwatched
 from asyncguard._core.context.nesting import FRAME, Frame, Running, enclosing_loads, is_in_a_load, leave
-from asyncguard._sql.transactions.hooks import Method, wrap
-from asyncguard._sql.watch.database import is_own
+from asyncguard._sql.transactions.hooks import EXECUTE_EVENTS, Method, wrap
 from asyncguard._sql.watch.engines import address_of
 from asyncguard._sql.watch.watcher import WATCHERS, Watcher
 
@@ -37,12 +36,13 @@ def _is_watched(load: Running, engine: Engine) -> bool:
     return address_of(engine) in map(address_of, readers)
 
 
-def _before_statement(cursor: object, sql: str, parameters: Any, context: Any) -> None:
+def _before_statement(cursor: object, sql: str, *rest: Any) -> None:
     """The dialect's events come after every listener that may rewrite the statement."""
-    if FRAME.get() is None or context is None or (load := _tracked_load()) is None or is_own(context):
+    if FRAME.get() is None or (context := rest[-1]) is None or (load := _tracked_load()) is None:
         return
     if not getattr(connection := context.root_connection, "_allow_autobegin", True):
         return  # SQLAlchemy is asking a new engine's server for its version.
+    parameters = rest[0] if len(rest) > 1 and not context.executemany else None
     watchers = [each for each in _watchers_of(load) if connection.dialect in each.readers]
     for watcher in watchers:
         watcher.loads.before_statement(load, sql, parameters, context)
@@ -54,14 +54,6 @@ def _before_statement(cursor: object, sql: str, parameters: Any, context: Any) -
         )
 
 
-def _before_bare_statement(cursor: object, sql: str, context: Any) -> None:
-    _before_statement(cursor, sql, None, context)
-
-
-def _before_many(cursor: object, sql: str, parameters: Any, context: Any) -> None:
-    _before_statement(cursor, sql, None, context)
-
-
 def _giving_the_driver(original: Method) -> Method:
     """What a loader runs on the driver's own connection fires no event."""
 
@@ -70,7 +62,7 @@ def _giving_the_driver(original: Method) -> Method:
         if FRAME.get() is not None and (load := _tracked_load()) is not None:
             caller = sys._getframe().f_back  # None at the start of one of SQLAlchemy's greenlets
             is_users = caller and not caller.f_globals.get("__name__", "").startswith(_READ_NO_ROWS)
-            if is_users and _is_watched(load, _engine_of(owner)):
+            if is_users and _is_watched(load, getattr(owner, "sync_engine", None) or owner.engine):
                 note_unwatched(
                     load,
                     "it uses the driver's own connection, whose queries cannot be seen",
@@ -79,11 +71,6 @@ def _giving_the_driver(original: Method) -> Method:
         return original(owner)
 
     return give
-
-
-def _engine_of(owner: Any) -> Engine:
-    engine: Engine = getattr(owner, "sync_engine", None) or owner.engine
-    return engine
 
 
 @wrap(ThreadPoolExecutor, "submit")
@@ -121,7 +108,6 @@ def _wrap_ways_to_the_driver() -> None:
             setattr(cls, name, _giving_the_driver(way))
 
 
-event.listen(Engine, "do_execute", _before_statement)
-event.listen(Engine, "do_execute_no_params", _before_bare_statement)
-event.listen(Engine, "do_executemany", _before_many)
+for _name in EXECUTE_EVENTS:
+    event.listen(Engine, _name, _before_statement)
 _wrap_ways_to_the_driver()

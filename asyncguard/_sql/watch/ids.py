@@ -4,30 +4,25 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Column, Connection, Engine, Table, select
+from sqlalchemy import Column, Connection, Engine, select
 
 from asyncguard._bloom.arithmetic import digests
 from asyncguard._bloom.filter import Filter
 from asyncguard._bloom.scan import LiveSource
 from asyncguard._core.store import Change
 from asyncguard._sql.schema import Schema
-from asyncguard._sql.watch.database import NotReady
-from asyncguard._sql.watch.written import Report, new_values
+from asyncguard._sql.watch.reports import Report, new_values
 
 _ROWS_AT_ONCE = 10_000
 
 
 class Ids(LiveSource):
-    def __init__(self, engine: Any, column: Any) -> None:
+    def __init__(self, engine: Any, column: Column[Any]) -> None:
         """`engine` is the application's own, async or not."""
-        expression = getattr(column, "expression", column)
-        if not isinstance(expression, Column) or not isinstance(expression.table, Table):
-            raise TypeError(f"ids takes a column of a table, such as User.id, not {column!r}")
-        self._engine = engine
-        self._column = expression
-        self._query = (
-            select(expression).where(expression.is_not(None)).execution_options(yield_per=_ROWS_AT_ONCE)
-        )
+        self._engine, self.column = engine, column
+        self._query = select(column).where(column.is_not(None)).execution_options(yield_per=_ROWS_AT_ONCE)
+        table, name = str(column.table.name), str(column.name)
+        self._table, self._name = (table.lower(), name.lower()) if engine.name == "sqlite" else (table, name)
         self.filters: list[Filter] = []
 
     def __call__(self) -> Iterator[Any] | AsyncIterator[Any]:
@@ -36,20 +31,16 @@ class Ids(LiveSource):
     def feed(self, filter: Any) -> None:
         self.filters.append(filter)
 
-    def check(self, schema: Schema) -> None:
+    def is_unreported(self, schema: Schema) -> bool:
         is_known = any(key in schema.tables or key in schema.views for key in self._keys(schema))
-        if is_known and self._reported(schema) is None:
-            raise NotReady(
-                f"the triggers do not report {self._column}. It must be an integer, a UUID or plain text,"
-                " and lead an index of a table. Then run install again"
-            )
+        return is_known and self._reported(schema) is None
 
     def changes(self, schema: Schema, reports: Sequence[Report]) -> list[Change]:
         """A filter that cannot be told every new id is dropped, and lets all through until it is rebuilt."""
         if (reported := self._reported(schema)) is not None:
-            values = new_values(reports, reported, self._names(schema)[1])
+            values = new_values(reports, reported, self._name)
         else:
-            name = self._names(schema)[0]
+            name = self._table
             is_written = any(each.table is None or f".{each.table}".endswith(f".{name}") for each in reports)
             values = None if is_written else set()
         if values is None:
@@ -57,24 +48,19 @@ class Ids(LiveSource):
         added = digests([self._id(value) for value in values]) if values else b""
         return [change for each in self.filters if added for change in each.additions(added)]
 
-    def _names(self, schema: Schema) -> tuple[str, str]:
-        table, column = str(self._column.table.name), str(self._column.name)
-        return (table.lower(), column.lower()) if schema.dialect == "sqlite" else (table, column)
-
     def _keys(self, schema: Schema) -> list[str]:
         """With no schema named, the table may be that of any."""
-        return schema.keys_of(self._names(schema)[0], self._column.table.schema)
+        return schema.keys_of(self._table, self.column.table.schema)
 
     def _reported(self, schema: Schema) -> set[str] | None:
         """The names under which the table's triggers report the column, if they do."""
-        column = self._names(schema)[1]
         tables = [schema.tables[key] for key in self._keys(schema) if key in schema.tables]
-        is_reported = tables and all(column in table.pins for table in tables)
+        is_reported = tables and all(self._name in table.indexed for table in tables)
         return {table.name for table in tables} if is_reported else None
 
     def _id(self, text: str) -> object:
         """As the application knows it, which the column's type may have converted, as it does a UUID."""
-        dialect, kind = self._engine.dialect, self._column.type
+        dialect, kind = self._engine.dialect, self.column.type
         if (convert := kind.dialect_impl(dialect).result_processor(dialect, None)) is None:
             return text
         for stored in (str, int, UUID):

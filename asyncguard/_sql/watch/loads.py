@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -18,7 +19,6 @@ from asyncguard._sql.tags import ANY_WRITE, CATALOG, SCHEMA, table_tag
 from asyncguard._sql.transactions.resend import wait_for
 from asyncguard._sql.watch.postgres import catalog
 from asyncguard._sql.watch.reflection import Reflection
-from asyncguard._sql.watch.results import look_at_result
 from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
@@ -30,6 +30,7 @@ _HOW_TO_INSTALL = (
 _LIFE_BY_THE_CLOCK = 5.0
 _LISTINGS = "listings"
 _MOST_LISTINGS, _LONGEST_LISTING = 32, 1000  # the results that a load keeps, and their rows
+_MOST_ROWS = 10_000  # of a result that we look at
 _OF_SCHEMA = (SCHEMA, CATALOG)
 _TRUST_TOKENS_FOR = 10.0
 _MOST_ATTEMPTS = 4  # while the schema keeps changing
@@ -113,7 +114,11 @@ def _if_watched(load: Running, reading: Reading | None) -> Reading | None:
     if reading is None:
         note_unwatched(load, "nothing reports the writes to its database", _HOW_TO_INSTALL)
     elif reading.unwatched:
-        cure = f"If install has not seen {_listed(reading.unwatched)}: {_HOW_TO_INSTALL}"
+        names = sorted(reading.unwatched)
+        listed = ", ".join(map(repr, names[:10])) + (
+            f" and {len(names) - 10} more" if len(names) > 10 else ""
+        )
+        cure = f"If install has not seen {listed}: {_HOW_TO_INSTALL}"
         note_unwatched(load, "it may read a table whose writes no trigger reports", cure)
         return None
     return reading
@@ -138,8 +143,10 @@ def _depend(load: Running, reading: Reading, sql: str, parameters: Any, context:
 
     if reading.needs_result:
         # If the statement fails, the loader may make a value of that.
-        dependencies.pending[on_result] = [table_tag(each.table) for each in reading.rows] + [*reading.tags]
-        look_at_result(context, on_result)
+        dependencies.pending[on_result] = [table_tag(each.table.name) for each in reading.rows] + [
+            *reading.tags
+        ]
+        _look_at_result(context, on_result)
     else:
         on_result(None)
 
@@ -162,6 +169,48 @@ def _asks_for_now(parameters: Any) -> bool:
     return any(type(value) is str and value == "now" for value in values)
 
 
-def _listed(tables: Iterable[str]) -> str:
-    names = sorted(tables)
-    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+def _look_at_result(context: Any, on_result: Callable[[Result | None], None]) -> None:
+    """Before the application does. `on_result` gets None if the rows are streamed or too many.
+
+    If the statement fails, it is not called.
+    All the rows count, even if only the first is fetched: a change may make another the first.
+    """
+    is_streamed = context.execution_options.get("stream_results") or getattr(context, "_is_server_side", True)
+    if is_streamed or context.executemany or "post_exec" in vars(context):
+        on_result(None)
+        return
+
+    def post_exec() -> None:
+        del context.post_exec
+        context.post_exec()
+        if not (columns := context.cursor.description):
+            return
+        rows = context.cursor.fetchmany(_MOST_ROWS + 1)
+        context.cursor = _Rewound(context.cursor, rows)
+        on_result(Result([column[0] for column in columns], rows) if len(rows) <= _MOST_ROWS else None)
+
+    context.post_exec = post_exec
+
+
+class _Rewound:
+    """A cursor that gives again the rows that we have fetched."""
+
+    def __init__(self, cursor: Any, rows: list[Any]) -> None:
+        self._cursor, self._fetched = cursor, iter(rows)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchone, None)
+
+    def fetchone(self) -> Any:
+        return next(self._fetched, None) or self._cursor.fetchone()
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        size = self._cursor.arraysize if size is None else size
+        rows = list(islice(self._fetched, size))
+        return rows if len(rows) == size else [*rows, *self._cursor.fetchmany(size - len(rows))]
+
+    def fetchall(self) -> list[Any]:
+        return [*self._fetched, *self._cursor.fetchall()]

@@ -16,11 +16,10 @@ from asyncguard._core.engine import Engine as CacheEngine
 from asyncguard._sql.reads.reader import Reader
 from asyncguard._sql.schema import Schema
 from asyncguard._sql.transactions.resend import wait_for
-from asyncguard._sql.watch.database import Database, NotReady
-from asyncguard._sql.watch.engines import identity_of_sqlite, own_engine, shown
+from asyncguard._sql.watch import sqlite
+from asyncguard._sql.watch.engines import cause_of, identity_of_sqlite, own_engine, shown
 from asyncguard._sql.watch.ids import Ids
 from asyncguard._sql.watch.postgres import catalog, installed
-from asyncguard._sql.watch.sqlite import Sqlite
 
 logger = logging.getLogger("asyncguard")
 
@@ -35,21 +34,20 @@ class Reflection:
     The caller's would show an old snapshot or a migration that is then rolled back, and take locks there.
     """
 
-    def __init__(
-        self, cache: CacheEngine, engine: Engine, database: Database, sources: Sequence[Ids]
-    ) -> None:
+    def __init__(self, cache: CacheEngine, engine: Engine, sources: Sequence[Ids]) -> None:
         self.schema = Schema("postgres", {}, {})  # the last that was read, even if it has changed since
-        self.read_at = 0.0
+        self.followed: installed.State | None = None  # of PostgreSQL, as the follower last found it
         self.version = 0  # rises whenever the schema may have changed
-        self._cache, self._engine, self._database, self._sources = cache, engine, database, sources
+        self._cache, self._engine, self._sources = cache, engine, sources
+        self._is_sqlite = engine.dialect.name == "sqlite"
         self._own: Engine | None = None
         self._reader, self._version_read = Reader(self.schema, engine.dialect.paramstyle), -1
         self._reading: Future[None] | None = None
         self._lock = threading.Lock()
-        self._retry_at = 0.0
+        self._read_at = self._retry_at = 0.0
         self._newest = 0
         self._reported = Once()
-        self._identity = identity_of_sqlite(engine) if isinstance(database, Sqlite) else None
+        self._identity = identity_of_sqlite(engine) if self._is_sqlite else None
         self._key = object()  # The cache must not keep the engine alive.
         cache.origin.note(self._key, self._identity)
         cache.memory.clear()  # of what was loaded with no watch
@@ -62,13 +60,13 @@ class Reflection:
         self.version += 1
 
     def on_state(self, state: installed.State) -> None:
-        """What the follower has just found."""
+        self.followed = state
         if self._note_identity(state.identity):
             self.forget()
 
     def look_for_new_tables(self, connection: Connection) -> None:
         """One has no trigger yet, so that not even "any write" would cover it."""
-        if self.schema.dialect == "postgres" and (newest := catalog.newest(connection)) > self._newest:
+        if not self._is_sqlite and (newest := catalog.newest(connection)) > self._newest:
             self._newest = newest
             self.forget()
 
@@ -81,10 +79,10 @@ class Reflection:
         return self._reader if self._version_read >= wanted else None
 
     def _is_old(self) -> bool:
-        return monotonic() > self.read_at + _REFLECT_EVERY
+        return monotonic() > self._read_at + _REFLECT_EVERY
 
     def _read_or_wait(self, connection: Connection) -> bool:
-        if isinstance(self._database, Sqlite):
+        if self._is_sqlite:
             return self._read(connection)
         with self._lock:
             if (theirs := self._reading) is None:
@@ -109,24 +107,23 @@ class Reflection:
             schema, identity = self._reflect(connection)
         except Exception as error:
             self._retry_at = monotonic() + _RETRY_AFTER
-            cause = " ".join(str(getattr(error, "orig", None) or error).split())
-            self._report(f"The catalog of {shown(self._engine)} cannot be read ({cause})")
+            self._report(f"The catalog of {shown(self._engine)} cannot be read ({cause_of(error)})")
             return False
         self._note_identity(identity)
         self._reader = Reader(schema, self._engine.dialect.paramstyle)
-        self.schema, self.read_at, self._version_read = schema, monotonic(), version
+        self.schema, self._read_at, self._version_read = schema, monotonic(), version
         for source in self._sources if self.is_installed else ():
-            try:
-                source.check(schema)
-            except NotReady as error:
-                self._report(f"A filter lets every id through after each write, as {error}")
+            if source.is_unreported(schema):
+                self._report(
+                    "A filter lets every id through after each write, as the triggers do not report"
+                    f" {source.column}. It must be an integer, a UUID or plain text, and lead an index of a"
+                    " table. Then run install again"
+                )
         return True
 
     def _reflect(self, theirs: Connection) -> tuple[Schema, str | None]:
-        if isinstance(self._database, Sqlite):
-            return self._database.reflect(theirs), identity_of_sqlite(
-                self._engine
-            ) or self._identity or token_hex(8)
+        if self._is_sqlite:
+            return sqlite.reflect(theirs), identity_of_sqlite(self._engine) or self._identity or token_hex(8)
         self._own = self._own or own_engine(self._engine, poolclass=NullPool)
         with self._own.connect() as connection:
             self._newest = catalog.newest(connection)

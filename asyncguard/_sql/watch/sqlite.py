@@ -7,18 +7,15 @@ Virtual, temporary and attached tables have no triggers. What has read one goes 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, event
 
-from asyncguard._core.store import Change
 from asyncguard._sql.drivers import in_transaction, raw_rows
-from asyncguard._sql.schema import LONGEST_VALUE, MOST_PINS, Kind, Schema, Table
+from asyncguard._sql.schema import LONGEST_VALUE, Column, Kind, Schema, Table, columns_to_report, quoted
 from asyncguard._sql.statements import classify, code_of
-from asyncguard._sql.watch.database import Heard
-from asyncguard._sql.watch.written import EVERYTHING, Report
+from asyncguard._sql.watch.reports import EVERYTHING, Heard, Report, Reports
 
 _REPORTER = "asyncguard.reporter"
 _IS_DISARMED = "asyncguard.is_disarmed"
@@ -36,55 +33,31 @@ _RELATIONS = """
         SELECT 1 FROM sqlite_master
         WHERE sql LIKE 'CREATE VIRTUAL %' AND instr(own.name || '_', name || '_') = 1
     )"""
-_KEYED_COLUMNS = """
-    SELECT name, upper(type) FROM (
-        SELECT name, type, CASE
-            WHEN pk = 1 THEN 0
-            ELSE coalesce(
-                (SELECT min(2 - list."unique") FROM pragma_index_list(:table) list
-                 WHERE own.name = (SELECT name FROM pragma_index_info(list.name) WHERE seqno = 0)),
-                (SELECT 3 FROM pragma_foreign_key_list(:table) WHERE "from" = own.name)
-            ) END AS rank
-        FROM pragma_table_info(:table) own
-    ) WHERE rank IS NOT NULL ORDER BY rank"""
-# A primary key may hold NULL, unless it is the rowid, which has no index.
-_DESCRIBED = """
+# The fields of a `Column`. A primary key may hold NULL, unless it is the rowid, which has no index.
+_COLUMNS = """
     WITH list AS (SELECT * FROM pragma_index_list(:table, 'main')),
         own AS (
             SELECT *, pk AND NOT EXISTS (SELECT 1 FROM list WHERE origin = 'pk') AS is_rowid
             FROM pragma_table_xinfo(:table, 'main')
         )
-    SELECT name, upper(type), pk * ("notnull" OR is_rowid), is_rowid OR EXISTS (
+    SELECT name, upper(type), CASE WHEN hidden THEN NULL WHEN pk = 1 THEN 0 ELSE coalesce(
+        (SELECT min(2 - "unique") FROM list
+         WHERE own.name = (SELECT name FROM pragma_index_info(list.name, 'main') WHERE seqno = 0)),
+        (SELECT 3 FROM pragma_foreign_key_list(:table, 'main') WHERE "from" = own.name)
+    ) END, pk, is_rowid OR EXISTS (
         SELECT 1 FROM list WHERE "unique" AND NOT partial AND own.name = (
             SELECT max(name) FROM pragma_index_info(list.name, 'main') GROUP BY NULL HAVING count(*) = 1
         )
-    ) FROM own ORDER BY cid"""
-_COLUMNS = "SELECT name, pk FROM pragma_table_xinfo(:table, 'main')"
+    ), NOT ("notnull" OR is_rowid) FROM own ORDER BY cid"""
 _MOST_REPORTED = 50  # columns. Each is two arguments of a function, which may have 127.
 _MOST_TERMS = 100  # in a row. An expression may be 1,000 deep.
 _VIEW_QUERY = re.compile(r"\bas\b\s*+(?=[\s(]*+(?:select|values|with)\b)", re.IGNORECASE)
 _REPLACES = re.compile(r"\breplace\b(?!\s*+\()", re.IGNORECASE)
 
 
-class _Writes(Protocol):
-    def additions(self, reports: Sequence[Report]) -> list[Change]: ...
-
-    def invalidations(self, reports: Sequence[Report]) -> list[Change]: ...
-
-    def send(self, changes: Sequence[Change]) -> bool: ...
-
-
-@dataclass
-class _Heard:
-    """What one watch has heard on one connection."""
-
-    new: list[Report] = field(default_factory=list)
-    taken: list[Report] = field(default_factory=list)  # by SQLAlchemy's transaction, which has yet to commit
-
-
 class _Layout(NamedTuple):
     table: str
-    reported: tuple[str, ...]  # the pins, and the rest of the primary key
+    reported: tuple[str, ...]
     columns: tuple[str, ...]
     encoding: str
 
@@ -93,14 +66,13 @@ class _Reporter:
     """The function that the triggers of one connection call."""
 
     def __init__(self) -> None:
-        self.heard: dict[Sqlite, _Heard] = {}  # Several caches may watch one engine.
-        self._layouts: dict[int, _Layout] = {}  # Former ones stay, as a rollback brings their triggers back.
-        self._numbers: dict[_Layout, int] = {}
+        self.heard: dict[Sqlite, Reports] = {}  # Several caches may watch one engine.
+        self._layouts: list[_Layout] = []  # Former ones stay, as a rollback brings their triggers back.
 
     def number_of(self, layout: _Layout) -> int:
-        number = self._numbers.setdefault(layout, len(self._numbers))
-        self._layouts[number] = layout
-        return number
+        if layout not in self._layouts:
+            self._layouts.append(layout)
+        return self._layouts.index(layout)
 
     def __call__(self, number: int, flags: str | None, *values: Any) -> None:
         """An update has a flag for whether each column has changed, and then one for the rowid.
@@ -116,31 +88,24 @@ class _Reporter:
         texts = [_as_text(value, layout.encoding) for value in values]
         report = Report(layout.table, layout.reported, [texts[::2]], [texts[1::2]], changed)
         for heard in self.heard.values():
-            heard.new.append(report)
+            heard.add(report)
 
 
 class Sqlite:
-    writes: _Writes | None = None  # for the commits that SQLAlchemy does not make
-
-    def __init__(self, engine: Engine, on_new_schema: Callable[[], None]) -> None:
-        self._on_new_schema = on_new_schema
+    def __init__(
+        self,
+        engine: Engine,
+        on_new_schema: Callable[[], None],
+        tell: Callable[[Sequence[Report], Sequence[Report]], object],
+    ) -> None:
+        """`tell` is `Watcher.tell`, for the commits that SQLAlchemy does not make."""
+        self._on_new_schema, self._tell = on_new_schema, tell
         self._version: int | None = None
         self._has_migrated = False  # and no commit has said so yet
         self._replaces = False  # some constraint or trigger of the schema does
         self._shares_connections = isinstance(engine.pool, SingletonThreadPool | StaticPool)
         event.listen(engine, "checkout", self._on_checkout)
         event.listen(engine, "reset", self._on_reset)
-
-    def reflect(self, connection: Connection) -> Schema:
-        raw = connection.connection
-        elsewhere = {
-            name.lower()
-            for (database,) in raw_rows(raw, _OTHER_DATABASES)
-            for (name,) in raw_rows(raw, f"SELECT name FROM {_quoted(database)}.sqlite_master")
-        }
-        found = {name.lower(): each for name, each in _relations(raw) if name.lower() not in elsewhere}
-        tables = {name: table for name, table in found.items() if isinstance(table, Table)}
-        return Schema("sqlite", tables, {name: each for name, each in found.items() if isinstance(each, str)})
 
     def before_write(self, connection: Connection, sql: str) -> None:
         statement, info = classify(sql), connection.info
@@ -158,14 +123,9 @@ class Sqlite:
             info[_HAS_WRITTEN, self] = True
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
-        heard = self._heard(connection.info) or _Heard()
-        reports, heard.new = heard.new, []
+        reports = heard.take() if (heard := self._heard(connection.info)) else []
         if reports and (self._replaces or _REPLACES.search(code_of(sql))):
             reports += _whole_tables(reports)
-        if sql:
-            heard.taken += reports
-        else:
-            heard.taken = []
         if not sql and connection.info.pop((_HAS_WRITTEN, self), False):
             reports += self._missed(connection)
         return [(None, report) for report in reports]
@@ -178,40 +138,37 @@ class Sqlite:
         if not self._is_armed(connection.connection):
             connection.info[_IS_DISARMED] = self._has_migrated = True
         has_migrated, self._has_migrated = self._has_migrated, False
-        return [EVERYTHING] if has_migrated else []  # What is stored may have the tags of former pins.
+        return [EVERYTHING] if has_migrated else []  # What is stored may have the tags of former indexes.
 
-    def _heard(self, info: dict[Any, Any]) -> _Heard | None:
+    def _heard(self, info: dict[Any, Any]) -> Reports | None:
         reporter: _Reporter | None = info.get(_REPORTER)
         return None if reporter is None else reporter.heard.get(self)
 
     def _on_checkout(self, raw: Any, record: Any, pooled: Any) -> None:
         heard = self._arm(raw, record.info)
-        heard.taken = []
         if not self._shares_connections:
-            heard.new = []
+            heard.take()
+            record.info.pop((_HAS_WRITTEN, self), None)
             # `autocommit=False` is always in a transaction, which must not begin with a read.
             if in_transaction(getattr(raw, "driver_connection", raw)):
                 raw.commit()
-        pooled.commit = partial(self._commit, vars(pooled).get("commit", raw.commit), heard)
+        pooled.commit = partial(self._commit, vars(pooled).get("commit", raw.commit), heard, record.info)
 
-    def _commit(self, commit: Callable[[], None], heard: _Heard) -> None:
+    def _commit(self, commit: Callable[[], None], heard: Reports, info: dict[Any, Any]) -> None:
         """That of `raw_connection()`. SQLAlchemy's own comes here too, and has taken all by then."""
-        if self.writes is not None and (heard.taken or heard.new):
-            self.writes.send(self.writes.additions(heard.taken + heard.new))
+        # It may also commit SQLAlchemy's writes behind its back, whose reports are no longer here.
+        taken = [EVERYTHING] if (_HAS_WRITTEN, self) in info else []
+        self._tell(taken + heard, ())
         commit()
-        self._deliver(heard.taken, heard.new)
-        heard.taken, heard.new = [], []
+        self._tell(taken + heard, taken + _whole_tables(heard))
+        heard.take()
 
     def _on_reset(self, raw: Any, record: Any, state: Any) -> None:
         """The driver's connection may have committed in other ways. That counts as it returns to the pool."""
-        if record is not None and state.asyncio_safe and (heard := self._heard(record.info)) is not None:
-            self._deliver([], heard.new)
+        if record is not None and state.asyncio_safe and (heard := self._heard(record.info)):
+            self._tell(heard, _whole_tables(heard))
 
-    def _deliver(self, taken: list[Report], new: list[Report]) -> None:
-        if (writes := self.writes) is not None and (taken or new):
-            writes.send(writes.additions(taken + new) + writes.invalidations(taken + _whole_tables(new)))
-
-    def _arm(self, raw: Any, info: dict[Any, Any]) -> _Heard:
+    def _arm(self, raw: Any, info: dict[Any, Any]) -> Reports:
         if _REPORTER not in info:
             raw.create_function("asyncguard_report", -1, info.setdefault(_REPORTER, _Reporter()))
         reporter: _Reporter = info[_REPORTER]
@@ -219,10 +176,10 @@ class Sqlite:
             _disarm(raw)
             ((version, _),) = raw_rows(raw, _STATE)
             with _writable(raw):
-                for name, table in _relations(raw):
-                    if isinstance(table, Table):
-                        _create_triggers(raw, name, table, version, reporter)
-        return reporter.heard.setdefault(self, _Heard())
+                for kind, name, sql in raw_rows(raw, _RELATIONS):
+                    if kind == "table":
+                        _create_triggers(raw, name, sql, version, reporter)
+        return reporter.heard.setdefault(self, Reports())
 
     def _is_armed(self, raw: Any) -> bool:
         ((version, is_armed),) = raw_rows(raw, _STATE)
@@ -236,27 +193,27 @@ class Sqlite:
         return bool(is_armed)
 
 
-def _relations(raw: Any) -> Iterator[tuple[str, Table | str]]:
-    """Each table, and the query of each view."""
+def reflect(connection: Connection) -> Schema:
+    raw, tables, views = connection.connection, {}, {}
+    elsewhere = {
+        name.lower()
+        for (database,) in raw_rows(raw, _OTHER_DATABASES)
+        for (name,) in raw_rows(raw, f"SELECT name FROM {quoted(database)}.sqlite_master")
+    }
     for kind, name, sql in raw_rows(raw, _RELATIONS):
-        if kind == "view":
-            yield name, _VIEW_QUERY.split(sql, maxsplit=1)[-1]
+        if (key := name.lower()) in elsewhere:
             continue
-        columns = raw_rows(raw, _KEYED_COLUMNS, {"table": name})
-        pins = [(column.lower(), pin) for column, declared in columns if (pin := _kind(declared, sql))]
-        yield name, _table(raw, name, sql, dict(pins[:MOST_PINS]))
+        if kind == "view":
+            views[key] = _VIEW_QUERY.split(sql, maxsplit=1)[-1]
+        else:
+            columns = [each._replace(name=each.name.lower()) for each in _columns(raw, name, sql)]
+            tables[key] = Table.of(key, columns, columns_to_report(columns)[:_MOST_REPORTED])
+    return Schema("sqlite", tables, views)
 
 
-def _table(raw: Any, name: str, sql: str, pins: dict[str, Kind]) -> Table:
-    columns = [(column.lower(), *rest) for column, *rest in raw_rows(raw, _DESCRIBED, {"table": name})]
-    key = sorted(((place, column) for column, _, place, _ in columns if place), reverse=True)
-    return Table(
-        name.lower(),
-        pins,
-        {column: _kind(declared, sql) for column, declared, _, _ in columns},
-        [column for _, column in key if column in pins],
-        {column for column, _, _, is_unique in columns if is_unique},
-    )
+def _columns(raw: Any, table: str, sql: str) -> list[Column]:
+    found = raw_rows(raw, _COLUMNS, {"table": table})
+    return [Column(name, _kind(declared, sql), *rest) for name, declared, *rest in found]
 
 
 def _kind(declared: str, table_sql: str) -> Kind | None:
@@ -267,34 +224,27 @@ def _kind(declared: str, table_sql: str) -> Kind | None:
     return "text" if is_text and "COLLATE" not in table_sql.upper() else None
 
 
-def _create_triggers(raw: Any, name: str, table: Table, version: int, reporter: _Reporter) -> None:
-    columns = {
-        column.lower(): (_quoted(column), in_key)
-        for column, in_key in raw_rows(raw, _COLUMNS, {"table": name})
-    }
-    key = [column for column, (_, in_key) in columns.items() if in_key]
-    reported = tuple(dict.fromkeys([*table.pins, *key]))[:_MOST_REPORTED]
+def _create_triggers(raw: Any, name: str, sql: str, version: int, reporter: _Reporter) -> None:
+    columns = _columns(raw, name, sql)
+    names, reported = [each.name for each in columns], columns_to_report(columns)[:_MOST_REPORTED]
     ((encoding,),) = raw_rows(raw, "PRAGMA encoding")
-    number = reporter.number_of(_Layout(table.name, reported, tuple(columns), encoding))
-    flags = [_differs(quoted) for quoted, _ in columns.values()]
+    layout = _Layout(name.lower(), tuple(map(str.lower, reported)), tuple(map(str.lower, names)), encoding)
+    number, flags = reporter.number_of(layout), [_differs(quoted(each)) for each in names]
     flags.append(_differs("_rowid_") if _has_a_rowid(raw, name) else "0")
     for verb, rows in (("INSERT", (None, "NEW")), ("UPDATE", ("OLD", "NEW")), ("DELETE", ("OLD", None))):
         arguments = [str(number), _concatenated(flags) if verb == "UPDATE" else "NULL"]
-        arguments += [
-            _undecoded(f"{row}.{columns[column][0]}") if row else "NULL"
-            for column in reported
-            for row in rows
-        ]
+        for column in reported:
+            arguments += [_undecoded(f"{row}.{quoted(column)}") if row else "NULL" for row in rows]
         raw_rows(
             raw,
-            f"CREATE TEMP TRIGGER {_quoted(f'asyncguard {version} {verb} {name}')} AFTER {verb}"
-            f" ON main.{_quoted(name)} BEGIN SELECT asyncguard_report({', '.join(arguments)}); END",
+            f"CREATE TEMP TRIGGER {quoted(f'asyncguard {version} {verb} {name}')} AFTER {verb}"
+            f" ON main.{quoted(name)} BEGIN SELECT asyncguard_report({', '.join(arguments)}); END",
         )
 
 
 def _has_a_rowid(raw: Any, table: str) -> bool:
     try:
-        raw_rows(raw, f"SELECT _rowid_ FROM main.{_quoted(table)} LIMIT 0")
+        raw_rows(raw, f"SELECT _rowid_ FROM main.{quoted(table)} LIMIT 0")
     except Exception:  # Each build of the driver has errors of its own.
         return False
     return True
@@ -331,7 +281,7 @@ def _whole_tables(reports: Sequence[Report]) -> list[Report]:
 def _disarm(raw: Any) -> None:
     with _writable(raw):
         for (name,) in raw_rows(raw, _TRIGGERS):
-            raw_rows(raw, f"DROP TRIGGER temp.{_quoted(name)}")
+            raw_rows(raw, f"DROP TRIGGER temp.{quoted(name)}")
 
 
 @contextmanager
@@ -345,7 +295,3 @@ def _writable(raw: Any) -> Iterator[None]:
     finally:
         if is_query_only:
             raw_rows(raw, "PRAGMA query_only = ON")
-
-
-def _quoted(name: str, quote: str = '"') -> str:
-    return quote + name.replace(quote, quote * 2) + quote

@@ -131,6 +131,23 @@ async def test_copy_through_the_driver(start, driver):
 
 
 @alone
+async def test_notices_that_nobody_takes_do_not_pile_up(start, monkeypatch):
+    monkeypatch.setattr("asyncguard._sql.watch.postgres.notices._MOST_HEARD", 3)
+    app = await start("psycopg")
+
+    def work(connection):
+        connection.execute(text("SELECT 1"))
+        for sql in [RENAME, *(f"INSERT INTO users VALUES ({id})" for id in range(10, 20))]:
+            connection.connection.driver_connection.execute(sql)
+        assert [len(each) for each in connection.info["asyncguard.heard"].values()] == [3]
+        connection.commit()
+
+    await app.keeps(NAME)
+    await app.run(work)
+    assert await app.read(NAME) == "Ann"
+
+
+@alone
 async def test_an_application_that_names_its_connection(start, driver):
     app = await start(driver)
     await app.keeps(NAME)
@@ -155,12 +172,10 @@ async def test_errors_are_still_those_of_sqlalchemy(start, driver):
 
 
 @alone
-async def test_other_notices_still_reach_psycopg2(start):
-    def work(connection):
-        connection.execute(text(f"DO $$BEGIN {RENAME}; RAISE NOTICE 'hello'; END$$"))
-        return list(connection.connection.driver_connection.notices)
-
-    assert await (await start("psycopg2")).run(work) == ["NOTICE:  hello\n"]
+async def test_other_notices_of_psycopg2_still_reach_the_log(start, caplog):
+    caplog.set_level(logging.INFO, "sqlalchemy.dialects.postgresql")
+    await (await start("psycopg2")).write(f"DO $$BEGIN {RENAME}; RAISE NOTICE 'hello'; END$$")
+    assert caplog.messages == ["NOTICE:  hello"]
 
 
 @alone
@@ -220,7 +235,7 @@ async def test_a_commit_that_takes_effect_after_its_client_has_given_up(
         engine=new_engine(database.url("asyncpg").replace(str(database.server.port), str(proxy.port)))
     )
     noted = []
-    app.db._watcher._writes.on_delivered[:] = [noted.extend]
+    app.db._watcher.outboxes[-1].note_delivered = noted.extend
     with psycopg.connect(database.url()) as blocker:
         blocker.execute("SELECT pg_advisory_xact_lock(1)")
         writing = asyncio.create_task(app.write(RENAME))

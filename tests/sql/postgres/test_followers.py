@@ -12,7 +12,7 @@ from sqlalchemy.util import await_only
 
 from asyncguard import Cache
 from asyncguard._sql.watch.postgres import follower, outbox
-from asyncguard._sql.watch.writes import Commit
+from asyncguard._sql.watch.watcher import Commit
 from asyncguard.sqlalchemy import watch
 from tests.support import Proxy, Worker, WorkerDied, eventually, eventually_sync
 from tests.support.ports import HOST, reserved_port

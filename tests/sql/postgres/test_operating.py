@@ -10,7 +10,7 @@ from sqlalchemy import MetaData, exc, text
 
 from asyncguard._sql.watch.postgres import installed, triggers
 from asyncguard._sql.watch.postgres.notices import parse
-from asyncguard._sql.watch.written import EVERYTHING, Report
+from asyncguard._sql.watch.reports import EVERYTHING, Report
 from asyncguard.sqlalchemy import install, uninstall
 from tests.support import eventually
 from tests.support.postgres_server import PostgresReplica, PostgresServer
@@ -34,7 +34,7 @@ def reports(database, *statements):
 
 def identity(database):
     found = []
-    database.install(lambda connection: found.append(installed.identity(connection)))
+    database.install(lambda connection: found.append(installed.state(connection).identity))
     return found[0]
 
 

@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
-from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -11,7 +10,7 @@ from asyncguard._sql.drivers import raw_rows
 from asyncguard._sql.reads.reader import Path
 from asyncguard._sql.schema import Schema, Table
 from asyncguard._sql.watch.postgres import installed
-from asyncguard._sql.watch.postgres.installed import KINDS, rows
+from asyncguard._sql.watch.postgres.installed import rows
 
 # With no path, the text of a view names every schema. Making that text waits for a migration's locks.
 _PREPARE = "SELECT set_config('search_path', '', true), set_config('lock_timeout', '1s', true)"
@@ -26,21 +25,6 @@ _RELATIONS = """
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relname <> 'alembic_version'
         AND nspname !~ '^pg_' AND nspname NOT IN ('asyncguard', 'information_schema')"""
 _PARENTS = "SELECT inhrelid::bigint, inhparent::bigint FROM pg_inherits"
-# A constraint does not hold across the children that inherit from its table.
-_COLUMNS = """
-    SELECT attrelid::bigint, attname::text,
-        CASE WHEN typnamespace = 'pg_catalog'::regnamespace AND coalesce(collisdeterministic, true)
-            THEN typname::text END,
-        (SELECT array_position(conkey, attnum) FROM pg_constraint
-         WHERE conrelid = attrelid AND contype = 'p'),
-        (relkind = 'p' OR NOT relhassubclass) AND EXISTS (
-            SELECT FROM pg_constraint
-            WHERE conrelid = attrelid AND contype IN ('p', 'u') AND conkey = ARRAY[attnum]
-        ),
-        attgenerated = 'v'
-    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
-    LEFT JOIN pg_collation l ON l.oid = attcollation
-    WHERE relkind IN ('r', 'p') AND relhastriggers AND attnum > 0 ORDER BY attnum"""
 _NEWEST = """
     SELECT max(oid)::bigint FROM pg_catalog.pg_class
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'"""
@@ -61,14 +45,6 @@ _PATH = """
 _FIRST_ON_PATH = re.compile(r'\s*+(?:"((?:[^"]|"")*+)"|([^\s,]*+))')
 
 
-class _Column(NamedTuple):
-    name: str
-    type: str | None
-    place_in_key: int | None
-    is_unique: bool
-    is_virtual: bool
-
-
 def newest(connection: Connection) -> int:
     """Rises when a table or a view is added."""
     return int(raw_rows(connection.connection, _NEWEST)[0][0])
@@ -85,8 +61,8 @@ def path_of(connection: Connection) -> Path:
 def reflect(connection: Connection, *, hears_ddl: bool) -> Schema:
     """In a transaction of our own, whose settings it changes."""
     rows(connection, _PREPARE)
-    found, watched = rows(connection, _RELATIONS), _triggered_tables(connection)
-    children = rows(connection, _PARENTS)
+    found, children = rows(connection, _RELATIONS), rows(connection, _PARENTS)
+    columns, watched = installed.columns(connection), installed.triggered(connection)
     # A query of a parent reads its children, and a write to it changes them.
     untriggered = _with_relatives({oid for oid, *_ in found} - watched.keys(), children)
     parents = Counter(child for child, _ in children)
@@ -107,8 +83,8 @@ def reflect(connection: Connection, *, hears_ddl: bool) -> Schema:
             unwatched.add(key)
         elif text is not None or oid in tangled:
             opaque[key] = text or ""
-        else:
-            tables[key] = watched[oid]
+        else:  # Only the columns that the triggers report count, whatever the indexes are by now.
+            tables[key] = Table.of(watched[oid].name, columns[oid], watched[oid].columns)
     return Schema("postgres", tables, views, unwatched, opaque, dict(namespaces), *_functions(connection))
 
 
@@ -117,27 +93,6 @@ def _with_relatives(members: Set[int], pairs: Sequence[Sequence[int]]) -> set[in
     while more := {each for pair in pairs if not found.isdisjoint(pair) for each in pair} - found:
         found |= more
     return found
-
-
-def _triggered_tables(connection: Connection) -> dict[int, Table]:
-    """The pins are those that the triggers report, whatever the indexes are by now."""
-    columns = defaultdict(list)
-    for oid, *column in rows(connection, _COLUMNS):
-        columns[oid].append(_Column(*column))
-    return {oid: _table(each, columns[oid]) for oid, each in installed.triggered(connection).items()}
-
-
-def _table(triggered: installed.Triggered, columns: list[_Column]) -> Table:
-    kinds = {column.name: KINDS.get(column.type or "") for column in columns}
-    pins = {name: kind for name in triggered.columns if (kind := kinds.get(name))}
-    key = sorted(((each.place_in_key, each.name) for each in columns if each.place_in_key), reverse=True)
-    return Table(
-        triggered.name,
-        pins,
-        {} if any(column.is_virtual for column in columns) else kinds,  # No trigger sees such a one change.
-        [name for _, name in key if name in pins],
-        {column.name for column in columns if column.is_unique},
-    )
 
 
 def _functions(connection: Connection) -> tuple[dict[str, str | None], set[str], set[str]]:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.util import greenlet_spawn
 
 from asyncguard._core.jobs import in_thread
-from asyncguard._sql.watch.engines import own_engine, shown
+from asyncguard._sql.watch.engines import cause_of, own_engine, shown
 from asyncguard._sql.watch.postgres import installed
 from asyncguard._sql.watch.postgres.installed import State
 from asyncguard._sql.watch.postgres.outbox import Outbox
@@ -28,9 +28,7 @@ _MOST_TURNS_AT_START = 40
 class Follower:
     """It has a connection of its own, as the application's pool may be full just when it matters."""
 
-    def __init__(
-        self, engine: Engine, outboxes: Sequence[Outbox], on_state: Sequence[Callable[[State], None]]
-    ) -> None:
+    def __init__(self, engine: Engine, outboxes: Sequence[Outbox], on_state: Callable[[State], None]) -> None:
         self._engine, self._outboxes, self._on_state = engine, outboxes, on_state
         self._is_catching_up = False
         self._problem = ""
@@ -47,7 +45,7 @@ class Follower:
         try:
             await self._run(own, work)
         except Exception as error:  # The database may come up later than the application.
-            logger.warning("The watched database cannot be checked yet (%s)", _cause(error))
+            logger.warning("The watched database cannot be checked yet (%s)", cause_of(error))
         finally:
             self._is_catching_up = False
             await self._close(own)
@@ -64,7 +62,7 @@ class Follower:
                     if not threading.main_thread().is_alive():  # Python is exiting, and starts no thread.
                         return
                     if not is_failing:
-                        logger.warning("Writes by other programs are not seen for now (%s)", _cause(error))
+                        logger.warning("Writes by other programs are not seen for now (%s)", cause_of(error))
                     has_more, is_failing = False, True
                 await asyncio.sleep(0 if has_more else _POLL)
         finally:
@@ -75,8 +73,7 @@ class Follower:
         if state.problem not in ("", self._problem):
             logger.error("Nothing is cached from %s, as %s", shown(self._engine), state.problem)
         self._problem = state.problem
-        for tell in self._on_state:
-            tell(state)
+        self._on_state(state)
         if state.identity is None:
             return False
         have_more = [outbox.take_turn(connection, state.identity) for outbox in self._outboxes]
@@ -120,7 +117,3 @@ async def _let_end(running: "asyncio.Future[Any]") -> None:
     while not running.done():
         await asyncio.wait([running], timeout=_PATIENCE_WHEN_CANCELLED)
         running.cancel()
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(getattr(error, "orig", None) or error).split()) or type(error).__name__

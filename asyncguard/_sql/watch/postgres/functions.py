@@ -7,7 +7,7 @@ could define the cast.
 import json
 from collections.abc import Sequence
 
-from asyncguard._sql.schema import LONGEST_VALUE
+from asyncguard._sql.schema import LONGEST_VALUE, quoted
 
 NOTICE = "AG001"  # the SQLSTATE of a report
 LISTENER = " [asyncguard]"  # ends the `application_name` of a connection that wants them
@@ -48,23 +48,38 @@ COUNT_ROW = f"""
         IF written = '{_MOST_ROWS}' AND $1 NOT LIKE '%update%' THEN written := '{_MOST_UPDATES}'; END IF;
         RETURN pg_catalog.set_config($1, (written::int + 1)::text, true) IS NOT NULL;
     END """
-# A trigger's arguments are the table's name in tags and the reported columns. If one of those has been
-# renamed or dropped since, the whole table is reported.
-# Each expression that runs is set up anew in each transaction, so the path of one row has few.
-_FOR_WRITES = """
+_COMPARE = """
+    IF record_image_ne(ROW(OLD.{0}), ROW(NEW.{0})) THEN
+        changed := array_append(changed, {1}); OLD.{0} := NEW.{0};
+    END IF;"""
+_REPORTED_NAME = r"""convert_from(
+    substr(tgargs, 1, position(decode('00', 'hex') IN tgargs) - 1), getdatabaseencoding())"""
+
+
+def for_writes(reported: Sequence[str], columns: Sequence[str]) -> str:
+    """Tables that are alike share one. It is not generic, as dynamic SQL would be planned each time.
+
+    A trigger's arguments are the table's name in tags and the reported columns. If one of those has been
+    renamed or dropped since, the whole table is reported.
+    Each expression that runs is set up anew in each transaction, so the path of one row has few.
+    """
+    olds, news = _values("OLD", reported), _values("NEW", reported)
+    name, listed = "TG_ARGV[0]", f"{literal(json.dumps(reported))}::json"
+    compare = "".join(_COMPARE.format(quoted(column), literal(column)) for column in columns)
+    return f"""
     DECLARE
-        {variables} changed text[]; gained text[]; counter text; told text;
+        {_VARIABLES} changed text[]; gained text[]; counter text; told text;
     BEGIN
-        BEGIN {is_followed}
-            IF TG_LEVEL <> 'ROW' OR current_setting('asyncguard.' || TG_NAME)::int > {most_rows} THEN
+        BEGIN {_IS_FOLLOWED}
+            IF TG_LEVEL <> 'ROW' OR current_setting('asyncguard.' || TG_NAME)::int > {_MOST_ROWS} THEN
                 counter := 'asyncguard.' || TG_NAME;
                 gained := CASE WHEN TG_OP = 'INSERT' OR TG_OP = 'UPDATE'
-                    AND (current_setting(counter)::int > {most_updates} OR {olds} IS DISTINCT FROM {news})
+                    AND (current_setting(counter)::int > {_MOST_UPDATES} OR {olds} IS DISTINCT FROM {news})
                     THEN TG_ARGV[1:] ELSE '{{}}' END;
                 told := counter || '_told_' || cardinality(gained);
                 IF current_setting(told, true) = 'on' THEN RETURN NULL; END IF;
                 told := set_config(told, 'on', true);
-                report := {many_rows};
+                report := {_report(name, "gained")};
             ELSIF TG_OP = 'UPDATE' THEN
                 DECLARE
                     olds text[] := {olds};
@@ -74,26 +89,25 @@ _FOR_WRITES = """
                     IF record_image_ne(OLD, NEW) THEN changed := NULL;
                     ELSIF changed IS NULL THEN RETURN NULL;
                     END IF;
-                    report := {updated};
+                    report := {_report(name, listed, "ARRAY[olds]", f"ARRAY[{news}]", "changed")};
                 END;
             ELSIF TG_OP = 'INSERT' THEN
-                report := {inserted};
+                report := {_report(name, listed, "NULL", f"ARRAY[{news}]")};
             ELSE
-                report := {deleted};
+                report := {_report(name, listed, f"ARRAY[{olds}]")};
             END IF;
-        EXCEPTION WHEN OTHERS THEN report := {whole_table};
+        EXCEPTION WHEN OTHERS THEN report := {_report(name, listed)};
         END;
-        {send}
+        {_SEND}
         RETURN NULL;
     END """
-_COMPARE = """
-    IF record_image_ne(ROW(OLD.{0}), ROW(NEW.{0})) THEN
-        changed := array_append(changed, {1}); OLD.{0} := NEW.{0};
-    END IF;"""
-# A partition's triggers have the names and arguments of its root's, and so tell whose it is or was.
-_FOR_DDL = """
+
+
+def for_ddl() -> str:
+    """A partition's triggers have the names and arguments of its root's, and so tell whose it is or was."""
+    return f"""
     DECLARE
-        {variables} names text[]; name text;
+        {_VARIABLES} names text[]; name text;
     BEGIN
         IF current_setting('asyncguard.installing', true) = 'on' THEN RETURN; END IF;
         IF TG_TAG IN ('ALTER SCHEMA', 'ALTER TYPE') THEN
@@ -103,7 +117,7 @@ _FOR_DDL = """
                 WITH dropped AS (SELECT * FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary)
                 SELECT address_names[1] || '.' || address_names[2] FROM dropped
                 WHERE object_type ~ '(table|view|function|policy|trigger)$' AND address_names[1] !~ '^pg_'
-                UNION SELECT {reported_name} FROM pg_trigger WHERE tgname ~ '^asyncguard_truncate_'
+                UNION SELECT {_REPORTED_NAME} FROM pg_trigger WHERE tgname ~ '^asyncguard_truncate_'
                     AND tgname IN (SELECT address_names[3] FROM dropped WHERE object_type = 'trigger')
             );
         ELSE
@@ -117,52 +131,19 @@ _FOR_DDL = """
                 SELECT nspname || '.' || relname
                 FROM family JOIN pg_class c ON c.oid = member JOIN pg_namespace n ON n.oid = relnamespace
                 WHERE relkind IN ('r', 'p', 'v', 'm', 'f')
-                UNION SELECT {reported_name} FROM family JOIN pg_trigger ON tgrelid = member
+                UNION SELECT {_REPORTED_NAME} FROM family JOIN pg_trigger ON tgrelid = member
                 WHERE tgname ~ '^asyncguard_truncate_'
                 UNION SELECT object_identity FROM commands WHERE object_type IN ('function', 'policy')
             );
         END IF;
         FOREACH name IN ARRAY names LOOP
-            BEGIN {is_followed}
-                report := {altered};
+            BEGIN {_IS_FOLLOWED}
+                report := {altered("name")};
             EXCEPTION WHEN OTHERS THEN report := '[]';
             END;
-            {send}
+            {_SEND}
         END LOOP;
     END """
-_REPORTED_NAME = r"""convert_from(
-    substr(tgargs, 1, position(decode('00', 'hex') IN tgargs) - 1), getdatabaseencoding())"""
-
-
-def for_writes(reported: Sequence[str], columns: Sequence[str]) -> str:
-    """Tables that are alike share one. It is not generic, as dynamic SQL would be planned each time."""
-    olds, news = _values("OLD", reported), _values("NEW", reported)
-    name, pins, rows = "TG_ARGV[0]", f"{literal(json.dumps(reported))}::json", "ARRAY[{}]".format
-    return _FOR_WRITES.format(
-        variables=_VARIABLES,
-        is_followed=_IS_FOLLOWED,
-        olds=olds,
-        news=news,
-        most_rows=_MOST_ROWS,
-        most_updates=_MOST_UPDATES,
-        compare="".join(_COMPARE.format(_quoted(column), literal(column)) for column in columns),
-        updated=_report(name, pins, rows("olds"), rows(news), "changed"),
-        inserted=_report(name, pins, "NULL", rows(news)),
-        deleted=_report(name, pins, rows(olds)),
-        many_rows=_report(name, "gained"),
-        whole_table=_report(name, pins),
-        send=_SEND,
-    )
-
-
-def for_ddl() -> str:
-    return _FOR_DDL.format(
-        variables=_VARIABLES,
-        reported_name=_REPORTED_NAME,
-        altered=altered("name"),
-        is_followed=_IS_FOLLOWED,
-        send=_SEND,
-    )
 
 
 def altered(name: str) -> str:
@@ -182,8 +163,4 @@ def _report(*fields: str) -> str:
 def _values(row: str, columns: Sequence[str]) -> str:
     # Under SQL_ASCII, `left` counts bytes.
     value = f"CASE WHEN {{0}} IS NOT NULL THEN left(concat({{0}}), {4 * LONGEST_VALUE}) END"
-    return f"ARRAY[{', '.join(value.format(f'{row}.{_quoted(name)}') for name in columns)}]::text[]"
-
-
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
+    return f"ARRAY[{', '.join(value.format(f'{row}.{quoted(name)}') for name in columns)}]::text[]"

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.schema import Kind
-from asyncguard._sql.watch.database import OWN
+from asyncguard._sql.schema import Column, Kind
 
+OWN = "asyncguard_own"  # the execution option of our own statements, which a watch passes over
 VERBS = ("insert", "update", "delete", "truncate")
-KINDS: dict[str, Kind] = {
+_KINDS: dict[str, Kind] = {
     "int2": "integer",
     "int4": "integer",
     "int8": "integer",
@@ -40,6 +40,28 @@ _TABLES = """
     WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'asyncguard') AND c.relkind <> 'f'
         AND c.relname NOT IN ('alembic_version', 'asyncguard_followers', 'asyncguard_outbox')
     ORDER BY root"""
+# The fields of a `Column`. A constraint does not hold across the children that inherit from its table.
+_COLUMNS = """
+    SELECT attrelid::bigint, attname::text,
+        CASE WHEN typnamespace = 'pg_catalog'::regnamespace AND coalesce(collisdeterministic, true)
+            THEN typname::text END,
+        coalesce(
+            (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 ELSE 2 - indisunique::int - indisprimary::int END)
+             FROM pg_index WHERE indrelid = attrelid AND indkey[0] = attnum),
+            (SELECT min(4) FROM pg_constraint
+             WHERE conrelid = attrelid AND contype = 'f' AND conkey[1] = attnum)
+        ),
+        (SELECT array_position(conkey, attnum) FROM pg_constraint
+         WHERE conrelid = attrelid AND contype = 'p'),
+        (relkind = 'p' OR NOT relhassubclass) AND EXISTS (
+            SELECT FROM pg_constraint
+            WHERE conrelid = attrelid AND contype IN ('p', 'u') AND conkey = ARRAY[attnum]
+        ),
+        false, attgenerated = 'v', atttypid::bigint
+    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
+    LEFT JOIN pg_collation l ON l.oid = attcollation
+    WHERE relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace AND attnum > 0
+    ORDER BY attnum"""
 # A restore makes the outbox anew. A copy is another database, or runs on a server that started at another
 # time, as does a standby that takes over. `xmin` changes if the outbox was away or barred for a moment.
 _STATE = f"""
@@ -107,13 +129,20 @@ class State(NamedTuple):
 
 def rows(connection: Connection, sql: str) -> list[Any]:
     # With no parameters, psycopg leaves a "%" alone.
-    result = connection.exec_driver_sql(sql, execution_options=OWN | {"no_parameters": True})
+    result = connection.exec_driver_sql(sql, execution_options={OWN: True, "no_parameters": True})
     return list(result) if result.returns_rows else []
 
 
 def tables(connection: Connection) -> list[Table]:
     """One that has several parents is listed for each root."""
     return [Table(*row) for row in rows(connection, _TABLES)]
+
+
+def columns(connection: Connection) -> defaultdict[int, list[Column]]:
+    found = defaultdict(list)
+    for oid, name, type_name, *rest in rows(connection, _COLUMNS):
+        found[oid].append(Column(name, _KINDS.get(type_name), *rest))
+    return found
 
 
 def triggered(connection: Connection) -> dict[int, Triggered]:
@@ -136,10 +165,6 @@ def state(connection: Connection) -> State:
     if barred:
         return State(None, f"{barred} may not use the outbox. As its owner, run: {grant(barred)}")
     return State(identity, hears_ddl=hears_ddl)
-
-
-def identity(connection: Connection) -> str | None:
-    return state(connection).identity
 
 
 def grant(roles: str) -> str:

@@ -5,23 +5,24 @@ every one. No other setting follows a client through pgbouncer, and costs no rou
 """
 
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 from sqlalchemy import Connection, Engine, event
 
 from asyncguard._sql.drivers import raw_rows, untraced
 from asyncguard._sql.schema import LONGEST_VALUE
-from asyncguard._sql.watch.database import Heard
 from asyncguard._sql.watch.postgres.functions import LISTENER, NOTICE
-from asyncguard._sql.watch.written import EVERYTHING, Report, Rows
+from asyncguard._sql.watch.reports import EVERYTHING, Heard, Report, Rows
 
 _HEARD = "asyncguard.heard"
 _TABLES_BEFORE = "asyncguard.tables_before"
 _ID_LENGTH = 36
+_MOST_HEARD = 10_000  # Nobody takes those of a `raw_connection()`, which may be held for good.
 # The server keeps 63 bytes of it.
 _ASK = f"""
     SELECT set_config(
@@ -51,59 +52,38 @@ def _cut(rows: Rows | None) -> Rows | None:
     return rows and [[value and value[:LONGEST_VALUE] for value in row] for row in rows]
 
 
-class _Driver(NamedTuple):
-    application_name: Callable[[Any], str]  # as the server last reported it
-    listen: Callable[[Any, Callable[[str | None, str], None]], None]
-
-
-class _Psycopg2Notices:
+class _Psycopg2Notices(list[str]):
     """psycopg2 appends the text of each notice to `connection.notices`, without its SQLSTATE."""
 
-    def __init__(self, connection: Any, hear: Callable[[str | None, str], None]) -> None:
-        self._others, self._hear = connection.notices, hear
-        connection.notices = self
+    def __init__(self, earlier: Iterable[str], hear: Callable[[str, str], None]) -> None:
+        super().__init__(earlier)
+        self._hear = hear
 
     def append(self, text: str) -> None:
         message = text.partition(":")[2].strip().partition("\nCONTEXT:")[0]
         if message[_ID_LENGTH : _ID_LENGTH + 1] == "[" and message.count("-", 0, _ID_LENGTH) == 4:
             self._hear(NOTICE, message)
         else:
-            self._others[:] = [*self._others[-49:], text]
-
-    def __len__(self) -> int:
-        return len(self._others)
-
-    def __getitem__(self, place: Any) -> Any:
-        return self._others[place]
-
-    def __setitem__(self, place: Any, texts: Any) -> None:
-        self._others[place] = texts
+            self[:] = [*self[-49:], text]
 
 
-def _listen_to_psycopg2(connection: Any, hear: Callable[[str | None, str], None]) -> None:
-    _Psycopg2Notices(connection, hear)
+def _add_listener(driver: str, raw: Any, hear: Callable[[str, str], None]) -> None:
+    if driver == "asyncpg":
+        raw.add_log_listener(lambda _, notice: hear(notice.sqlstate, notice.message))
+    elif driver == "psycopg":
+        raw.add_notice_handler(lambda notice: hear(notice.sqlstate, notice.message_primary))
+    else:
+        raw.notices = _Psycopg2Notices(raw.notices, hear)
 
 
-def _libpq_name(connection: Any) -> str:
-    return connection.info.parameter_status("application_name") or ""
+def _application_name(driver: str, raw: Any) -> str:
+    """As the server last reported it."""
+    if driver == "asyncpg":
+        return getattr(raw.get_settings(), "application_name", "")
+    return raw.info.parameter_status("application_name") or ""
 
 
-_DRIVERS = {
-    "asyncpg": _Driver(
-        lambda connection: getattr(connection.get_settings(), "application_name", ""),
-        lambda connection, hear: connection.add_log_listener(lambda _, it: hear(it.sqlstate, it.message)),
-    ),
-    "psycopg": _Driver(
-        _libpq_name,
-        lambda connection, hear: connection.add_notice_handler(
-            lambda it: hear(it.sqlstate, it.message_primary)
-        ),
-    ),
-    "psycopg2": _Driver(_libpq_name, _listen_to_psycopg2),
-}
-
-
-def _hear(of_each_watch: dict["Postgres", list[str]], state: str | None, text: str) -> None:
+def _hear(of_each_watch: dict["Postgres", deque[str]], state: str, text: str) -> None:
     if state == NOTICE:
         for heard in of_each_watch.values():
             heard.append(text)
@@ -111,12 +91,12 @@ def _hear(of_each_watch: dict["Postgres", list[str]], state: str | None, text: s
 
 class Postgres:
     def __init__(self, engine: Engine) -> None:
-        if engine.dialect.driver not in _DRIVERS:
+        if engine.dialect.driver not in ("asyncpg", "psycopg", "psycopg2"):
             raise ValueError(
                 f"watch cannot hear PostgreSQL's notices through {engine.dialect.driver}: use asyncpg,"
                 " psycopg or psycopg2"
             )
-        self._driver = _DRIVERS[engine.dialect.driver]
+        self._driver = engine.dialect.driver
         event.listen(engine, "checkout", self._on_checkout)
 
     def before_write(self, connection: Connection, sql: str) -> None:
@@ -129,25 +109,26 @@ class Postgres:
         """For writes that SQLAlchemy does not see, such as the driver's COPY."""
         self._listen(connection, and_commit=True).clear()
 
-    def _listen(self, connection: Any, *, and_commit: bool = False) -> list[str]:
+    def _listen(self, connection: Any, *, and_commit: bool = False) -> deque[str]:
         raw = untraced(connection.driver_connection)
         if _HEARD not in connection.info:
-            self._driver.listen(raw, partial(_hear, connection.info.setdefault(_HEARD, {})))
+            _add_listener(self._driver, raw, partial(_hear, connection.info.setdefault(_HEARD, {})))
         # If the connection is dead or its transaction has failed, the caller's own statement says so.
         with suppress(Exception):
-            if not self._driver.application_name(raw).endswith(LISTENER):
+            if not _application_name(self._driver, raw).endswith(LISTENER):
                 raw_rows(connection, _ASK)
                 if and_commit:
                     connection.commit()
-        heard: list[str] = connection.info[_HEARD].setdefault(self, [])
+        heard: deque[str] = connection.info[_HEARD].setdefault(self, deque(maxlen=_MOST_HEARD))
         return heard
 
     def take_heard(self, connection: Connection, sql: str) -> list[Heard]:
         heard = connection.info.get(_HEARD, {}).get(self, [])
-        texts, heard[:] = heard[:], []
-        found: list[Heard] = [(text[:_ID_LENGTH], parse(text[_ID_LENGTH:])) for text in texts]
+        found: list[Heard] = [(text[:_ID_LENGTH], parse(text[_ID_LENGTH:])) for text in heard]
+        heard.clear()
         before = connection.info.pop((_TABLES_BEFORE, self), None)
-        if before is not None and before[0] == sql and before[1] != _tables(connection):
+        has_altered = before is not None and before[0] == sql and before[1] != _tables(connection)
+        if has_altered or len(found) == _MOST_HEARD:
             found.append((None, EVERYTHING))
         return found
 

@@ -16,7 +16,7 @@ from sqlalchemy import Connection, text
 
 from asyncguard._sql.watch.postgres.functions import SILENT_AFTER
 from asyncguard._sql.watch.postgres.notices import parse
-from asyncguard._sql.watch.written import Report
+from asyncguard._sql.watch.reports import Report
 
 _ROWS_AT_ONCE = 500
 _MOST_DELIVERED = 10_000

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from asyncguard._sql.schema import MOST_PINS
+from asyncguard._sql.schema import columns_to_report
 from asyncguard._sql.watch.postgres import functions, installed
 from asyncguard._sql.watch.postgres.functions import literal
-from asyncguard._sql.watch.postgres.installed import KINDS, OUR_FUNCTION, VERBS, Table, Triggered, rows
+from asyncguard._sql.watch.postgres.installed import OUR_FUNCTION, VERBS, Table, Triggered, rows
 
 logger = logging.getLogger("asyncguard")
 
@@ -117,21 +117,6 @@ _EVENT_TRIGGERS = """
     SELECT evtname::text, format('%I.%I', nspname, proname), evtenabled = 'A'
     FROM pg_event_trigger JOIN pg_proc p ON p.oid = evtfoid JOIN pg_namespace n ON n.oid = pronamespace
     WHERE evtname ~ '^asyncguard_'"""
-# Reported are the columns with one spelling for each value that lead an index or a foreign key, the most
-# selective first, and the rest of the primary key.
-_COLUMNS = f"""
-    SELECT attrelid::bigint, attname::text, atttypid::bigint,
-        atttypid = ANY('{{{",".join(KINDS)}}}'::regtype[])
-            AND coalesce(collisdeterministic, true),
-        coalesce(
-            (SELECT min(CASE WHEN indnkeyatts > 1 THEN 3 ELSE 2 - indisunique::int - indisprimary::int END)
-             FROM pg_index WHERE indrelid = attrelid AND indkey[0] = attnum),
-            (SELECT min(4) FROM pg_constraint
-             WHERE conrelid = attrelid AND contype = 'f' AND conkey[1] = attnum)
-        ) AS rank,
-        attnum IN (SELECT unnest(conkey) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p')
-    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_collation l ON l.oid = attcollation
-    WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped ORDER BY rank, attnum"""
 _TRANSACTION = "SELECT pg_current_xact_id()::text"
 _FORMER_TABLES = """
     SELECT relname::text, format('%I.%I', nspname, relname)
@@ -204,19 +189,12 @@ def _left_out(tables: list[Table], exclude: Sequence[str]) -> set[int]:
 
 def _wanted(connection: Connection, tables: list[Table], left_out: set[int]) -> dict[int, _Wanted]:
     """By oid. A family is reported as its root is."""
-    columns, pins, keys = defaultdict(list), defaultdict(list), defaultdict(list)
-    for oid, name, type_oid, has_one_spelling, rank, is_key in rows(connection, _COLUMNS):
-        columns[oid].append((name, type_oid))
-        if has_one_spelling and rank is not None:
-            pins[oid].append(name)
-        if has_one_spelling and is_key:
-            keys[oid].append(name)
-    of_roots = {}
+    columns, of_roots = installed.columns(connection), {}
     for root in (table for table in tables if table.oid == table.root and table.oid not in left_out):
-        reported = tuple(dict.fromkeys(pins[root.oid][:MOST_PINS] + keys[root.oid]))
-        source = functions.for_writes(reported, [name for name, _ in columns[root.oid]])
+        reported = columns_to_report(own := columns[root.oid])
+        source = functions.for_writes(reported, [each.name for each in own])
         # With the types, as a session keeps its plans for a function when the type of a column changes.
-        function = f"asyncguard_report_{_digest((source, columns[root.oid]))}"
+        function = f"asyncguard_report_{_digest((source, [each.type_id for each in own]))}"
         of_roots[root.oid] = _Wanted(Triggered(root.name, reported), function, source)
     return {table.oid: of_roots[table.root] for table in tables if table.root in of_roots}
 

@@ -11,7 +11,7 @@ from sqlalchemy import text
 
 from asyncguard import Cache
 from asyncguard._sql.reads.rows import Result, Run
-from asyncguard._sql.watch import writes
+from asyncguard._sql.watch import watcher
 from asyncguard.sqlalchemy import watch
 
 from . import schema
@@ -92,7 +92,7 @@ def open_database(url, *, has_foreign_keys):
     with unwatched.begin() as connection:
         schema.create(connection, has_foreign_keys=has_foreign_keys)
     unwatched.dispose()
-    dropped, tags_of = set(), writes.tags_of
+    dropped, tags_of = set(), watcher.tags_of
 
     def noted(*args, **kwargs):
         tags = tags_of(*args, **kwargs)
@@ -103,7 +103,7 @@ def open_database(url, *, has_foreign_keys):
     try:
         with engine.connect() as connection:
             reader = reflection.reader(connection)
-        with mock.patch.object(writes, "tags_of", noted):
+        with mock.patch.object(watcher, "tags_of", noted):
             yield Database(engine, unwatched, reader, dropped)
     finally:
         engine.dispose()

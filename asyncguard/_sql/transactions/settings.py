@@ -5,7 +5,7 @@ a value cannot be read from the statement, it is unknown, and so counts as one t
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -122,11 +122,6 @@ def _of_set_config(arguments: list[list[Any]], *, is_sure: bool) -> Iterator[Ass
         yield Assignment(name, repr(value) if is_known else UNKNOWN, scope.lower() in ("true", "t", "on"))
 
 
-def note_assignment(assignment: Assignment) -> None:
-    """A loader that chooses may choose otherwise next time, even if its caller had chosen the same."""
-    note_use(frozenset({(_kind(assignment.name), "")}), 0)
-
-
 def _kind(name: str) -> str:
     return SETTING if name in _NAMES else CUSTOM
 
@@ -151,7 +146,7 @@ class Settings:
             }
         self.end(is_committed=False)
 
-    def assign(self, assignment: Assignment) -> None:
+    def _assign(self, assignment: Assignment) -> None:
         name, value, is_local = assignment
         for values in [self._now] if is_local else [self._now, self._if_committed]:
             if value is not None:
@@ -165,19 +160,20 @@ class Settings:
         self.changed_at = tick()
         self._describe()
 
-    def on_savepoint(self) -> None:
-        self._since_savepoint = self._since_savepoint or []
-
-    def after(self, statement: Statement, *, is_pending: bool) -> None:
-        """`is_pending` says whether the database is still in a transaction."""
+    def after(self, statement: Statement, made: Iterable[Assignment], *, is_pending: bool) -> None:
+        """`is_pending` says whether the database is still in a transaction that can undo them."""
+        for assignment in made:
+            self._assign(assignment)
+            # A loader that chooses may choose otherwise next time, even if its caller had chosen the same.
+            note_use(frozenset({(_kind(assignment.name), "")}), 0)
         if not is_pending:
             self.end(is_committed=not statement.rolls_back)
         elif statement.rolls_back:  # to some savepoint
             undone, self._since_savepoint = self._since_savepoint or [], []
             for name, _, is_local in undone:
-                self.assign(Assignment(name, UNKNOWN, is_local))
+                self._assign(Assignment(name, UNKNOWN, is_local))
         elif statement.saves:
-            self.on_savepoint()
+            self._since_savepoint = self._since_savepoint or []
 
     def on_error(self) -> None:
         """PostgreSQL may now answer COMMIT by rolling back."""

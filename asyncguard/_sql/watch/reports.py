@@ -19,7 +19,8 @@ from asyncguard._sql.tags import (
 )
 
 _MOST_ROW_TAGS = 1500  # of one table in one commit
-_MOST_CHANGED = 4  # columns of an update that get a tag for each of the row's pins
+_MOST_REPORTS = 10_000  # that are kept for one transaction
+_MOST_CHANGED = 4  # columns of an update that get a tag for each of the row's reported values
 
 Rows: TypeAlias = Sequence[Sequence[str | None]]
 
@@ -28,7 +29,7 @@ class Report(Struct, array_like=True, frozen=True):
     """In JSON, this is what a trigger of PostgreSQL writes. Releases share the outbox, so only append to it.
 
     With no table, anything may have changed. With no rows there were too many, and `columns` are those
-    that may have gained a value. Otherwise they are the pins and the primary key.
+    that may have gained a value. Otherwise they are those of `columns_to_report`.
     """
 
     table: str | None = None
@@ -38,8 +39,35 @@ class Report(Struct, array_like=True, frozen=True):
     changed: Sequence[str] | None = None  # the columns that an update has changed. None: any
     is_altered: bool = False  # the definition of what has this name, which need not be a table
 
+    @property
+    def has_rows(self) -> bool:
+        return self.before is not None or self.after is not None
+
+
+Heard: TypeAlias = tuple[str | None, Report]  # with the id of its row in the outbox, if it has one
 
 EVERYTHING = Report()
+
+
+class Reports(list[Report]):
+    """SQLite reports each row. So past a limit, one report of a whole table stands for all that follow."""
+
+    def __init__(self) -> None:
+        self._whole: set[Report] = set()
+
+    def add(self, report: Report) -> None:
+        if len(self) < _MOST_REPORTS:
+            self.append(report)
+            return
+        names = {name for name, _ in _gained(report)} if report.has_rows else report.columns
+        whole = Report(report.table, tuple(sorted(names)), is_altered=report.is_altered)
+        if whole not in self._whole:
+            self._whole.add(whole)
+            self.append(whole)
+
+    def take(self) -> list[Report]:
+        taken, self[:], self._whole = self[:], [], set()
+        return taken
 
 
 def tags_of(reports: Iterable[Report], *, is_one_commit: bool = True) -> list[str]:
@@ -53,7 +81,7 @@ def tags_of(reports: Iterable[Report], *, is_one_commit: bool = True) -> list[st
             altered += altered_tags(report.table)
         found = finer.setdefault(report.table, set())
         has_too_many = is_one_commit and len(found) > _MOST_ROW_TAGS
-        if (report.before is None and report.after is None) or has_too_many:
+        if not report.has_rows or has_too_many:
             bulk.add(report.table)
         elif report.table not in bulk:
             found.update(_finer_tags(report.table, report))
@@ -84,13 +112,15 @@ def new_values(reports: Iterable[Report], tables: Set[str], column: str) -> set[
         if report.table is None or (report.table in tables and report.is_altered):
             return None
         if report.table in tables:
-            has_rows = report.before is not None or report.after is not None
             # Too many rows gained a value, or `install` has changed the triggers, which now leave it out.
-            if has_rows != (column in report.columns):
+            if report.has_rows != (column in report.columns):
                 return None
-            gained = _values(report.columns, report.after) - _values(report.columns, report.before)
-            found.update(value for name, value in gained if name == column)
+            found.update(value for name, value in _gained(report) if name == column)
     return None if any(len(value) >= LONGEST_VALUE for value in found) else found
+
+
+def _gained(report: Report) -> set[tuple[str, str]]:
+    return _values(report.columns, report.after) - _values(report.columns, report.before)
 
 
 def _values(columns: Sequence[str], rows: Rows | None) -> set[tuple[str, str]]:
