@@ -61,7 +61,9 @@ def activate() -> None:
 def _hook(name: str) -> None:
     if name.startswith("django."):
         import_module(_HOOKS[name])
-    elif not sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+    elif sys.modules["sqlalchemy"].__version__.startswith(("0.", "1.")):
+        note_missing("the events of release 2")
+    else:
         try:
             import_module(_HOOKS[name])
         except (AttributeError, ImportError, TypeError) as error:  # This is the application's own import.

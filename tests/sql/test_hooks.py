@@ -90,6 +90,26 @@ def test_a_release_that_renames_what_a_hook_needs(name, release, script):
     assert name in line
 
 
+def test_a_release_before_the_second(script):
+    result = script("""
+        import sqlalchemy
+        sqlalchemy.__version__ = "1.4.54"
+        import asyncguard
+
+        @asyncguard.Cache().cached(ttl=60, ignore="connection")
+        def count(connection):
+            return connection.scalar(sqlalchemy.text("SELECT count(*) FROM rows"))
+
+        connection = sqlalchemy.create_engine("sqlite://").connect()
+        connection.execute(sqlalchemy.text("CREATE TABLE rows (id)"))
+        connection.execute(sqlalchemy.text("INSERT INTO rows VALUES (1)"))
+        assert count(connection) == 1
+        connection.rollback()
+        assert count(connection) == 0
+    """)
+    assert "Loads that use SQLAlchemy are not stored" in result.stderr
+
+
 def test_a_release_that_renames_something_else(release, script):
     result = script(APP.format(folder=release("_close_impl")))
     assert (result.stdout, result.stderr) == ("[1, 2, 1]\n", "")

@@ -52,13 +52,13 @@ def note_missing(what: str) -> None:
     sqlalchemy = sys.modules["sqlalchemy"]
     logger.error(
         "SQLAlchemy %s lacks %s, which the cache needs in order to follow transactions. Loads that use"
-        " SQLAlchemy are not stored. Upgrade asyncguard, or go back to an earlier SQLAlchemy",
+        " SQLAlchemy are not stored. Upgrade asyncguard, or use a SQLAlchemy that it supports",
         sqlalchemy.__version__,
         what,
     )
     if not MISSING:
         for name in EXECUTE_EVENTS:
-            sqlalchemy.event.listen(sqlalchemy.Engine, name, refuse_loads)
+            sqlalchemy.event.listen(sqlalchemy.engine.Engine, name, refuse_loads)
     MISSING.append(what)
 
 
