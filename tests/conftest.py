@@ -1,9 +1,11 @@
 import compileall
+import contextvars
 import gc
 import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,17 @@ def pytest_runtest_protocol():
     finally:
         gc.collect()
         gc.freeze()  # so that the next collection goes over the next test's objects only
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A variable that a plain test left set in the main thread would join the keys of later tests' pages."""
+    test = pyfuncitem.obj
+    pyfuncitem.obj = partial(contextvars.copy_context().run, test)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
 
 
 @pytest.fixture(scope="session")

@@ -72,15 +72,14 @@ def test_a_plain_loaders_exception_arrives_as_it_is(cache, error):
     assert get() == "row"
 
 
-def test_sync_gives_an_async_functions_methods_in_blocking_form(cache, request):
+def test_sync_gives_an_async_functions_methods_in_blocking_form(cache):
     rows, suffix = {1: "a"}, ContextVar("suffix")
 
     @cache.cached(key="user:{id}", ttl=60, tags="users")
     async def get(id: int):
         return rows[id] + suffix.get()
 
-    token = suffix.set("!")
-    request.addfinalizer(lambda: suffix.reset(token))  # or its name would join the key of each later page
+    suffix.set("!")
     assert get.sync(1) == "a!"
     for drop in (
         lambda: get.sync.invalidate(1),
