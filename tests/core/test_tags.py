@@ -59,8 +59,8 @@ async def test_an_invalidation_costs_a_hot_key_one_load_at_once_and_one_when_it_
             loads.append(1)
             return "row"
 
-        await get.invalidate()
         began = time.monotonic()
+        await get.invalidate()
         await get()
         life = (await get.inspect()).life_left + time.monotonic() - began
         # The fence ends first, or the second load would fall under it too.
