@@ -1,11 +1,13 @@
 """Dependencies between processes, in an outage, and what they cost."""
 
 import asyncio
+import itertools
 
 import msgspec
 import pytest
 
 from asyncguard import Cache
+from asyncguard._redis import held_tags
 from asyncguard._redis.links.messages import Channel
 from tests.support import eventually
 from tests.support.nesting import Outer, Prices, invalidate, open_cache, pairwise
@@ -137,3 +139,26 @@ async def test_what_a_value_depends_on_lasts_as_long_as_it_does(request, redis):
         names = [name for name in redis.client.keys("*") if b":fence:" in name or b":tag:" in name]
         assert any(b":fence:" in name for name in names)
         assert all(redis.client.ttl(name) >= 86000 for name in names)
+
+
+async def test_the_orders_in_which_loaders_call_functions_are_not_all_remembered(redis, monkeypatch):
+    monkeypatch.setattr(held_tags, "_MOST_REMEMBERED", 20, raising=False)
+    async with Cache(redis.url, redis_timeout=20) as cache:
+
+        def part(number):
+            async def get() -> int:
+                return number
+
+            get.__qualname__ = get.__name__ = f"part{number}"
+            return cache.cached(ttl=600)(get)
+
+        @cache.cached(ttl=600)
+        async def whole(order: tuple[int, ...]) -> list[int]:
+            return [await parts[number]() for number in order]
+
+        parts = list(map(part, range(5)))
+        for order in itertools.permutations(range(5)):
+            assert await whole(order) == list(order)
+        tier = cache._engine.tiers.store.tier
+        assert len(tier.tag_holder._lately) <= 20
+        assert len(tier.names._broad) <= 20
