@@ -104,6 +104,30 @@ print(len(admin.client_list()) - before)
     assert int(printed) <= 2
 
 
+def test_loops_that_are_closed_before_the_reply_to_a_commit_are_not_kept(redis):
+    script = f"""
+import asyncio, asyncguard, gc
+cache = asyncguard.Cache({redis.url!r}, redis_timeout=20)
+
+@cache.cached(ttl=600)
+async def get(id: int):
+    loads.append(id)
+    return id
+
+loads = []
+for id in [*range(10), 0]:
+    loop = asyncio.new_event_loop()
+    assert loop.run_until_complete(get(id)) == id
+    loop.close()
+gc.collect()
+print(len(loads), sum(isinstance(each, asyncio.BaseEventLoop) for each in gc.get_objects()))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    loads, loops = map(int, printed.split())
+    assert loads == 10
+    assert loops <= 2
+
+
 async def test_a_read_under_way_at_configure_stays_out_of_the_new_memory(redis):
     async def other():
         return "other"

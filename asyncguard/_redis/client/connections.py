@@ -136,8 +136,11 @@ class Connections:
             pipeline.finish(False)
 
     def hang_up(self) -> None:
+        """Its loop is closed."""
         for wire in self._all_wires:
             wire.hang_up()
+        for pipeline in list(self._unfinished):
+            pipeline.abandon()
 
     async def close(self) -> None:
         if self.loop.is_closed():  # the garbage collector is ending the link's task

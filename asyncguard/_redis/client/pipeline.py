@@ -1,6 +1,7 @@
 """The commands of one turn of the event loop, which travel together and succeed or fail together."""
 
 import asyncio
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -202,6 +203,14 @@ class Pipeline(Struct, eq=False):
             self.wake(self._waiters, (self.succeeded,))
         if self._until_written:
             self._wake_until_written()
+
+    def abandon(self) -> None:
+        """Its loop is closed. A commit whose caller has gone on must still end, or its flight would stay."""
+        if self.is_written and not self._waiters:
+            self.succeeded = False
+            while self._callbacks:
+                with contextlib.suppress(RuntimeError):  # it has tried to wake a task of that loop
+                    self._callbacks.pop(0)(self)
 
     def wake(self, waiters: "list[tuple[asyncio.Future[Any], Any]]", results: Sequence[Any]) -> None:
         """Give each future the result at its index or slice.
