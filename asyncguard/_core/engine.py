@@ -20,7 +20,7 @@ from asyncguard._core.stats.registry import Registry
 from asyncguard._core.stats.tracing import Tracing
 from asyncguard._core.store import Change, Store
 from asyncguard._core.tags import Tags, user_tag
-from asyncguard._core.tiers import Tiers
+from asyncguard._core.tiers import Delays, Tiers
 from asyncguard._core.variants import Origin, Terms
 from asyncguard._keys import escape
 from asyncguard._options import CacheOptions
@@ -64,6 +64,7 @@ class Engine:
             Alarms(),
             self.tracing,
             self.origin,
+            Delays(options.redis_timeout),
         )
         self.reader = Reader(self.tiers, self.jobs, self._limit)
         resize(self._limit, options.max_loads)

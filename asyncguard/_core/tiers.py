@@ -1,5 +1,6 @@
 """Memory in front of the store: looking a key up in both, and invalidating it in both."""
 
+import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Collection, Sequence
@@ -34,20 +35,28 @@ _DELAYS_REMEMBERED = 1.0
 
 
 class Delays:
-    """How long the store keeps loads waiting. That is no sign of overload, so `max_wait` allows for it."""
+    """How long the store keeps loads waiting. That is no sign of overload, so `max_wait` allows for it.
 
-    def __init__(self) -> None:
+    A caller goes on before its commit is answered, and may then stop its loop. That time is not the store's.
+    """
+
+    def __init__(self, timeout: float) -> None:
         self.are_timed = False  # until some call has a `max_wait`
-        self._asked_at: dict[object, float] = {}  # the oldest first
+        self._most = _TRIPS * timeout
+        self._open: dict[object, tuple[float, asyncio.AbstractEventLoop]] = {}  # the oldest first
         self._longest, self._forgotten_at = 0.0, 0.0
 
     def begin(self, question: object) -> None:
-        self._asked_at[question] = monotonic()
+        self._open[question] = monotonic(), asyncio.get_running_loop()
 
     def end(self, question: object) -> None:
-        now = monotonic()
-        delay = now - self._asked_at.pop(question, now)
-        if delay > _NOTICEABLE_DELAY and (delay > self._longest or now > self._forgotten_at):
+        if (asked := self._open.pop(question, None)) is None:
+            return
+        delay = (now := monotonic()) - asked[0]
+        if delay <= _NOTICEABLE_DELAY or not asked[1].is_running():
+            return
+        if delay > self._longest or now > self._forgotten_at:
+            delay = min(delay, self._most)
             self._longest, self._forgotten_at = delay, now + _DELAYS_REMEMBERED + _TRIPS * delay
 
     async def timed(self, question: Awaitable[T]) -> T:
@@ -62,9 +71,10 @@ class Delays:
         now = monotonic()
         longest = self._longest if now <= self._forgotten_at else 0
         try:
-            longest = max(longest, now - next(iter(self._asked_at.values()), now))
+            oldest = next((at for at, loop in self._open.values() if loop.is_running()), now)
         except RuntimeError:  # another thread has just asked, or been answered
             return self.allowance()
+        longest = max(longest, now - oldest)
         return _TRIPS * longest if longest > _NOTICEABLE_DELAY else 0
 
 
@@ -82,7 +92,7 @@ class Tiers(Struct, frozen=True, eq=False):
     alarms: Alarms
     tracing: Tracing
     origin: Origin
-    delays: Delays = field(default_factory=Delays)
+    delays: Delays
     odd_names: OddNames = field(default_factory=OddNames)
 
     async def look(self, request: Request, *, in_memory: bool = True) -> Found:

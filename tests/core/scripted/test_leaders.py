@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncguard import Overloaded
 from asyncguard._core.store import Changed, Held, Mode, Verdict
 
 HELD = Held(b"other", 4)
@@ -159,6 +160,50 @@ class TestCancellation:
         core.refresh().cancel()
         assert core.store.locks[0].is_released
         core.assert_at_rest()
+
+
+def test_loads_that_start_within_a_second_share_a_timer_and_keep_their_locks(new_core):
+    core, callers = new_core(lock_ttl=6, max_loads=10), []
+    for number in range(10):
+        callers.append(core.loading(f"k{number}"))
+        core.run(0.1)
+    assert len({caller.loads[0]._alarm for caller in callers}) == 1
+    for turn in range(1, 6):  # Each is renewed within a third of `lock_ttl`, for all of it.
+        core.run(1.05 if turn == 1 else 2.02)
+        assert [caller.lock.renewals for caller in callers] == [[6] * turn] * 10
+    assert not any(caller.lock.is_released for caller in callers)
+
+
+class TestMaxWaitAfterAnUnheardCommit:
+    """As with `run_until_complete`, which stops its loop once the caller has its value."""
+
+    @pytest.fixture
+    def core(self, new_core):
+        core = new_core(max_wait=1, waits=False)
+        self.stopped = core.new_loop()
+        with core.at_once():
+            caller = core.call("first", loop=self.stopped)
+            for kind in ("look", "acquire"):
+                self.stopped.run_for(0)
+                core.answer(kind)
+            self.stopped.run_for(0)
+            caller.returns("v1")
+            self.stopped.run_for(0)
+        assert (caller.value, core.asked) == ("v1", ["commit first"])
+        core.run(3600)
+        return core
+
+    def test_it_holds_while_that_loop_is_stopped(self, core):
+        _, waiter = core.loading(), core.call()
+        core.run(1.1)
+        assert type(waiter.error) is Overloaded
+
+    def test_it_holds_soon_after_that_loop_has_gone_on(self, core):
+        core.answer("commit", Verdict.CURRENT)
+        self.stopped.run_for(60)
+        _, waiter = core.loading(), core.call()
+        core.run(1.1)
+        assert type(waiter.error) is Overloaded
 
 
 class TestTakeover:
