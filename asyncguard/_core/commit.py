@@ -2,9 +2,10 @@
 
     value --> entry --> the store, if the fence stands --> its verdict --> a copy in memory, and the waiters
 
-We read v1; B writes v2 and invalidates; we must not store v1. The lock's fence sees to that (see store.py),
-or this process's history where there is no fence. The load's own caller always gets the value. For the
-rest, the store's verdict decides:
+We read v1; B writes v2 and invalidates; we must not store v1. The *fence* sees to that: a mark in the store,
+made with the lock, that an invalidation removes (see store.py). With no store (LOCAL), or while it is AWAY,
+this process's history of invalidations does. The load's own caller always gets the value. For the rest, the
+store's verdict decides:
 
     Verdict          Kept in memory      A waiter gets the value if its call began ...
     CURRENT, LOCAL   yes                 before the commit was sent

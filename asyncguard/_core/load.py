@@ -4,26 +4,27 @@
 
 The core calls no loader. A feature does, usually in its caller's own task or thread. If that caller is
 cancelled before the commit is sent, it abandons the load, and a waiter starts another (see flight.py).
-After a plain miss the caller goes on at once, and the load is COMMITTING without it.
+After a plain miss, which has no waiter, former value or dependency, the caller goes on at once, and the load
+is COMMITTING without it.
 
 Two things can befall a running load, and neither stops its loader:
 
 - It passes `takeover`. It leads no more, and a waiter starts a second load beside it.
-- Its key or a tag is invalidated. No new caller joins it, and its value is not stored (see commit.py).
+- Its key or a tag is invalidated, so its value is not stored (see commit.py). Once this process has heard
+  of that, or a renewal has found it out, no new caller joins it and its lock is released.
 """
 
 import asyncio
 import enum
 import logging
 import math
-import threading
 from collections.abc import Awaitable, Collection
 from contextvars import Token
 from time import monotonic
 
 from msgspec import Struct
 
-from asyncguard._core.context.dependencies import Dependencies
+from asyncguard._core.context.dependencies import MUTEX, Dependencies
 from asyncguard._core.context.nesting import FRAME, Frame, leave
 from asyncguard._core.flight import LOAD_ALONE, Failed, Flight, Flights, Outcome, Shared, copy_error
 from asyncguard._core.lifetimes import is_client_error, is_timeout, rest_after
@@ -49,7 +50,6 @@ from asyncguard._tokens import tick
 
 logger = logging.getLogger("asyncguard")
 
-_MUTEX = threading.Lock()
 # After a quicker failure, other processes lose little by waiting for one more load, which may well succeed.
 _SLOW_FAILURE = 0.25
 
@@ -84,10 +84,10 @@ class Load(Struct, eq=False):
     cause: Cause = "cold"
     former_checksum: int | None = None  # of the invalidated value that it replaces, if this process had it
     batch_keys: Collection[str] = ()
-    has_run: bool = False  # its loader, and what it commits is made of what that has read
+    has_run: bool = False  # its loader has begun, and what it commits depends on what that reads
     is_answered: bool = False  # its caller has what it gets, and no longer waits
     is_detached: bool = False  # its loader runs in a task that may outlive its caller
-    _read: Dependencies | None = None
+    _dependencies: Dependencies | None = None
     _position: bytes = b""  # of the store's log of data tags, as it began
     _alarm: Alarm | None = None
     _frame: Frame | None = None
@@ -187,13 +187,13 @@ class Load(Struct, eq=False):
     @property
     def dependencies(self) -> Dependencies:
         """Made on first use, as most loaders read nothing from the cache. From any thread."""
-        if (read := self._read) is None:
+        if (read := self._dependencies) is None:
             tiers, has_tokens = self.tiers, self.lock.verdict in (CURRENT, OUTDATED)
             position = self._position if self.has_run else tiers.store.data_position
             began_at, size = self.started + tiers.clock.offset, len(self.batch_keys) or 1
             new = Dependencies(tiers, self.loop, has_tokens, position, began_at, size)
-            with _MUTEX:
-                read = self._read = self._read or new
+            with MUTEX:
+                read = self._dependencies = self._dependencies or new
         return read
 
     def join_batch(self, batch_keys: Collection[str], slot: Slot, first: "Load") -> None:
@@ -201,7 +201,7 @@ class Load(Struct, eq=False):
         self.slot, self.batch_keys = slot, batch_keys
         if self.flight.waiting_loads:
             slot.on_joined([*self.flight.waiting_loads])
-        self._read, self.has_run = first.dependencies, True
+        self._dependencies, self.has_run = first.dependencies, True
 
     @property
     def is_committing(self) -> bool:
@@ -254,9 +254,9 @@ class Load(Struct, eq=False):
         """What it will commit is not made of what the loader has read. Its caller's value is."""
         if self._frame is not None:
             self._frame.load = None
-        if self.outer is not None and self._read is not None:
-            self.outer.absorb(self._read)
-        self._read, self.has_run, self.is_answered = None, False, True
+        if self.outer is not None and self._dependencies is not None:
+            self.outer.absorb(self._dependencies)
+        self._dependencies, self.has_run, self.is_answered = None, False, True
 
     # The ways to end it. The usual one is in commit.py.
 
@@ -265,7 +265,7 @@ class Load(Struct, eq=False):
         self.stop(USED, "absent" if is_absent else "loaded" if self.has_run else "unshared")
         if is_absent:
             self.request.policy.counters.absent += 1
-        return None if self._read is None or self._read.is_empty else self._read
+        return None if self._dependencies is None or self._dependencies.is_empty else self._dependencies
 
     async def fail(self, error: Exception, *, log: bool = True) -> Found | None:
         """Give the waiters the error or, under `stale_if_error`, the former value. Returns the latter."""
@@ -273,7 +273,7 @@ class Load(Struct, eq=False):
         self.stop(WASTED if is_timeout(error) else OTHER, "error", error)
         request.policy.counters.count_error()
         try:
-            if self._read is not None and self._read.is_private:  # and so may its error be
+            if self._dependencies is not None and self._dependencies.is_private:  # and so may its error be
                 self.end(LOAD_ALONE)
                 return None
             is_warm = self.former.entry is not None and self.former.entry.warm  # and so outlives its times

@@ -234,8 +234,9 @@ class Reader:
         if key in tiers.memory.copies and tiers.may_recall(key):
             return tiers.recall(request)
         if not policy.misses.are_likely or request.member is not None or request.purpose is not READ:
-            return None  # It must not lock what a filter would reject.
-        # Nor must it queue for a slot that a hit does not need. In a crowd, a trip costs less than the work.
+            return None  # Only a look asks the filter, and what that rejects must not be locked.
+        # Asking for the lock takes a slot, for which a hit must not queue. And it is twice a look's work,
+        # which in a crowd costs more than the trip that it saves.
         has_room = policy.limit.has_room and self.waiting.cache_limit.has_room
         return UNSEEN if has_room and not tiers.store.is_crowded else None
 

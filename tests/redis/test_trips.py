@@ -127,3 +127,18 @@ async def test_losing_the_scripts_costs_no_load(request, server):
             await call
             assert await app.is_cached(id)
             assert await app.update(id) and await app.get(id) == "new"
+
+
+@pytest.mark.parametrize(("callers", "locks"), [(1, True), (20, False)])
+async def test_after_misses_a_lone_hit_asks_for_the_lock_and_the_hits_of_a_crowd_do_not(
+    redis, callers, locks
+):
+    async with Cache(redis.url, memory_bytes=0, redis_timeout=20) as cache:
+        get = counted(cache, loads := [])
+        for ids in (range(callers), range(100, 100 + callers), range(200, 200 + callers)):
+            await asyncio.gather(*map(get, ids))
+        await eventually(lambda: not cache._engine.reader.flights)
+        redis.reset_commands()
+        assert await asyncio.gather(*map(get, range(callers))) == ["the value"] * callers
+        # No other script reads a part of an entry.
+        assert (redis.commands()["getrange"] > 0, len(loads)) == (locks, 3 * callers)

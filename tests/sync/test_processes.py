@@ -119,3 +119,34 @@ def test_a_missing_extra_is_named(script, package, use, extra):
     lines = script(f"import sys; sys.modules[{package!r}] = None; {use}", status=1).stderr.splitlines()
     assert f"pip install 'asyncguard[{extra}]'" in lines[-1]
     assert extra != "cli" or len(lines) == 1
+
+
+def test_a_child_nests_loads_though_a_thread_was_noting_a_dependency_at_the_fork(script, redis):
+    ending = """
+        import signal
+        from asyncguard._core.context.nesting import enclosing_dependencies
+
+        @cache.cached(ttl=60)
+        def reads_a_table():
+            enclosing_dependencies().depend_on(tags_that_take_long())
+
+        def tags_that_take_long():
+            is_noting.set()
+            has_forked.wait()
+            yield "$users"
+
+        @cache.cached(ttl=60)
+        def in_the_child():
+            enclosing_dependencies().depend_on(["$users"])
+            return get(1)
+
+        is_noting, has_forked = threading.Event(), threading.Event()
+        threading.Thread(target=reads_a_table).start()
+        is_noting.wait()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            os._exit(in_the_child() != os.getpid())
+        has_forked.set()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert script(START + textwrap.dedent(ending), url=redis.url).stdout.split() == ["0"]

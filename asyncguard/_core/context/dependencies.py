@@ -28,7 +28,7 @@ from asyncguard._core.policy import Policy
 from asyncguard._core.request import Found, Request
 from asyncguard._core.scheduling import together
 from asyncguard._core.stats.records import FILTER, MEMORY, Unstored
-from asyncguard._core.store import Verdict
+from asyncguard._core.store import AWAY, CURRENT, OUTDATED, Verdict
 from asyncguard._core.tags import (
     ANYTHING,
     Tags,
@@ -41,7 +41,7 @@ from asyncguard._core.tags import (
 )
 from asyncguard._core.tiers import Tiers
 from asyncguard._core.variants import Terms, home_of
-from asyncguard._threads import call_soon
+from asyncguard._threads import at_fork, call_soon
 from asyncguard._tokens import TOKEN_LENGTH, split_tokens
 
 _MOST_TAGS = 128
@@ -49,8 +49,15 @@ _MOST_TAGS_IN_A_BATCH = 16  # each of its entries carries them all
 _MOST_DATA_TAGS = 1000
 _MOST_DATA_TAGS_IN_A_BATCH = 10_000  # counted once for each of its entries
 
-CURRENT, OUTDATED, AWAY, _ = Verdict
-_MUTEX = threading.Lock()
+MUTEX = threading.Lock()  # of all loads, for making their dependencies and for their data tags
+
+
+def _after_fork() -> None:
+    if MUTEX.locked():  # by a thread that the child lacks
+        MUTEX.release()
+
+
+at_fork(after_in_child=_after_fork)
 
 
 class Inherited(NamedTuple):
@@ -84,7 +91,7 @@ class Dependencies(Struct, eq=False):
     _batch_size: int = 1
     added_tags: list[str] = field(default_factory=list)  # by `add_tags`
     ends_at: float = math.inf  # when something that it has read may no longer be served
-    confirmed_until: float = math.inf  # the earliest of the copies that it has read (see memory.py)
+    confirmed_until: float = math.inf  # the earliest of the copies that it has read (see memory/tier.py)
     is_storable: bool = True
     inherited: Inherited | None = None  # once sealed
     _reads: dict[str, _Read] = field(default_factory=dict)  # by the entry's id
@@ -143,7 +150,7 @@ class Dependencies(Struct, eq=False):
 
     def depend_on(self, tags: Iterable[str]) -> None:
         """The loader has read, or will read, the tables or rows of these data tags."""
-        with _MUTEX:
+        with MUTEX:
             if self._data is None:
                 self._data = set()
             self._data.update(tags)
@@ -258,10 +265,9 @@ class Dependencies(Struct, eq=False):
                 self._tiers.memory.drop(read.found_at)
 
     def _all_data(self) -> set[str]:
-        pending = list(
-            self.pending.values()
-        )  # first, as a thread adds the finer tags and then takes these out
-        with _MUTEX:
+        # First, as a thread adds the finer tags and then takes these out.
+        pending = list(self.pending.values())
+        with MUTEX:
             return set(self._data or ()).union(*pending)
 
     def _note_limits(self, key: str, entry: Entry) -> None:

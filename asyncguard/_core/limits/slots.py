@@ -9,7 +9,6 @@ load may borrow the place of a load that is waiting for it. Each lends to one bo
 """
 
 import math
-import os
 import threading
 from collections.abc import Iterable
 from time import monotonic
@@ -21,6 +20,7 @@ from asyncguard._core.context.transactions import TRANSACTIONS, unless_starving
 from asyncguard._core.limits.limit import FunctionLimit, Limit
 from asyncguard._core.limits.throttle import OTHER, Ending
 from asyncguard._core.scheduling import Waiter
+from asyncguard._threads import at_fork
 
 _RECHECK = 1.0
 
@@ -45,8 +45,7 @@ class _Queues:
 
 
 _QUEUES = _Queues()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_QUEUES.reset)
+at_fork(after_in_child=_QUEUES.reset)
 
 
 def resize(limit: Limit, size: int | None) -> None:
