@@ -194,8 +194,8 @@ class _Grammar:
         is_plain = side == "FULL " or not self._has("inequality")
         on = f"{left} {'=' if is_plain else self._pick(['<', '<>', '>='])} {right}"
         keys = [each for each in source.fields if each.is_key]
-        if is_plain and side != "FULL " and self._has("list in ON"):
-            own = next(each for each in source.fields if each.sql in (left, right))
+        own = next((each for each in source.fields if each.sql in (left, right)), None)
+        if is_plain and side != "FULL " and self._has("list in ON") and own is not None:
             others = ", ".join(self._of_kind(fields, own.kind).sql for _ in range(2))
             on = f"{own.sql} IN ({right if own.sql == left else left}, {others})"
         elif self._has("filter in ON"):
