@@ -7,6 +7,7 @@ import random
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from email.utils import formatdate
+from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import aiohttp
@@ -57,8 +58,12 @@ async def with_aiohttp(url):
 
 
 def with_urllib(url):
-    with urlopen(url) as response:
-        return response.read().decode()
+    try:
+        with urlopen(url) as response:
+            return response.read().decode()
+    except HTTPError as error:
+        error.close()  # It is a response too.
+        raise
 
 
 def busy(retry_after="600", status=429, **headers):

@@ -6,7 +6,7 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.orm import Session
 
 from asyncguard import Cache
@@ -185,7 +185,7 @@ def test_a_plain_method_in_a_partition(new_cache):
 def test_a_transaction_that_has_written_shares_nothing(new_cache):
     cache = new_cache()
     cache.sync.set("k", "committed", ttl=60)
-    with Session(create_engine("sqlite://")) as session:
+    with Session(create_engine("sqlite://", poolclass=NullPool)) as session:
         session.execute(text("CREATE TABLE t (a)"))
         session.execute(text("INSERT INTO t VALUES (1)"))
         assert cache.sync.get("k") is None
