@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from os.path import commonprefix
 
-from msgspec import json
+from msgspec import DecodeError, json
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -375,5 +375,5 @@ def _difference(page: Stored, draft: Draft, max_size: int) -> str | None:
         return None
     try:
         return f"body{where(json.decode(old), json.decode(new))}"
-    except (ValueError, RecursionError):
+    except (DecodeError, UnicodeDecodeError, RecursionError):
         return f"byte {len(commonprefix([old, new]))} of the body"  # noqa: RUF071 - these are no paths
