@@ -9,6 +9,7 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import Column, Engine, Integer, MetaData, NullPool, Table, create_engine, make_url
 from sqlalchemy.dialects import mysql, postgresql
+from sqlalchemy.exc import OperationalError
 
 from asyncguard import Cache
 from asyncguard.sqlalchemy import install, uninstall, watch
@@ -58,7 +59,7 @@ async def is_seen(app, database, write, read, value):
 async def test_what_is_broken_is_not_cached_until_install_repairs_it(start, database, damage, caplog):
     running = await start()
     await running.keeps(NAME)
-    database.execute(damage)
+    await asyncio.to_thread(database.execute, damage)  # The follower may hold a lock until its loop runs.
     database.execute(RENAME)
     await running.comes_to_see(NAME, "Ann")
     app = await start()
@@ -151,12 +152,23 @@ def downgrade():
     assert not database.count(LEFT)
 
 
+def test_uninstall_gives_way_to_whoever_holds_the_outbox(database, monkeypatch):
+    """It has locked the tables by then, so their writers would wait for as long as it does."""
+    monkeypatch.setattr("asyncguard._sql.watch.postgres.triggers._PATIENCE", 0)
+    with psycopg.connect(database.url()) as dump:
+        dump.execute(f"SELECT FROM {OUTBOX}")
+        with pytest.raises(OperationalError, match="could not lock its outbox"):
+            database.install(uninstall)
+    assert database.count(LEFT)
+
+
 async def test_an_owner_who_is_no_superuser(owner, start, new_engine):
     owner.execute("CREATE TABLE anothers (id int)")
     owner.install(user=owner.name)
     app = await start(engine=new_engine(owner.url("asyncpg", owner.name)))
     await is_seen(app, owner, RENAME, NAME, "Ann")
-    owner.install(uninstall, user=owner.name)
+    # In a thread, as the follower may hold a lock on the outbox until its loop runs again.
+    await asyncio.to_thread(owner.install, uninstall, user=owner.name)
     assert not owner.count(LEFT)
 
 
@@ -257,6 +269,7 @@ async def test_a_table_that_is_added_later_is_not_cached_until_install(start, da
     app = await start()
     await app.keeps(NAME)
     database.execute("CREATE TABLE later (id int)")
+    await database.is_followed()
     count = "SELECT count(*) FROM later"
     for number in range(2):
         assert await app.read(count) == number

@@ -276,7 +276,7 @@ async def test_nothing_is_built_on_a_value_from_before_the_triggers_went(start, 
     assert await app.keeps(NAME) == "ann"
     with monkeypatch.context() as patch:  # The follower's thread pauses just before it clears the memory.
         patch.setattr(memory, "clear", lambda: cleared.append(True))
-        database.install(uninstall)
+        await asyncio.to_thread(database.install, uninstall)
         await eventually(lambda: cleared)
         await page()
     memory.clear()

@@ -31,6 +31,7 @@ _CHANGE = """
         LOOP
             deadline := clock_timestamp() + longest * (0.1 + 0.9 * random() ^ 4);
             BEGIN
+                PERFORM set_config('lock_timeout', ceil(1000 * date_part('epoch', longest))::text, true);
                 FOREACH name IN ARRAY ARRAY[{locks}]::text[] LOOP
                     PERFORM set_config('lock_timeout', greatest(
                         1, 1000 * date_part('epoch', deadline - clock_timestamp())
