@@ -1,5 +1,7 @@
 """A scrape that asks for some series by name."""
 
+from importlib.metadata import version
+
 import pytest
 
 PROGRAM = """
@@ -32,7 +34,13 @@ print("done")
 """
 
 
-@pytest.mark.parametrize("has_workers", [False, True])
+needs_nameless_collectors = pytest.mark.skipif(
+    tuple(map(int, version("prometheus-client").split(".")[:2])) < (0, 25),
+    reason="before 0.25, prometheus-client cannot pick by name from several workers",
+)
+
+
+@pytest.mark.parametrize("has_workers", [False, pytest.param(True, marks=needs_nameless_collectors)])
 def test_it_gets_that_series_once(script, tmp_path, has_workers):
     ended = script(PROGRAM.format(directory=str(tmp_path / "metrics") if has_workers else ""))
     assert ended.stdout == "done\n", ended.stderr
