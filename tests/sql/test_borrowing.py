@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_ses
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only
 
+from asyncguard._core.limits.throttle import SHORTEST_WASTE
 from tests.http.support import expiry
 from tests.sql import roles
 from tests.sql.roles import (
@@ -182,12 +183,13 @@ async def test_a_borrowed_session_is_never_used_in_the_background(
 
 
 async def test_nor_after_a_load_has_outlasted_its_caller(cache, engine):
-    current, tasks = ContextVar("session"), []
+    current, tasks, patience = ContextVar("session"), [], asyncio.timeout(None)
 
     @cache.cached(ttl=60)
     async def role():
         if not tasks:
             tasks.append(None)
+            patience.reschedule(asyncio.get_running_loop().time() + 2 * SHORTEST_WASTE)
             await asyncio.Event().wait()  # before it has shown that it borrows
         found = await reading(current.get())
         tasks.append(asyncio.current_task())
@@ -196,7 +198,8 @@ async def test_nor_after_a_load_has_outlasted_its_caller(cache, engine):
     async with AsyncSession(engine) as session:
         current.set(session)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(role(), 0.2)
+            async with patience:
+                await role()
         assert await role() == "guest"
     assert tasks == [None, asyncio.current_task()]
 
