@@ -51,7 +51,7 @@ def products(user_id, count):
 
 
 def megabyte(user_id):
-    """Random, so that its size is the same to a library that compresses."""
+    """Random digits, which compress to half their size and are slow to inflate."""
     return {"id": user_id, "text": random.Random(user_id).randbytes(500_000).hex()}
 
 
