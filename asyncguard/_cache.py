@@ -221,7 +221,7 @@ class Cache:
             takeover: How long a load may run before one waiter starts another. The first is not
                 cancelled, but no longer counts under `max_loads`. Default: 30.
             max_loads: The most loads of this function at once in a process. The rest queue. Fewer run
-                while loads outlast their callers. Default: 100.
+                while loads hang or outlast their callers. Default: 100.
             max_wait: After this long in the queue, or waiting for another caller's load, a call raises
                 `Overloaded`, or gets a stale value if it may. Default: None, the cache's.
             stale_while_revalidate: Serve an expired value this much longer while one reload runs.

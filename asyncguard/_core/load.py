@@ -216,7 +216,7 @@ class Load(Struct, eq=False):
     def _keep_alive(self) -> None:
         if self.flight.leader is self and self._until_takeover() < TIMER_SLACK:
             # Its lock expires about now, and its successor competes for a new one like any other process.
-            self.slot.give_back_early()
+            self.slot.give_back_early(self.started)
             self.flights.pass_on(self.flight, None)
         self._renew()
         longest = self._until_takeover() if self.flight.leader is self else math.inf

@@ -78,11 +78,20 @@ class FunctionLimit(Limit, Generic[T]):
 
     def on_load_ended(self, ending: Ending, started: float, now: float) -> None:
         self.throttle.on_load_ended(ending, started, now, self.running)
+        if self.size != self.throttle.size:
+            self._follow_throttle(now)
+
+    def on_load_overdue(self, started: float, now: float) -> None:
+        if self.queue:
+            self.throttle.on_load_overdue(started, now, self.running)
+            self._follow_throttle(now)
+
+    def _follow_throttle(self, now: float) -> None:
         former, self.size = self.size, self.throttle.size
         if self.size < former and now > self._logged_at + _LOG_EVERY:
             self._logged_at = now
             logger.warning(
-                "%s is overloaded: its loads outlast their callers, so for now only %d run at once",
+                "%s is overloaded: its loads hang or outlast their callers, so for now only %d run at once",
                 self._name,
                 self.size,
             )

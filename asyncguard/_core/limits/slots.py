@@ -148,9 +148,11 @@ class Slot(Struct, eq=False):
             if _QUEUES.functions:
                 _QUEUES.admit()
 
-    def give_back_early(self) -> None:
+    def give_back_early(self, started: float) -> None:
         """Its load runs on, and only the end of that will tell whether it was wasted."""
         if self._is_held:
+            with _QUEUES.mutex:
+                self.function.on_load_overdue(started, monotonic())
             self.give_back()
             self._is_overdue = True
 

@@ -9,6 +9,9 @@ at once would not help in two cases, and there it stays:
 
 - Some loads are still quick. A queue would hold up all of them; this back end is merely uneven.
 - The wasted loads took no longer than the function's fastest do. It is simply slower than its callers.
+
+Where callers never leave, nothing is wasted, but a load that passes `takeover` makes room for another. Lest
+queries pile up in a database that hangs, the size is also halved when a quick function stands still.
 """
 
 import enum
@@ -41,7 +44,7 @@ class Throttle:
         self._ceiling = ceiling
         self._fastest = math.inf
         self._patience, self._patience_seen_at = math.inf, -math.inf
-        self._cut_at = -math.inf
+        self._cut_at = self._used_at = -math.inf
         self._recent: deque[float] = deque(maxlen=_SLOW_IN_A_ROW)  # durations; infinite if wasted
         self._credit = 0.0  # towards one more
         self._ended = self._wasted = 0  # in this window, like the next
@@ -67,6 +70,7 @@ class Throttle:
             if duration < self._fastest:
                 self._fastest = duration
             self._recent.append(duration)
+            self._used_at = now
         elif ending is WASTED and duration >= SHORTEST_WASTE:
             self.on_caller_left(duration, now)
             self._recent.append(math.inf)
@@ -85,12 +89,21 @@ class Throttle:
             self._fastest *= _FASTEST_AGES
             self._ended, self._wasted, self._slowest_used = 0, 0, 0.0
 
+    def on_load_overdue(self, started: float, now: float, running: int) -> None:
+        """It has passed `takeover`, while others queue."""
+        was_quick = max(filter(math.isfinite, self._recent), default=math.inf) < (now - started) / 2
+        if was_quick and started >= max(self._used_at, self._cut_at):
+            self._cut(now, running)
+
+    def _cut(self, now: float, running: int) -> None:
+        self.size, self._cut_at, self._credit = max(1, min(self.size, running) // 2), now, 0
+
     def _judge(self, now: float, running: int) -> None:
         if not self._wasted and self.size == self._ceiling:
             return
         is_queueing = len(self._recent) == _SLOW_IN_A_ROW and min(self._recent) >= self._patience / 2
         if is_queueing and self._wasted == _MOST_WASTED:
-            self.size, self._cut_at, self._credit = max(1, min(self.size, running) // 2), now, 0
+            self._cut(now, running)
         elif self.size < self._ceiling and not (is_queueing and self._wasted):
             self._credit += self._growth()
             self.size, self._credit = min(self._ceiling, self.size + int(self._credit)), self._credit % 1

@@ -225,6 +225,35 @@ class TestTakeover:
             core.commit(a, "v", Verdict.OUTDATED) if is_used else a.cancel()
         assert (core.stats.limit, core.stats.running) == (limit, 0)
 
+    @pytest.mark.parametrize(
+        ("took", "queued", "one_ends", "limit"),
+        [
+            (0.1, 16, False, 4),
+            (None, 16, False, 8),
+            (8, 16, False, 8),
+            (0.1, 0, False, 8),
+            (0.1, 16, True, 8),
+        ],
+        ids=["hangs", "never answered", "always slow", "nobody queues", "still answers"],
+    )
+    def test_a_quick_function_that_stands_still_makes_less_room(
+        self, new_core, took, queued, one_ends, limit
+    ):
+        core = new_core(lock_ttl=6, takeover=9, max_loads=8)
+        if took is not None:
+            earlier = core.loading("earlier")
+            core.run(took)
+            core.commit(earlier, "v")
+        first, *_ = [core.loading(f"hung{number}") for number in range(8)]
+        for number in range(queued):
+            core.miss(f"queued{number}")
+        core.run(1)
+        if one_ends:
+            core.commit(first, "v")
+        core.run(8.5)
+        assert core.stats.limit == limit
+        assert sum(each.startswith("acquire queued") for each in core.asked) == min(queued, limit)
+
     def test_the_newest_waiter_loads_under_a_new_lock(self, core):
         a, b, c = core.loading(), core.call(), core.call()
         core.run(8.9)
