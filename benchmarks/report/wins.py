@@ -24,9 +24,10 @@ _REASONS = {
     "batch-*": "asyncguard checks each entry's tags and age. The peers decode a bare value.",
     "invalidate-*": "An invalidation also stops running loads from storing, and tells every process."
     " The peers send one `DEL`.",
-    "set-*": "A `set` also stops running loads from storing, and tells every process. The peers send one `SET`.",
-    "megabyte-*": "asyncguard inflates the value, which it has stored at half its size. On loopback that takes"
-    " longer than it saves; `Cache(compress=False)` turns it off.",
+    "set-*": "A `set` also stops running loads from storing, and tells every process."
+    " The peers send one `SET`.",
+    "megabyte-*": "asyncguard inflates the value, which it has stored at half its size. On loopback that"
+    " takes longer than it saves; `Cache(compress=False)` turns it off.",
     "process-method": "asyncguard binds a method in Python, so that `obj.get.refresh(42)` works too.",
     "process-*": "Its callers share the object, or what is inside. asyncguard also checks the"
     " types of the arguments, its tags, and whether the call is inside a load or a transaction.",

@@ -236,9 +236,7 @@ class TestTakeover:
         ],
         ids=["hangs", "never answered", "always slow", "nobody queues", "still answers"],
     )
-    def test_a_quick_function_that_stands_still_makes_less_room(
-        self, new_core, took, queued, one_ends, limit
-    ):
+    def test_a_quick_function_that_hangs_makes_less_room(self, new_core, took, queued, one_ends, limit):
         core = new_core(lock_ttl=6, takeover=9, max_loads=8)
         if took is not None:
             earlier = core.loading("earlier")
