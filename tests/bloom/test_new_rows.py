@@ -4,7 +4,7 @@ import asyncio
 
 import httpx
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import NullPool, create_engine, text
 from starlette.responses import Response
 
 from asyncguard import Cache, CacheMiddleware, Rule
@@ -132,7 +132,8 @@ async def test_for_a_cache_that_opens_after_another_has_closed(redis):
 
 @pytest.mark.parametrize("has_loaded", [False, True])
 def test_a_watched_commit_with_a_plain_source(new_cache, tmp_path, has_loaded):
-    cache, engine, loads = new_cache(), create_engine(f"sqlite:///{tmp_path}/db"), []
+    # No pool, as the filter's early rebuild may connect after the test has ended.
+    cache, engine, loads = new_cache(), create_engine(f"sqlite:///{tmp_path}/db", poolclass=NullPool), []
 
     def run(sql):
         with engine.begin() as connection:
@@ -158,7 +159,6 @@ def test_a_watched_commit_with_a_plain_source(new_cache, tmp_path, has_loaded):
     assert 2 not in loads
     run("INSERT INTO users VALUES (2, 'Bob')")
     assert names(2) == ["Bob"]
-    engine.dispose()
 
 
 async def test_the_audit_prefers_an_id_that_is_asked_for_again(cache):
