@@ -15,13 +15,11 @@ from asyncguard._bounded import BoundedDict
 from asyncguard._core.tags import Tags, is_broad
 from asyncguard._redis import script
 from asyncguard._redis.client.pipeline import UNREAD, Item, Pipeline
-from asyncguard._redis.names import Names
+from asyncguard._redis.names import MOST_TAG_LISTS, Names
 
 # Fences and tags outlive the lock, so that a loader that blocks its event loop is still stored.
 LOAD_ALLOWANCE = 240
 _HOLD_EVERY = 15
-# A value has the broad tags of the functions that it has called, in the order of the calls.
-_MOST_REMEMBERED = 4096
 
 _Holding: TypeAlias = tuple[Tags, int, int]  # the tags, their shard, and the milliseconds that they last
 
@@ -40,7 +38,7 @@ class HeldTags(Protocol):
 class TagHolder:
     def __init__(self, names: Names) -> None:
         self._names = names
-        self._lately = BoundedDict[_Holding, _HeldLately](_MOST_REMEMBERED)
+        self._lately = BoundedDict[_Holding, _HeldLately](MOST_TAG_LISTS)
 
     def hold(self, pipeline: Pipeline, tags: Tags, shard: int, life: float = 0) -> HeldTags:
         # Rounded up to a power of two, so that loads share one.
@@ -57,7 +55,7 @@ class TagHolder:
         first, rest = None, tags
         if 0 < len(broad) < len(tags):
             first, rest = self.hold(pipeline, broad, shard, life), tags[len(broad) :]
-        names = [self._names.tag(tag, shard) for tag in rest]
+        names = self._names.tags(rest, shard)
         items = [
             pipeline.run_once(script.HOLD_PIN if tag[0] == "#" else script.HOLD_TAG, name, life_ms)
             for tag, name in zip(rest, names, strict=True)

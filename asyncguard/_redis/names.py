@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 from zlib import crc32
 
+from asyncguard._bounded import BoundedDict
 from asyncguard._core.store import Change
 from asyncguard._core.tags import ANYTHING, is_broad, is_data, is_family, is_users, unsplit
 from asyncguard._core.variants import home_of
@@ -15,6 +16,8 @@ from asyncguard._redis.client.pipeline import slot_of
 
 # On a cluster, a tag that every read checks is split by key, or its node would serve every read.
 _CLUSTER_SHARDS = 32
+# That are remembered. A value has the broad tags of the functions that it has called, in any order.
+MOST_TAG_LISTS = 4096
 
 
 class Names:
@@ -28,7 +31,7 @@ class Names:
         self.flush_tokens: list[str] = []
         self.write_test = f"{namespace}:{{write-test}}"
         self.shards = _CLUSTER_SHARDS if is_cluster else 1
-        self._broad: dict[tuple[tuple[str, ...], int], list[str]] = {}
+        self._broad = BoundedDict[tuple[tuple[str, ...], int], list[str]](MOST_TAG_LISTS)
         self._nearby: list[list[int]] = []  # for each slot, the shards on its node
 
     def answers(self, question_id: str) -> str:
@@ -101,7 +104,7 @@ class Names:
         if names is None:
             names = [self.tag(tag, shard) for tag in tags]
             if all(map(is_broad, tags)):
-                self._broad[tags, shard] = names
+                self._broad.put((tags, shard), names)
         return names
 
     def all_shards(self, tag: str) -> list[str]:

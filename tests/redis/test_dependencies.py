@@ -7,7 +7,6 @@ import msgspec
 import pytest
 
 from asyncguard import Cache
-from asyncguard._redis import held_tags
 from asyncguard._redis.links.messages import Channel
 from tests.support import eventually
 from tests.support.nesting import Outer, Prices, invalidate, open_cache, pairwise
@@ -142,7 +141,8 @@ async def test_what_a_value_depends_on_lasts_as_long_as_it_does(request, redis):
 
 
 async def test_the_orders_in_which_loaders_call_functions_are_not_all_remembered(redis, monkeypatch):
-    monkeypatch.setattr(held_tags, "_MOST_REMEMBERED", 20, raising=False)
+    for module in ("names", "held_tags"):
+        monkeypatch.setattr(f"asyncguard._redis.{module}.MOST_TAG_LISTS", 20)
     async with Cache(redis.url, redis_timeout=20) as cache:
 
         def part(number):
