@@ -52,8 +52,9 @@ class Delays:
     def end(self, question: object) -> None:
         if (asked := self._open.pop(question, None)) is None:
             return
-        delay = (now := monotonic()) - asked[0]
-        if delay <= _NOTICEABLE_DELAY or not asked[1].is_running():
+        asked_at, loop = asked
+        delay = (now := monotonic()) - asked_at
+        if delay <= _NOTICEABLE_DELAY or not loop.is_running():
             return
         if delay > self._longest or now > self._forgotten_at:
             delay = min(delay, self._most)
