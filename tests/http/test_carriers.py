@@ -1,7 +1,6 @@
 """Whatever carries a visitor's data to the app, no other visitor gets it, and the log has the cure."""
 
 import asyncio
-import gzip
 import io
 import json
 import random
@@ -18,8 +17,7 @@ from fastapi import Cookie, Depends, FastAPI, Header
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials, UnauthenticatedUser
-from starlette.middleware.gzip import GZipMiddleware
-from starlette.responses import FileResponse, PlainTextResponse
+from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from asyncguard import Cache, CacheMiddleware, Rule
@@ -385,27 +383,6 @@ async def test_a_tracing_header_that_names_a_user_makes_no_shared_page(cache, na
     app = site(cache, lambda request: request.headers.get(name, "").rpartition("=")[2], ttl=ttl)
     await visit(app, "/", {name: "_dd.p.usr.id=ann"})
     assert (await visit(app)).text == ""
-
-
-@ttls
-@pytest.mark.parametrize("control", ["max-age=60", "private"])
-@pytest.mark.parametrize("is_warm", [False, True])
-async def test_a_range_is_of_the_plain_bytes_with_gzip_inside(cache, tmp_path, is_warm, control, ttl):
-    (path := tmp_path / "file.txt").write_bytes(content := b"".join(b"%05d" % each for each in range(4000)))
-    origin = Origin(lambda request: FileResponse(path, headers={"cache-control": control}))
-    app = CacheMiddleware(GZipMiddleware(origin), cache, [Rule("/", ttl=ttl)])
-    accepts = {"accept-encoding": "gzip"}
-    if is_warm:
-        await visit(app, "/", accepts)
-    for start in (10000, 10, 10000):
-        reply = await visit(app, "/", accepts | {"range": f"bytes={start}-{start + 9}"})
-        assert (reply.status, reply.body) == (206, content[start : start + 10])
-        assert "content-encoding" not in reply.headers
-    assert (reply.outcome == "hit") == (control != "private")
-    # An older GZipMiddleware does not say that its plain response varies, which then serves everyone.
-    may_be_plain = not is_warm and "vary" not in reply.headers and control != "private"
-    whole = await visit(app, "/", accepts)
-    assert (whole.body if may_be_plain else gzip.decompress(whole.body)) == content
 
 
 async def test_names_as_users_type_them(cache):

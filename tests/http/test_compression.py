@@ -14,12 +14,12 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.middleware.sessions import SessionMiddleware
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 
 from asyncguard import Cache, CacheMiddleware, Rule
 from asyncguard._http.sending import gzip as gzip_copies
-from tests.http.support import Origin, get
+from tests.http.support import Origin, get, visit
 from tests.support import eventually
 
 PAGE = random.Random(1).randbytes(20_000).hex().encode()
@@ -216,3 +216,24 @@ async def test_a_write_may_be_conditional_on_the_etag_of_a_gzip_copy(site, cache
     etag = (await get(app, "/", GZIP)).headers["etag"]
     await get(app, "/", {"if-match": etag}, method="PUT")
     assert (etag != '"v1"', origin.requests[-1].headers["if-match"]) == (True, '"v1"')
+
+
+@pytest.mark.parametrize("ttl", [60, None])
+@pytest.mark.parametrize("control", ["max-age=60", "private"])
+@pytest.mark.parametrize("is_warm", [False, True])
+async def test_a_range_is_of_the_plain_bytes_with_gzip_inside(cache, tmp_path, is_warm, control, ttl):
+    (path := tmp_path / "file.txt").write_bytes(content := b"".join(b"%05d" % each for each in range(4000)))
+    origin = Origin(lambda request: FileResponse(path, headers={"cache-control": control}))
+    app = CacheMiddleware(GZipMiddleware(origin), cache, [Rule("/", ttl=ttl)])
+    accepts = {"accept-encoding": "gzip"}
+    if is_warm:
+        await visit(app, "/", accepts)
+    for start in (10000, 10, 10000):
+        reply = await visit(app, "/", accepts | {"range": f"bytes={start}-{start + 9}"})
+        assert (reply.status, reply.body) == (206, content[start : start + 10])
+        assert "content-encoding" not in reply.headers
+    assert (reply.outcome == "hit") == (control != "private")
+    # An older GZipMiddleware does not say that its plain response varies, which then serves everyone.
+    may_be_plain = not is_warm and "vary" not in reply.headers and control != "private"
+    whole = await visit(app, "/", accepts)
+    assert (whole.body if may_be_plain else gzip.decompress(whole.body)) == content

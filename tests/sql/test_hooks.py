@@ -1,7 +1,9 @@
-"""The hooks into SQLAlchemy: beside the application's own, and in a release that lacks what they stand on."""
+"""The hooks into SQLAlchemy: when they come, beside the application's own, and in a release that differs."""
 
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -156,3 +158,65 @@ def test_a_listener_that_comes_and_goes_between_hits(name):
         read(session)
     engine.dispose()
     assert len(loads) == 2
+
+
+@pytest.mark.parametrize("order", [["cache", "orm"], ["orm", "cache"], ["core", "cache", "orm"]])
+def test_the_hooks_follow_the_applications_import(order):
+    steps = {
+        "cache": "had = 'sqlalchemy' in sys.modules; import asyncguard; asyncguard.Cache()\n"
+        "assert ('sqlalchemy' in sys.modules) == had",
+        "core": "import sqlalchemy",
+        "orm": "assert 'sqlalchemy.orm' not in sys.modules; import sqlalchemy.orm",
+    }
+    hooks = {f"asyncguard._sql.transactions.{name}" for name in ("connections", "sessions")}
+    check = f"assert {hooks} <= sys.modules.keys()"
+    subprocess.run(
+        [sys.executable, "-c", "\n".join(["import sys", *map(steps.get, order), check])], check=True
+    )
+
+
+def test_a_transaction_that_is_older_than_the_hooks_may_have_written(script):
+    script("""
+        from sqlalchemy import create_engine, text
+        import asyncguard
+
+        connection = create_engine("sqlite://").connect()
+        connection.execute(text("CREATE TABLE rows (id)"))
+        connection.execute(text("INSERT INTO rows VALUES (1)"))
+
+        @asyncguard.Cache().cached(ttl=60, ignore="connection")
+        def count(connection):
+            return connection.scalar(text("SELECT count(*) FROM rows"))
+
+        assert count(connection) == 1
+        connection.rollback()
+        assert count(connection) == 0
+    """)
+
+
+def test_so_may_a_session_hold_older_objects(script):
+    script("""
+        from sqlalchemy import create_engine, text
+        from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+        import asyncguard
+
+        class Base(DeclarativeBase): ...
+
+        class Row(Base):
+            __tablename__ = "rows"
+            id: Mapped[int] = mapped_column(primary_key=True)
+
+        Base.metadata.create_all(engine := create_engine("sqlite://"))
+        session = Session(engine, expire_on_commit=False)
+        session.add(held := Row(id=1))
+        session.flush()
+        session.execute(text("DELETE FROM rows"))
+        session.commit()
+
+        @asyncguard.Cache().cached(ttl=60, ignore="session")
+        def exists(session):
+            return session.get(Row, 1) is not None
+
+        assert exists(session)
+        assert not exists(Session(engine))
+    """)

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
@@ -434,65 +432,3 @@ def test_a_session_that_is_opened_on_import_is_not_joined():
     context = Context()
     with context.run(Session):
         assert context.run(FRAME.get) is None
-
-
-@pytest.mark.parametrize("order", [["cache", "orm"], ["orm", "cache"], ["core", "cache", "orm"]])
-def test_the_hooks_follow_the_applications_import(order):
-    steps = {
-        "cache": "had = 'sqlalchemy' in sys.modules; import asyncguard; asyncguard.Cache()\n"
-        "assert ('sqlalchemy' in sys.modules) == had",
-        "core": "import sqlalchemy",
-        "orm": "assert 'sqlalchemy.orm' not in sys.modules; import sqlalchemy.orm",
-    }
-    hooks = {f"asyncguard._sql.transactions.{name}" for name in ("connections", "sessions")}
-    check = f"assert {hooks} <= sys.modules.keys()"
-    subprocess.run(
-        [sys.executable, "-c", "\n".join(["import sys", *map(steps.get, order), check])], check=True
-    )
-
-
-def test_a_transaction_that_is_older_than_the_hooks_may_have_written(script):
-    script("""
-        from sqlalchemy import create_engine, text
-        import asyncguard
-
-        connection = create_engine("sqlite://").connect()
-        connection.execute(text("CREATE TABLE rows (id)"))
-        connection.execute(text("INSERT INTO rows VALUES (1)"))
-
-        @asyncguard.Cache().cached(ttl=60, ignore="connection")
-        def count(connection):
-            return connection.scalar(text("SELECT count(*) FROM rows"))
-
-        assert count(connection) == 1
-        connection.rollback()
-        assert count(connection) == 0
-    """)
-
-
-def test_so_may_a_session_hold_older_objects(script):
-    script("""
-        from sqlalchemy import create_engine, text
-        from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
-        import asyncguard
-
-        class Base(DeclarativeBase): ...
-
-        class Row(Base):
-            __tablename__ = "rows"
-            id: Mapped[int] = mapped_column(primary_key=True)
-
-        Base.metadata.create_all(engine := create_engine("sqlite://"))
-        session = Session(engine, expire_on_commit=False)
-        session.add(held := Row(id=1))
-        session.flush()
-        session.execute(text("DELETE FROM rows"))
-        session.commit()
-
-        @asyncguard.Cache().cached(ttl=60, ignore="session")
-        def exists(session):
-            return session.get(Row, 1) is not None
-
-        assert exists(session)
-        assert not exists(Session(engine))
-    """)
